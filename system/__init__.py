@@ -1,0 +1,1 @@
+"""This machine: its GPU, its toolchain and what we store on it."""

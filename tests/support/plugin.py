@@ -1,0 +1,38 @@
+"""Loads the checkout as `attention_pack`, and keeps every test away from the user's stored state."""
+
+import os
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+
+ROOT = Path(__file__).resolve().parents[2]
+HAS_GPU = torch.cuda.is_available()
+
+if not HAS_GPU:
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+runpy.run_path(str(ROOT / "__main__.py"))["load_package"]()
+
+
+def pytest_collect_directory(path, parent):
+    # As a package, the root would be imported a second time under its folder's name.
+    return pytest.Dir.from_parent(parent, path=path) if path == ROOT else None
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def pack_home(tmp_path_factory, monkeypatch):
+    home = tmp_path_factory.mktemp("home")
+    monkeypatch.setenv("ATTENTION_PACK_HOME", str(home))
+    return home
+
+
+@pytest.fixture
+def device():
+    """Where the bundled kernels run: the GPU if there is one, else the CPU under Triton's interpreter."""
+    return torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")
