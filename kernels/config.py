@@ -1,0 +1,202 @@
+"""The per-GPU configs: one TOML file per family, with a ladder of tiles per kernel and head size."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import functools
+import json
+import math
+import sys
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..system.errors import UserError
+from ..system.gpu import FAMILIES, Gpu
+from ..system.text import read_text
+from . import MAX_HEAD_SIZE
+from .tile import Tile
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+FORMAT_VERSION = 1
+KERNELS = ("fa2", "sage", "sage_fp8")
+CONFIG_FOLDER = Path(__file__).resolve().parent / "configs"
+MAX_FILE_BYTES = 256 * 1024
+
+_TILE_FIELDS = {field.name: field for field in dataclasses.fields(Tile)}
+_TYPE_NAMES = {int: "a whole number", str: "text in quotes", bool: "true or false", list: "a list", dict: "a table"}
+
+
+class Unsupported(Exception):
+    """This family has no config for the kernel or head size. The message says why."""
+
+
+@dataclass(frozen=True)
+class Row:
+    """The tiles for head sizes up to `max_head_size`, best first; or none, and why."""
+
+    max_head_size: int
+    tiles: tuple[Tile, ...] = ()
+    max_keys: int | None = None
+    unsupported: str = ""
+
+    @property
+    def reach(self) -> tuple[int, float]:
+        return self.max_head_size, self.max_keys or math.inf
+
+
+@dataclass(frozen=True)
+class Config:
+    family: str
+    evidence: str  # how these tiles are known to be good
+    kernels: Mapping[str, tuple[Row, ...]]
+
+    def ladder(self, kernel: str, head_size: int, keys: int | None = None) -> tuple[Tile, ...]:
+        """The tiles of the narrowest row that covers the call. Without `keys`, the row for any length."""
+        length = math.inf if keys is None else keys
+        rows = [row for row in self.kernels[kernel] if head_size <= row.max_head_size and length <= row.reach[1]]
+        if not rows:
+            raise Unsupported(f"the {self.family} config has no {kernel} tiles for head size {head_size}")
+        row = min(rows, key=lambda row: row.reach)
+        if row.unsupported:
+            raise Unsupported(row.unsupported)
+        return row.tiles
+
+
+def ladder(family: str, kernel: str, head_size: int, keys: int | None = None) -> tuple[Tile, ...]:
+    return load(family).ladder(kernel, head_size, keys)
+
+
+def pinned_32x16(gpu: Gpu, head_size: int) -> tuple[Tile, ...]:
+    """The tuning that Radeon users patch into sageattention: the usual waves_per_eu first, then the other."""
+    ladder(gpu.family, "sage", head_size)  # Raises where the kernel cannot run at all.
+    if gpu.vendor != "amd":
+        return (Tile(32, 16, warps=2, stages=1),)
+    hints = (4, 3) if head_size <= 64 else (3, 4)
+    return tuple(Tile(32, 16, warps=2, stages=1, waves_per_eu=hint) for hint in hints)
+
+
+@functools.cache
+def load(family: str) -> Config:
+    """The shipped config of a family."""
+    if family not in FAMILIES:
+        raise UserError(f"{family!r} is not a GPU family.{_suggestion(family, FAMILIES)}")
+    path = CONFIG_FOLDER / f"{family}.toml"
+    config = read(path)
+    if config.family != family:
+        raise UserError(f"{path}: family: this file must say {family!r}, not {config.family!r}.")
+    return config
+
+
+def read(path: Path) -> Config:
+    text = read_text(path, MAX_FILE_BYTES)
+    try:
+        return _parse_config(tomllib.loads(text))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise UserError(f"{path}: not valid TOML: {error}{_quote_line(text, str(error))}") from None
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from None
+
+
+def dumps(config: Config) -> str:
+    """The text of a config file, which `read` turns back into the same config."""
+    lines = [f"version = {FORMAT_VERSION}", f"family = {_toml(config.family)}", f"evidence = {_toml(config.evidence)}"]
+    for kernel in KERNELS:
+        for row in config.kernels[kernel]:
+            lines += ["", f"[[{kernel}]]", f"max_head_size = {row.max_head_size}"]
+            if row.max_keys is not None:
+                lines.append(f"max_keys = {row.max_keys}")
+            if row.unsupported:
+                lines.append(f"unsupported = {_toml(row.unsupported)}")
+            else:
+                lines += ["tiles = [", *(f"    {_inline_table(tile)}," for tile in row.tiles), "]"]
+    return "\n".join(lines) + "\n"
+
+
+def _toml(value: object) -> str:
+    # JSON's scalars are TOML's, but for DEL, which TOML wants escaped.
+    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def _inline_table(tile: Tile) -> str:
+    values = {name: value for name, value in dataclasses.asdict(tile).items() if value != _TILE_FIELDS[name].default}
+    return "{ " + ", ".join(f"{name} = {_toml(value)}" for name, value in values.items()) + " }"
+
+
+def _parse_config(table: dict[str, Any]) -> Config:
+    if isinstance(version := table.get("version"), int) and version != FORMAT_VERSION:
+        raise UserError(f"version: this pack reads version {FORMAT_VERSION}, not {version}. Update the pack.")
+    _check_table(table, "", {"version": int, "family": str, "evidence": str, **dict.fromkeys(KERNELS, list)})
+    if table["family"] not in FAMILIES:
+        raise UserError(f"family: {table['family']!r} is not a GPU family.{_suggestion(table['family'], FAMILIES)}")
+    if not table["evidence"].strip():
+        raise UserError("evidence: say how these tiles are known: measured, emulated or compile-checked.")
+    return Config(table["family"], table["evidence"], {kernel: _parse_rows(table[kernel], kernel) for kernel in KERNELS})
+
+
+def _parse_rows(tables: list[Any], kernel: str) -> tuple[Row, ...]:
+    if not tables:
+        raise UserError(f'{kernel}: give at least one [[{kernel}]] row, with tiles or with unsupported = "why".')
+    rows: list[Row] = []
+    for number, table in enumerate(tables, 1):
+        row = _parse_row(table, f"{kernel}[{number}]")
+        if any(row.reach == earlier.reach for earlier in rows):
+            raise UserError(f"{kernel}[{number}].max_head_size: an earlier row covers the same calls. Remove one.")
+        rows.append(row)
+    return tuple(rows)
+
+
+def _parse_row(table: Any, where: str) -> Row:
+    types = {"max_head_size": int, "max_keys": int, "tiles": list, "unsupported": str}
+    _check_table(table, where, types, optional=("max_keys", "tiles", "unsupported"))
+    if not 1 <= table["max_head_size"] <= MAX_HEAD_SIZE:
+        raise UserError(f"{where}.max_head_size: must be from 1 to {MAX_HEAD_SIZE}, not {table['max_head_size']}.")
+    if table.get("max_keys", 1) < 1:
+        raise UserError(f"{where}.max_keys: must be at least 1. Leave it out to cover any length.")
+    unsupported = table.get("unsupported", "").strip()
+    if bool(table.get("tiles")) == bool(unsupported):
+        raise UserError(f'{where}.tiles: give either at least one tile, or unsupported = "why".')
+    tiles = (_parse_tile(tile, f"{where}.tiles[{number}]") for number, tile in enumerate(table.get("tiles", ()), 1))
+    return Row(table["max_head_size"], tuple(tiles), table.get("max_keys"), unsupported)
+
+
+def _parse_tile(table: Any, where: str) -> Tile:
+    defaults = {name: field.default for name, field in _TILE_FIELDS.items() if field.default is not dataclasses.MISSING}
+    _check_table(table, where, {name: type(defaults.get(name, 0)) for name in _TILE_FIELDS}, optional=defaults)
+    try:
+        return Tile(**table)
+    except UserError as error:
+        raise UserError(f"{where}: {error}") from None
+
+
+def _check_table(table: Any, where: str, types: Mapping[str, type], optional: Collection[str] = ()) -> None:
+    if not isinstance(table, dict):
+        raise UserError(f"{where}: must be a table with the keys {', '.join(types)}, not {table!r}.")
+    prefix = f"{where}." if where else ""
+    for key, value in table.items():
+        if key not in types:
+            raise UserError(f"{prefix}{key}: unknown key.{_suggestion(key, types)}")
+        if type(value) is not types[key]:
+            wanted = f"rows headed [[{key}]]" if key in KERNELS else _TYPE_NAMES[types[key]]
+            raise UserError(f"{prefix}{key}: must be {wanted}, not {value!r}.")
+    for key in types:
+        if key not in table and key not in optional:
+            raise UserError(f"{prefix}{key}: missing. Add it.")
+
+
+def _suggestion(word: str, choices: Collection[str]) -> str:
+    close = difflib.get_close_matches(word.lower().removeprefix("num_"), choices, n=1)
+    return f" Did you mean {close[0]!r}?" if close else f" Use one of: {', '.join(choices)}."
+
+
+def _quote_line(text: str, message: str) -> str:
+    """The line that a TOML error points at, so that the message shows the key."""
+    number = message.rpartition("(at line ")[2].partition(",")[0]
+    lines = text.split("\n")
+    return f": {lines[int(number) - 1].strip()[:200]}" if number.isdigit() and int(number) <= len(lines) else ""

@@ -1,0 +1,71 @@
+"""Compiles a launch for a GPU that is not here, exactly as Triton would specialise it on that GPU."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from triton import knobs
+from triton.backends.compiler import GPUTarget
+from triton.runtime import driver
+
+from ..system.gpu import Gpu
+
+
+def wave_size(gpu: Gpu) -> int:
+    return 64 if gpu.arch.startswith("gfx9") else 32
+
+
+class _AbsentDriver:
+    """All that Triton asks of a driver on its way to the compiler."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+
+    def get_current_target(self) -> GPUTarget:
+        if self._gpu.vendor == "amd":
+            return GPUTarget("hip", self._gpu.arch, wave_size(self._gpu))
+        return GPUTarget("cuda", int(self._gpu.arch.removeprefix("sm")), wave_size(self._gpu))
+
+    def get_current_device(self) -> str:
+        return self._gpu.arch  # Triton keeps one kernel cache per device, so targets stay apart.
+
+    def get_current_stream(self, device: str) -> None:
+        return None
+
+
+@contextlib.contextmanager
+def pretending(gpu: Gpu) -> Iterator[None]:
+    """Make Triton see `gpu`. This holds for the whole process, so use it in a child and never inside ComfyUI."""
+    if knobs.runtime.interpret:
+        raise RuntimeError("Triton cannot compile while TRITON_INTERPRET is set")
+    previous = driver._active  # The public `active` would look for a real GPU.
+    driver.set_active(_AbsentDriver(gpu))
+    try:
+        yield
+    finally:
+        driver.set_active(previous)
+
+
+@dataclass
+class Compiler:
+    """A `launch` for `forward` that compiles each kernel and starts none. CPU and meta tensors will do."""
+
+    gpu: Gpu
+    kernels: list[Any] = field(default_factory=list)  # Triton's CompiledKernel objects, in order of first launch
+
+    def __call__(
+        self,
+        function: Any,
+        grid: Sequence[int],
+        arguments: Sequence[Any],
+        constants: Mapping[str, Any],
+        options: Mapping[str, Any],
+    ) -> Any:
+        with pretending(self.gpu):
+            kernel = function.run(*arguments, **constants, **options, grid=grid, warmup=True)
+        if kernel not in self.kernels:
+            self.kernels.append(kernel)
+        return kernel
