@@ -1,0 +1,50 @@
+"""Nodes that the test server and the demo load beside the pack."""
+
+from pathlib import Path
+
+import comfy.sd
+from comfy_api.latest import io
+
+from .comfy_server import TINY_CHECKPOINT
+from .tiny_models import RECIPES, TinyClip, tiny
+
+
+class TinyModel(io.ComfyNode):
+    @classmethod
+    def define_schema(cls):
+        return io.Schema(
+            node_id="TinyModel",
+            inputs=[io.Combo.Input("kind", options=list(RECIPES))],
+            outputs=[
+                io.Model.Output(),
+                io.Conditioning.Output("positive"),
+                io.Conditioning.Output("negative"),
+                io.Latent.Output(),
+                io.Vae.Output(),
+            ],
+        )
+
+    @classmethod
+    def execute(cls, kind):
+        built = tiny(kind)
+        return io.NodeOutput(built.model, built.positive, built.negative, built.latent, built.vae)
+
+
+class ShowLatent(io.ComfyNode):
+    @classmethod
+    def define_schema(cls):
+        return io.Schema(node_id="ShowLatent", inputs=[io.Latent.Input("samples")], is_output_node=True)
+
+    @classmethod
+    def execute(cls, samples):
+        return io.NodeOutput(ui={"latent": samples["samples"].flatten().tolist()})
+
+
+def _load_checkpoint(path, *args, load=comfy.sd.load_checkpoint_guess_config, **kwargs):
+    if Path(path).name != TINY_CHECKPOINT:
+        return load(path, *args, **kwargs)
+    return tiny("unet").model, TinyClip(), tiny("unet").vae, None
+
+
+comfy.sd.load_checkpoint_guess_config = _load_checkpoint
+NODE_CLASS_MAPPINGS = {node.__name__: node for node in (TinyModel, ShowLatent)}
