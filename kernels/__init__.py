@@ -1,1 +1,4 @@
 """The Triton kernels, their launchers and their per-GPU configs. Importing this loads no Triton."""
+
+KERNEL_VERSION = 1  # Raise it when a change makes stored tunings stale.
+MAX_HEAD_SIZE = 256

@@ -4,6 +4,17 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from ..system.errors import UserError
+
+CHOICES: dict[str, tuple[int, ...]] = {
+    "block_m": (16, 32, 64, 128, 256),
+    "block_n": (16, 32, 64, 128, 256),
+    "warps": (1, 2, 4, 8, 16),
+    "stages": (1, 2, 3, 4, 5, 6, 7, 8),
+    "waves_per_eu": (0, 1, 2, 3, 4, 5, 6, 7, 8),
+    "descriptors": (False, True),
+}
+
 
 @dataclass(frozen=True)
 class Tile:
@@ -13,3 +24,22 @@ class Tile:
     stages: int
     waves_per_eu: int = 0  # AMD's occupancy hint; 0 leaves it to the compiler
     descriptors: bool = False  # load K and V through tensor descriptors (Hopper and later)
+
+    def __post_init__(self) -> None:
+        for name, choices in CHOICES.items():
+            value = getattr(self, name)
+            if type(value) is not type(choices[0]) or value not in choices:
+                listed = ", ".join(str(choice).lower() for choice in choices)
+                raise UserError(f"{name} is {value!r}; use one of {listed}")
+
+    def __str__(self) -> str:
+        parts = [
+            f"{self.block_m}x{self.block_n}",
+            f"{self.warps} warp{'s' * (self.warps > 1)}",
+            f"{self.stages} stage{'s' * (self.stages > 1)}",
+        ]
+        if self.waves_per_eu:
+            parts.append(f"waves_per_eu {self.waves_per_eu}")
+        if self.descriptors:
+            parts.append("descriptors")
+        return ", ".join(parts)

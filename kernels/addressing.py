@@ -1,0 +1,85 @@
+"""Finding and loading rows of a B,H,N,D tensor, inside a kernel.
+
+A head is held in one or two power-of-two parts, so that 80 channels cost 64 + 16 and not 128.
+"""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def locate_head(
+    base: tl.tensor, stride_b: tl.tensor, stride_h: tl.tensor, stride_n: tl.tensor, batch: tl.tensor, head: tl.tensor
+) -> tuple:
+    """One head's first element and row stride."""
+    # Rows are 16-byte aligned. Rounding changes nothing, but lets the compiler see it and load vectors.
+    ALIGN: tl.constexpr = 128 // base.dtype.element_ty.primitive_bitwidth
+    offset = batch.to(tl.int64) * stride_b + head.to(tl.int64) * stride_h
+    return base + offset // ALIGN * ALIGN, stride_n // ALIGN * ALIGN
+
+
+@triton.jit
+def block_pointers(
+    head: tuple, first_row: tl.tensor, ROWS: tl.constexpr, FIRST_CHANNEL: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tensor:
+    base, stride_n = head
+    # Only the block's corner needs 64 bits, and it is one scalar.
+    corner = base + first_row.to(tl.int64) * stride_n
+    return corner + (tl.arange(0, ROWS)[:, None] * stride_n + (FIRST_CHANNEL + tl.arange(0, WIDTH))[None, :])
+
+
+@triton.jit
+def load_block(
+    head: tuple,
+    first_row: tl.tensor,
+    wanted_rows: tl.tensor,
+    ROWS: tl.constexpr,
+    FIRST_CHANNEL: tl.constexpr,
+    WIDTH: tl.constexpr,
+    SIZE: tl.constexpr,
+) -> tl.tensor:
+    """[ROWS, WIDTH], with zeros past channel SIZE and in unwanted rows. `wanted_rows=None` wants all."""
+    pointers = block_pointers(head, first_row, ROWS, FIRST_CHANNEL, WIDTH)
+    in_head = (FIRST_CHANNEL + tl.arange(0, WIDTH) < SIZE)[None, :]
+    if wanted_rows is not None:
+        block = tl.load(pointers, mask=wanted_rows[:, None] & in_head, other=0.0)
+    elif FIRST_CHANNEL + WIDTH > SIZE:
+        block = tl.load(pointers, mask=in_head, other=0.0)
+    else:
+        block = tl.load(pointers)
+    return block
+
+
+@triton.jit
+def load_parts(
+    head: tuple,
+    first_row: tl.tensor,
+    wanted_rows: tl.tensor,
+    ROWS: tl.constexpr,
+    SIZE: tl.constexpr,
+    MAIN: tl.constexpr,
+    TAIL: tl.constexpr,
+) -> tuple:
+    parts: tuple = (load_block(head, first_row, wanted_rows, ROWS, 0, MAIN, SIZE),)
+    if TAIL:
+        parts = (parts[0], load_block(head, first_row, wanted_rows, ROWS, MAIN, TAIL, SIZE))
+    return parts
+
+
+@triton.jit
+def live_keys(live: tl.tensor, keys: tl.tensor, key_count: tl.tensor) -> tl.tensor:
+    """Which of `keys` exist and are seen by some query. `live` is one head's row of flags, or None."""
+    wanted = keys < key_count
+    if live is not None:
+        wanted = tl.load(live + keys, mask=wanted, other=0) != 0
+    return wanted
+
+
+def split_head(size: int, smallest: int) -> tuple[int, int]:
+    """The widths of a head's main and tail parts, each at least `smallest`. A tail of 0 is none."""
+    whole = max(1 << (size - 1).bit_length(), smallest)
+    main = whole // 2
+    tail = max(1 << (size - main - 1).bit_length(), smallest)
+    return (main, tail) if tail < main else (whole, 0)

@@ -1,0 +1,384 @@
+"""The attention kernel. FlashAttention-2 and SageAttention are one algorithm on different operand types.
+
+A program owns BLOCK_M queries of one head. It sums exp2(score - anchor) · V over tiles of BLOCK_N keys, and
+divides by the summed weights. Any anchor gives the same quotient while nothing overflows. So clear tiles, those
+with nothing masked, use one anchor fixed by a probe: no running maximum, and no rescaling. The other tiles take
+the online softmax, and so do all of them if the fixed anchor did overflow.
+"""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+
+from .addressing import block_pointers, live_keys, load_block, load_parts, locate_head
+from .launch import entry_point
+from .masks import load_bias, locate_mask
+from .narrow import fp16_step, in_operand_order, rounded_to
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+LOWEST_BIAS = tl.constexpr(-2e38)  # still finite when multiplied by log2(e), which finfo.min is not
+# An integer sum that starts at the bits of 1.5 · 2^23 is that float plus the sum, with no conversion.
+ORIGIN = tl.constexpr(12582912.0)
+ORIGIN_BITS = tl.constexpr(0x4B400000)
+FP8_HEADROOM = tl.constexpr(8.0)  # Weights reach 2^8 and not 1, or FP8 would flush the small ones.
+# fp16 weights overflow 16 bits above the anchor. Where probed scores span more than this, a fixed one is not tried.
+FP16_CALM_SPREAD = tl.constexpr(24.0)
+FEWEST_CLEAR_TILES = tl.constexpr(3)  # Fewer do not repay the probe.
+
+
+@triton.jit
+def tile_products(
+    q: tuple, k: tuple, row_scale: tl.tensor, key_steps: tuple, tile: tl.tensor, BIASED: tl.constexpr
+) -> tuple:
+    """Q·K as (raw, origin, factor). The scores, in bits, are (raw - origin) · factor, which one FMA can apply."""
+    BLOCK_M: tl.constexpr = q[0].shape[0]
+    BLOCK_N: tl.constexpr = k[0].shape[0]
+    if q[0].dtype == tl.int8:
+        sums = tl.full([BLOCK_M, BLOCK_N], ORIGIN_BITS if BIASED else 0, tl.int32)
+        for part in tl.static_range(len(q)):
+            sums = tl.dot(q[part], tl.trans(k[part]), sums, out_dtype=tl.int32)
+        raw = sums.to(tl.float32, bitcast=BIASED)
+        origin = tl.full([], ORIGIN if BIASED else 0.0, tl.float32)
+        per_key, per_tile = key_steps
+        step = tl.load(per_tile + tile)
+        if step < 0:  # Keys of very different sizes were each given their own step.
+            raw = (raw - origin) * tl.load(per_key + tile * BLOCK_N + tl.arange(0, BLOCK_N))[None, :]
+            origin = tl.zeros([], tl.float32)
+            step = -step
+        factor = row_scale * step
+    else:
+        raw = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
+        for part in tl.static_range(len(q)):
+            raw = tl.dot(q[part], tl.trans(k[part]), raw)
+        origin = tl.zeros([], tl.float32)
+        factor = row_scale
+    return raw, origin, factor
+
+
+@triton.jit
+def add_product(acc: tl.tensor, decay: tl.tensor, weights: tl.tensor, v: tl.tensor) -> tl.tensor:
+    if decay is None:
+        acc = tl.dot(weights, v, acc)
+    elif v.dtype.is_fp8():
+        # Hopper adds FP8 products in few bits, so each tile is summed apart and joined in float32.
+        acc = tl.fma(acc, decay[:, None], tl.dot(weights, v))
+    else:
+        acc = tl.dot(weights, v, acc * decay[:, None])
+    return acc
+
+
+@triton.jit
+def accumulate(
+    acc: tuple, total: tl.tensor, decay: tl.tensor, exponents: tl.tensor, v: tuple, REORDER: tl.constexpr
+) -> tuple:
+    """Add one tile's weights and weighted values, after shrinking the sums by `decay` unless that is None."""
+    weights = tl.exp2(exponents)
+    if decay is not None:
+        total *= decay
+    total += tl.sum(weights, 1)
+    weights = rounded_to(weights, v[0].dtype)
+    if REORDER:
+        weights = in_operand_order(weights)
+    summed: tuple = (add_product(acc[0], decay, weights, v[0]),)
+    if len(acc) == 2:
+        summed = (summed[0], add_product(acc[1], decay, weights, v[1]))
+    return summed, total
+
+
+@triton.jit
+def raise_anchor(anchor: tl.tensor, tile_peak: tl.tensor) -> tuple:
+    """The online softmax: the new anchor, and what the sums so far must shrink by."""
+    raised = tl.maximum(anchor, tile_peak)
+    return raised, tl.exp2(anchor - raised)
+
+
+@triton.jit
+def load_values(
+    head: tuple,
+    first_key: tl.tensor,
+    wanted: tl.tensor,
+    BLOCK_N: tl.constexpr,
+    SIZE: tl.constexpr,
+    MAIN: tl.constexpr,
+    TAIL: tl.constexpr,
+) -> tuple:
+    base, stride = head
+    if base.dtype.element_ty.is_fp8():  # stored transposed, with dead keys already zero
+        columns = (base + first_key, stride)
+        top = tl.zeros([], tl.int32)
+        v: tuple = (tl.trans(load_block(columns, top, tl.arange(0, MAIN) < SIZE, MAIN, 0, BLOCK_N, BLOCK_N)),)
+        if TAIL:
+            in_head = MAIN + tl.arange(0, TAIL) < SIZE
+            v = (v[0], tl.trans(load_block(columns, top + MAIN, in_head, TAIL, 0, BLOCK_N, BLOCK_N)))
+    else:
+        v = load_parts(head, first_key, wanted, BLOCK_N, SIZE, MAIN, TAIL)
+    return v
+
+
+@triton.jit
+def clear_tile(schedule: tl.tensor, index: tl.tensor) -> tl.tensor:
+    return tl.cast(index, tl.int32) if schedule is None else tl.load(schedule + 2 + index)
+
+
+@triton.jit
+def empty_sums(BLOCK_M: tl.constexpr, MAIN: tl.constexpr, TAIL: tl.constexpr) -> tuple:
+    acc: tuple = (tl.zeros([BLOCK_M, MAIN], tl.float32),)
+    if TAIL:
+        acc = (acc[0], tl.zeros([BLOCK_M, TAIL], tl.float32))
+    # The anchor starts below every score but stays finite, so that a fully masked row gives 0 and not NaN.
+    return acc, tl.zeros([BLOCK_M], tl.float32), tl.full([BLOCK_M], -3.4e38, tl.float32)
+
+
+@triton.jit
+def not_finite(block: tl.tensor) -> tl.tensor:
+    """Per row: NaN if it holds a NaN or an inf, else 0."""
+    return tl.sum(block * 0.0, 1)
+
+
+@triton.jit
+def sweep_clear_tiles(
+    q: tuple,
+    row_scale: tl.tensor,
+    steps: tuple,
+    sources: tuple,
+    key_descriptor: tl.tensor,
+    value_descriptor: tl.tensor,
+    schedule: tl.tensor,
+    anchor: tl.tensor,
+    count: tl.tensor,
+    ONLINE: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    K_SIZE: tl.constexpr,
+    K_MAIN: tl.constexpr,
+    K_TAIL: tl.constexpr,
+    V_SIZE: tl.constexpr,
+    V_MAIN: tl.constexpr,
+    V_TAIL: tl.constexpr,
+    BIASED: tl.constexpr,
+    REORDER: tl.constexpr,
+    X_WS: tl.constexpr,
+) -> tuple:
+    """The hot loop. Returns the sums, their anchor and how many tiles they hold: `count`, or 0 after an overflow."""
+    k_head, v_head, batch, key_head = sources
+    FP8: tl.constexpr = v_head[0].dtype.element_ty.is_fp8()
+    acc, total, _ = empty_sums(anchor.shape[0], V_MAIN, V_TAIL)
+    for index in tl.range(0, count, warp_specialize=X_WS):
+        tile = clear_tile(schedule, index)
+        first_key = tile * BLOCK_N
+        if key_descriptor is None:
+            k = load_parts(k_head, first_key, None, BLOCK_N, K_SIZE, K_MAIN, K_TAIL)
+        else:
+            k = (key_descriptor.load([batch, key_head, first_key, 0]).reshape(BLOCK_N, K_MAIN),)
+        raw, origin, factor = tile_products(q, k, row_scale, steps, tile, BIASED)
+        decay = None
+        if ONLINE:
+            peak = tl.max(raw, 1)
+            anchor, decay = raise_anchor(anchor, (peak - origin) * factor)
+        shift = anchor
+        if q[0].dtype == tl.int8:
+            shift += origin * factor
+        if FP8:
+            shift -= FP8_HEADROOM
+        if value_descriptor is None:
+            v = load_values(v_head, first_key, None, BLOCK_N, V_SIZE, V_MAIN, V_TAIL)
+        elif FP8:
+            v = (tl.trans(value_descriptor.load([batch, key_head, 0, first_key]).reshape(V_MAIN, BLOCK_N)),)
+        else:
+            v = (value_descriptor.load([batch, key_head, first_key, 0]).reshape(BLOCK_N, V_MAIN),)
+        acc, total = accumulate(acc, total, decay, raw * factor[:, None] - shift[:, None], v, REORDER)
+
+    # The anchor's own key weighs 1, unless scores are so large that the fused rounding above lost it.
+    witness = total + not_finite(acc[0])
+    if tl.min(((witness > 0.25) & (witness < 1e30)).to(tl.int32), 0) == 0:
+        acc, total, anchor = empty_sums(anchor.shape[0], V_MAIN, V_TAIL)
+        count = 0
+    return acc, total, anchor, count
+
+
+@entry_point
+def attend(
+    query: tl.tensor,
+    key: tl.tensor,
+    value: tl.tensor,
+    out: tl.tensor,
+    key_descriptor: tl.tensor,
+    value_descriptor: tl.tensor,
+    query_steps: tl.tensor,
+    key_steps: tl.tensor,
+    value_scales: tl.tensor,
+    mask: tl.tensor,
+    schedules: tl.tensor,
+    live: tl.tensor,
+    overflow: tl.tensor,
+    query_b: tl.int64,
+    query_h: tl.int64,
+    query_n: tl.int32,
+    key_b: tl.int64,
+    key_h: tl.int64,
+    key_n: tl.int32,
+    value_b: tl.int64,
+    value_h: tl.int64,
+    value_n: tl.int32,
+    mask_b: tl.int64,
+    mask_h: tl.int64,
+    mask_m: tl.int32,
+    mask_n: tl.int32,
+    schedule_b: tl.int64,
+    schedule_h: tl.int64,
+    schedule_m: tl.int32,
+    live_b: tl.int64,
+    live_h: tl.int64,
+    heads: tl.int32,
+    group: tl.int32,
+    query_count: tl.int32,
+    key_count: tl.int32,
+    lookahead: tl.int32,
+    scale: tl.float32,
+    first_program: tl.int32,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    K_SIZE: tl.constexpr,
+    K_MAIN: tl.constexpr,
+    K_TAIL: tl.constexpr,
+    V_SIZE: tl.constexpr,
+    V_MAIN: tl.constexpr,
+    V_TAIL: tl.constexpr,
+    MASK_ROWS: tl.constexpr,
+    MASK_ALIGNED: tl.constexpr,
+    ONLINE_STAGES: tl.constexpr,
+    BIASED: tl.constexpr,
+    REORDER: tl.constexpr,
+    X_ONLINE: tl.constexpr,
+    X_WS: tl.constexpr,
+    X_QREG: tl.constexpr,
+) -> None:
+    """Query i sees keys up to i + lookahead: 0 is causal, and `key_count` is not. `out` is B,N,H,D."""
+    FP8: tl.constexpr = value.dtype.element_ty.is_fp8()
+    FP16: tl.constexpr = value.dtype.element_ty == tl.float16
+    program = first_program + tl.program_id(0)
+    blocks = tl.cdiv(query_count, BLOCK_M)
+    plane = program // blocks
+    batch = plane // heads
+    head = plane % heads
+    key_head = head // group
+    key_plane = (plane // group).to(tl.int64)
+    first_query = program % blocks * BLOCK_M
+    queries = first_query + tl.arange(0, BLOCK_M)
+    tile_count = tl.cdiv(key_count, BLOCK_N)
+    k_head = locate_head(key, key_b, key_h, key_n, batch, key_head)
+    v_head = locate_head(value, value_b, value_h, value_n, batch, key_head)
+
+    q_head = locate_head(query, query_b, query_h, query_n, batch, head)
+    q = load_parts(q_head, first_query, queries < query_count, BLOCK_M, K_SIZE, K_MAIN, K_TAIL)
+    row_scale = tl.full([BLOCK_M], LOG2_E, tl.float32) * scale
+    steps = None
+    if query_steps is not None:  # INT8
+        row_scale *= tl.load(query_steps + plane.to(tl.int64) * query_count + queries, queries < query_count, 0.0)
+        per_key = key_steps + key_plane * tile_count * (BLOCK_N + 1)
+        steps = (per_key, per_key + tile_count * BLOCK_N)
+    elif key_steps is not None:  # K was narrowed to fp16, and Q follows here
+        peak = tl.max(tl.abs(q[0].to(tl.float32)), 1)
+        if K_TAIL:
+            peak = tl.maximum(peak, tl.max(tl.abs(q[1].to(tl.float32)), 1))
+        step = fp16_step(peak)
+        row_scale *= step * tl.load(key_steps + key_plane * (2 * K_SIZE))
+        narrowed: tuple = ((q[0].to(tl.float32) / step[:, None]).to(tl.float16),)
+        if K_TAIL:
+            narrowed = (narrowed[0], (q[1].to(tl.float32) / step[:, None]).to(tl.float16))
+        q = narrowed
+
+    # Tiles are visited by index: first the clear ones, then those with something masked. Hidden ones never are.
+    schedule = None
+    if mask is None:
+        listed_clear = tl.minimum(key_count, first_query + 1 + lookahead) // BLOCK_N
+        visit_count = tl.cdiv(tl.minimum(key_count, first_query + BLOCK_M + lookahead), BLOCK_N)
+        clear_count = listed_clear
+    else:
+        schedule = schedules + batch.to(tl.int64) * schedule_b + head.to(tl.int64) * schedule_h
+        schedule += (program % blocks).to(tl.int64) * schedule_m
+        listed_clear = tl.load(schedule)
+        visit_count = listed_clear + tl.load(schedule + 1)
+        clear_count = tl.where(lookahead > 0, listed_clear, 0)
+        live += batch.to(tl.int64) * live_b + key_head.to(tl.int64) * live_h
+    clear_count = tl.where(clear_count < FEWEST_CLEAR_TILES, 0, clear_count)
+
+    acc, total, anchor = empty_sums(BLOCK_M, V_MAIN, V_TAIL)
+    sources = (k_head, v_head, batch, key_head)
+    done = 0
+    if not FP8 and not X_ONLINE:  # noqa: SIM102 (decided at compile time). FP8 has no range to spare.
+        if clear_count > 0:
+            # Scores peak on the queries' own keys and on the first ones. bf16 has range enough to look only once.
+            PROBES: tl.constexpr = 1 + (BLOCK_M + BLOCK_N - 1) // BLOCK_N if FP16 else 1
+            lowest = -anchor
+            for probe in tl.range(0, PROBES, num_stages=1):
+                place = tl.minimum(first_query // BLOCK_N + probe - 1, clear_count - 1)
+                tile = clear_tile(schedule, tl.where(probe == 0, 0, place))
+                k = load_parts(k_head, tile * BLOCK_N, None, BLOCK_N, K_SIZE, K_MAIN, K_TAIL)
+                raw, origin, factor = tile_products(q, k, row_scale, steps, tile, BIASED)
+                anchor = tl.maximum(anchor, (tl.max(raw, 1) - origin) * factor)
+                lowest = tl.minimum(lowest, (tl.min(raw, 1) - origin) * factor)
+            hopeful = clear_count
+            if FP16:
+                hopeful = tl.where(tl.max(anchor - lowest, 0) < FP16_CALM_SPREAD, clear_count, 0)
+            acc, total, anchor, done = sweep_clear_tiles(
+                q, row_scale, steps, sources, key_descriptor, value_descriptor, schedule, anchor, hopeful, False,
+                BLOCK_N, K_SIZE, K_MAIN, K_TAIL, V_SIZE, V_MAIN, V_TAIL, BIASED, REORDER, X_WS,
+            )  # fmt: skip
+    if FP8 or FP16 or X_ONLINE:  # noqa: SIM102
+        if done < clear_count:
+            acc, total, anchor, done = sweep_clear_tiles(
+                q, row_scale, steps, sources, key_descriptor, value_descriptor, schedule, anchor, clear_count, True,
+                BLOCK_N, K_SIZE, K_MAIN, K_TAIL, V_SIZE, V_MAIN, V_TAIL, BIASED, REORDER, X_WS,
+            )  # fmt: skip
+
+    if mask is not None:
+        mask_rows = locate_mask(
+            mask, mask_b, mask_h, mask_m, mask_n, batch, head, first_query, query_count, MASK_ROWS, MASK_ALIGNED
+        )
+    last_keys = tl.minimum(queries + lookahead, key_count - 1)
+    for index in tl.range(done, visit_count, num_stages=ONLINE_STAGES):
+        tile = clear_tile(None, index)
+        if mask is not None:
+            tile = clear_tile(schedule, tl.where(tile < listed_clear, tile, tile_count - 1 + listed_clear - tile))
+        keys = tile * BLOCK_N + tl.arange(0, BLOCK_N)
+        # Dead keys load as zeros, since a weight of 0 would not cancel a NaN.
+        wanted = live_keys(live, keys, key_count)
+        k = load_parts(k_head, tile * BLOCK_N, wanted, BLOCK_N, K_SIZE, K_MAIN, K_TAIL)
+        raw, origin, factor = tile_products(q, k, row_scale, steps, tile, BIASED)
+        scores = (raw - origin) * factor[:, None]
+        seen = keys[None, :] <= last_keys[:, None]
+        if mask is not None:
+            bias = load_bias(mask_rows, keys, key_count, MASK_ALIGNED)
+            seen &= bias != float("-inf")
+            if not mask.dtype.element_ty.is_int():
+                scores += tl.where(bias < LOWEST_BIAS, LOWEST_BIAS, bias) * LOG2_E
+        scores = tl.where(seen, scores, float("-inf"))
+        anchor, shrink = raise_anchor(anchor, tl.max(scores, 1))
+        exponents = scores - anchor[:, None]
+        if FP8:
+            exponents += FP8_HEADROOM
+        v = load_values(v_head, tile * BLOCK_N, wanted, BLOCK_N, V_SIZE, V_MAIN, V_TAIL)
+        acc, total = accumulate(acc, total, shrink, exponents, v, REORDER)
+
+    unseeing = total == 0
+    share = 1.0 / tl.where(unseeing, 1.0, total)
+    out_head = (out + (batch.to(tl.int64) * query_count * heads + head) * V_SIZE, heads * V_SIZE)
+    spoiled = tl.zeros([BLOCK_M], tl.float32)
+    for part in tl.static_range(len(acc)):
+        channels = part * V_MAIN + tl.arange(0, acc[part].shape[1])
+        result = acc[part] * share[:, None]
+        if value_scales is not None:
+            scales = value_scales + key_plane * (2 * V_SIZE) + channels
+            result *= tl.load(scales, channels < V_SIZE, 0.0)[None, :]
+            if FP8:
+                result += tl.where(unseeing[:, None], 0.0, tl.load(scales + V_SIZE, channels < V_SIZE, 0.0)[None, :])
+        if out.dtype.element_ty == tl.float16:
+            spoiled += not_finite(result.to(tl.float16).to(tl.float32))
+        else:
+            spoiled += not_finite(result)
+        pointers = block_pointers(out_head, first_query, BLOCK_M, part * V_MAIN, acc[part].shape[1])
+        stored = (queries < query_count)[:, None] & (channels < V_SIZE)[None, :]
+        tl.store(pointers, result.to(out.dtype.element_ty), mask=stored)
+    if overflow is not None:
+        tl.store(overflow + queries * 0, 1, mask=(spoiled != 0) & (queries < query_count))

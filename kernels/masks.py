@@ -1,0 +1,166 @@
+"""Reads a mask once ahead of attention: which key tiles to skip, which need no masking, and which keys are dead."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from .launch import Launch, entry_point
+from .tile import Tile
+
+# A bias this far below its row's largest hides the key. fp16's lowest value, -65504, has to count.
+HIDING_GAP = tl.constexpr(60000.0)
+VECTOR = tl.constexpr(8)
+SURVEY_ELEMENTS = 4096  # read per step
+
+
+@triton.jit
+def locate_mask(
+    mask: tl.tensor,
+    stride_b: tl.tensor,
+    stride_h: tl.tensor,
+    stride_m: tl.tensor,
+    stride_n: tl.tensor,
+    batch: tl.tensor,
+    head: tl.tensor,
+    first_query: tl.tensor,
+    query_count: tl.tensor,
+    ROWS: tl.constexpr,
+    ALIGNED: tl.constexpr,
+) -> tuple:
+    """Where a block of queries' mask rows start. Rows past the last query repeat it."""
+    corner = batch.to(tl.int64) * stride_b + head.to(tl.int64) * stride_h + first_query.to(tl.int64) * stride_m
+    rows = tl.minimum(tl.arange(0, ROWS), query_count - 1 - first_query)
+    if ALIGNED:
+        corner = corner // VECTOR * VECTOR
+        stride_m = stride_m // VECTOR * VECTOR
+    return mask + corner, rows * stride_m, stride_n
+
+
+@triton.jit
+def load_bias(mask_rows: tuple, keys: tl.tensor, key_count: tl.tensor, ALIGNED: tl.constexpr) -> tl.tensor:
+    """[ROWS, keys] of a boolean or additive mask, as float32 to add to the scores. Past the last key it is -inf."""
+    corner, row_offsets, stride_n = mask_rows
+    if ALIGNED:
+        exists = keys < key_count // VECTOR * VECTOR
+        offsets = keys
+    else:
+        exists = keys < key_count
+        offsets = keys * stride_n
+    entries = tl.load(corner + (row_offsets[:, None] + offsets[None, :]), mask=exists[None, :], other=0)
+    if corner.dtype.element_ty.is_int():
+        bias = tl.where(entries != 0, 0.0, float("-inf"))
+    else:
+        bias = tl.where(exists[None, :], entries.to(tl.float32), float("-inf"))
+    return bias
+
+
+@entry_point
+def survey_mask(
+    mask: tl.tensor,
+    schedules: tl.tensor,
+    live: tl.tensor,
+    stride_b: tl.int64,
+    stride_h: tl.int64,
+    stride_m: tl.int32,
+    stride_n: tl.int32,
+    heads: tl.int32,
+    query_count: tl.int32,
+    key_count: tl.int32,
+    ROWS: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    TILES: tl.constexpr,
+    ALIGNED: tl.constexpr,
+) -> None:
+    """Write one block of queries' schedule: [clear count, partial count, clear tiles →, ← partial tiles]."""
+    blocks = tl.cdiv(query_count, ROWS)
+    plane = tl.program_id(0) // blocks
+    first_query = tl.program_id(0) % blocks * ROWS
+    mask_rows = locate_mask(
+        mask, stride_b, stride_h, stride_m, stride_n, plane // heads, plane % heads, first_query, query_count,
+        ROWS, ALIGNED,
+    )  # fmt: skip
+    tile_count = tl.cdiv(key_count, BLOCK_N)
+    schedule = schedules + tl.program_id(0).to(tl.int64) * (tile_count + 2)
+    live += plane.to(tl.int64) * key_count
+    STEP: tl.constexpr = TILES * BLOCK_N
+
+    # Hiding is relative: a row that is finfo.min throughout attends to every key.
+    top = tl.zeros([ROWS], tl.float32)
+    if not mask.dtype.element_ty.is_int():
+        top -= float("inf")
+        for first_key in tl.range(0, key_count, STEP, num_stages=1):
+            top = tl.maximum(top, tl.max(load_bias(mask_rows, first_key + tl.arange(0, STEP), key_count, ALIGNED), 1))
+        top = tl.where(top == float("-inf"), 0.0, top)
+
+    clear_count = 0
+    partial_count = 0
+    for first_tile in tl.range(0, tile_count, TILES, num_stages=1):
+        keys = first_tile * BLOCK_N + tl.arange(0, STEP)
+        bias = load_bias(mask_rows, keys, key_count, ALIGNED)
+        # Per key, the most demanding row: 0 hidden, 1 seen. And whether any row adds something.
+        seen = tl.max(tl.where(bias - top[:, None] < -HIDING_GAP, 0, 1), 0)
+        biased = tl.max(tl.where((bias == 0) & (top[:, None] <= HIDING_GAP), 0, 1), 0)
+        # Blocks of queries share these flags and only ever raise them, so they need no atomics.
+        tl.store(live + keys, seen.to(tl.int8), mask=(keys < key_count) & ((seen != 0) | (ROWS == 1)))
+
+        tiles = first_tile + tl.arange(0, TILES)
+        clear = 1 - tl.max(biased.reshape(TILES, BLOCK_N), 1)
+        partial = tl.max(seen.reshape(TILES, BLOCK_N), 1) - clear
+        tl.store(schedule + 1 + clear_count + tl.cumsum(clear, 0), tiles, mask=clear != 0)
+        tl.store(schedule + 2 + tile_count - partial_count - tl.cumsum(partial, 0), tiles, mask=partial != 0)
+        clear_count += tl.sum(clear, 0)
+        partial_count += tl.sum(partial, 0)
+    tl.store(schedule, clear_count)
+    tl.store(schedule + 1, partial_count)
+
+
+class Survey(NamedTuple):
+    mask: torch.Tensor
+    strides: tuple[int, ...]  # 0 where it is broadcast
+    rows: int  # mask rows per block of queries: 1 when all queries share one
+    aligned: bool
+    schedules: torch.Tensor  # [mask batches, mask heads, query blocks, 2 + key tiles]
+    live: torch.Tensor  # [mask batches, 1 or key heads, keys]
+
+
+def broadcast_strides(tensor: torch.Tensor) -> tuple[int, ...]:
+    return tuple(stride if size > 1 else 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def survey(mask: torch.Tensor, key_heads: int, key_count: int, tile: Tile, launch: Launch) -> Survey:
+    """Survey a 4-D mask, reading each stored element and not each broadcast one."""
+    if 0 in mask.stride():
+        mask = mask[tuple(slice(None) if stride else slice(1) for stride in mask.stride())]
+    if mask.dtype == torch.bool:
+        mask = mask.view(torch.int8)
+    elif mask.dtype == torch.float64:
+        mask = mask.float()
+    if mask.stride(2) * tile.block_m + mask.stride(3) * key_count >= 2**31:  # Offsets in a block are 32-bit.
+        mask = mask.contiguous()
+    batches, heads, query_count, _ = mask.shape
+    strides = broadcast_strides(mask)
+    rows = tile.block_m if query_count > 1 else 1
+    aligned = rows > 1 and strides[3] == 1 and not any(n % VECTOR.value for n in (*strides[:3], key_count))
+
+    blocks = -(-query_count // rows)
+    schedules = mask.new_empty((batches, heads, blocks, 2 + -(-key_count // tile.block_n)), dtype=torch.int32)
+    live = (mask.new_zeros if rows > 1 else mask.new_empty)((batches, heads, key_count), dtype=torch.int8)
+    tiles = max(SURVEY_ELEMENTS // (rows * tile.block_n), 1)
+    launch(
+        survey_mask,
+        (batches * heads * blocks, 1, 1),
+        (mask, schedules, live, *strides, heads, query_count, key_count),
+        {"ROWS": rows, "BLOCK_N": tile.block_n, "TILES": tiles, "ALIGNED": aligned},
+        {"num_warps": 8},
+    )
+    if heads > key_heads:  # A key lives if any head of its group sees it.
+        live = live.unflatten(1, (key_heads, -1)).amax(2)
+    return Survey(mask, strides, rows, aligned, schedules, live)
+
+
+def live_strides(live: torch.Tensor | None) -> tuple[int, ...]:
+    return (0, 0) if live is None else broadcast_strides(live)[:2]

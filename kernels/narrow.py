@@ -1,0 +1,183 @@
+"""Copies K or V into a narrower float type, scaled to fit: FP8 for speed, or fp16 where bf16 has no dot product."""
+
+from __future__ import annotations
+
+import torch
+import triton
+import triton.language as tl
+
+from .addressing import block_pointers, live_keys, load_block, locate_head
+from .launch import INTERPRETING, Launch, entry_point
+from .masks import live_strides
+
+CHUNKS = tl.constexpr(16)  # programs that share the measuring of one head
+ROWS = tl.constexpr(64)
+FP8_PEAK = tl.constexpr(448.0)
+INTERPRETED = tl.constexpr(INTERPRETING)
+
+
+@triton.jit
+def fp16_step(peak: tl.tensor) -> tl.tensor:
+    """The power of two that brings `peak` under 2^15. Dividing by it costs a bf16 number no digit."""
+    exponent = (peak.to(tl.int32, bitcast=True) >> 23) & 0xFF
+    return (tl.maximum(exponent - 14, 1) << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def rounded_to(block: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    if INTERPRETED and DTYPE.is_fp8():  # The interpreter loses the carry when it rounds up to a power of two.
+        block = ((block.to(tl.int32, bitcast=True) + (1 << 19)) >> 20 << 20).to(tl.float32, bitcast=True)
+    return block.to(DTYPE)
+
+
+@triton.jit
+def in_operand_order(block: tl.tensor) -> tl.tensor:
+    """Reorder each run of 16 keys (the columns) as NVIDIA's FP8 product wants them from a score tile.
+
+    A thread holds scores 0, 1, 8 and 9, and must supply four neighbours. Reordering P and V alike moves nothing.
+    """
+    HEIGHT: tl.constexpr = block.shape[0]
+    KEYS: tl.constexpr = block.shape[1]
+    return block.reshape(HEIGHT, KEYS // 16, 2, 4, 2).permute(0, 1, 3, 2, 4).reshape(HEIGHT, KEYS)
+
+
+@entry_point
+def measure_channels(
+    source: tl.tensor,
+    live: tl.tensor,
+    partials: tl.tensor,
+    stride_b: tl.int64,
+    stride_h: tl.int64,
+    stride_n: tl.int32,
+    live_b: tl.int64,
+    live_h: tl.int64,
+    heads: tl.int32,
+    key_count: tl.int32,
+    SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    """Write [largest magnitude, sum, count] per channel, over one share of a head's live keys."""
+    plane = tl.program_id(0) // CHUNKS
+    head = locate_head(source, stride_b, stride_h, stride_n, plane // heads, plane % heads)
+    if live is not None:
+        live += (plane // heads).to(tl.int64) * live_b + (plane % heads).to(tl.int64) * live_h
+    peak = tl.zeros([ROWS, WIDTH], tl.float32)
+    total = tl.zeros([ROWS, WIDTH], tl.float32)
+    count = tl.zeros([ROWS], tl.float32)
+    for first_row in range(tl.program_id(0) % CHUNKS * ROWS, key_count, CHUNKS * ROWS):
+        wanted = live_keys(live, first_row + tl.arange(0, ROWS), key_count)
+        block = load_block(head, tl.cast(first_row, tl.int32), wanted, ROWS, 0, WIDTH, SIZE).to(tl.float32)
+        peak = tl.maximum(peak, tl.abs(block))
+        total += block
+        count += wanted.to(tl.float32)
+    partials += tl.program_id(0).to(tl.int64) * (3 * WIDTH) + tl.arange(0, WIDTH)
+    tl.store(partials, tl.max(peak, 0))
+    tl.store(partials + WIDTH, tl.sum(total, 0))
+    tl.store(partials + 2 * WIDTH, tl.sum(count, 0))
+
+
+@entry_point
+def narrow_rows(
+    source: tl.tensor,
+    live: tl.tensor,
+    partials: tl.tensor,
+    target: tl.tensor,
+    scales: tl.tensor,
+    stride_b: tl.int64,
+    stride_h: tl.int64,
+    stride_n: tl.int32,
+    live_b: tl.int64,
+    live_h: tl.int64,
+    heads: tl.int32,
+    key_count: tl.int32,
+    stored_keys: tl.int32,
+    SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PER_CHANNEL: tl.constexpr,
+    REORDER: tl.constexpr,
+) -> None:
+    """Write ROWS keys as (source - mean) / step, and the head's [step, mean] per channel."""
+    blocks = tl.cdiv(stored_keys, ROWS)
+    plane = tl.program_id(0) // blocks
+    first_row = tl.program_id(0) % blocks * ROWS
+    channels = tl.arange(0, WIDTH)
+    keys = first_row + tl.arange(0, ROWS)
+    if live is not None:
+        live += (plane // heads).to(tl.int64) * live_b + (plane % heads).to(tl.int64) * live_h
+    wanted = live_keys(live, keys, key_count)
+    head = locate_head(source, stride_b, stride_h, stride_n, plane // heads, plane % heads)
+    block = load_block(head, first_row, wanted, ROWS, 0, WIDTH, SIZE).to(tl.float32)
+
+    partials += plane.to(tl.int64) * (CHUNKS * 3 * WIDTH)
+    shares = partials + (tl.arange(0, CHUNKS)[:, None] * (3 * WIDTH) + channels[None, :])
+    peak = tl.max(tl.load(shares), 0)
+    if not PER_CHANNEL:
+        peak = tl.maximum(peak, tl.max(peak, 0))
+    target += plane.to(tl.int64) * stored_keys * SIZE
+    if target.dtype.element_ty == tl.float16:
+        mean = tl.zeros([WIDTH], tl.float32)
+        step = fp16_step(peak)
+        pointers = block_pointers((target, SIZE), first_row, ROWS, 0, WIDTH)
+        stored = (keys < stored_keys)[:, None] & (channels < SIZE)[None, :]
+        tl.store(pointers, (block / step[None, :]).to(tl.float16), mask=stored)
+    else:
+        # Without its mean, V gives flat scores nothing that P's coarse rounding could bias.
+        mean = tl.sum(tl.load(shares + WIDTH), 0) / tl.maximum(tl.sum(tl.load(shares + 2 * WIDTH), 0), 1.0)
+        step = tl.maximum((peak + tl.abs(mean)) / FP8_PEAK, 1e-30)
+        scaled = tl.where(wanted[:, None], (block - mean[None, :]) * (1.0 / step)[None, :], 0.0)
+        # Keys run along memory, as FP8 products need. Each block of ROWS keys is stored whole.
+        columns = tl.trans(rounded_to(scaled, target.dtype.element_ty))
+        if REORDER:
+            columns = in_operand_order(columns)
+        pointers = target + first_row + channels[:, None] * (stored_keys // ROWS * ROWS) + tl.arange(0, ROWS)[None, :]
+        tl.store(pointers, columns, mask=(channels < SIZE)[:, None])
+    if first_row == 0:
+        scales += plane.to(tl.int64) * (2 * SIZE)
+        tl.store(scales + channels, step, mask=channels < SIZE)
+        tl.store(scales + SIZE + channels, mean, mask=channels < SIZE)
+
+
+def _narrow(
+    source: torch.Tensor,
+    live: torch.Tensor | None,
+    target: torch.Tensor,
+    stored_keys: int,
+    launch: Launch,
+    *,
+    per_channel: bool,
+    reorder: bool = False,
+) -> torch.Tensor:
+    batches, heads, key_count, size = source.shape
+    planes = batches * heads
+    shape = {"SIZE": size, "WIDTH": 1 << (size - 1).bit_length()}
+    partials = source.new_empty(planes * CHUNKS.value * 3 * shape["WIDTH"], dtype=torch.float32)
+    scales = partials.new_empty(planes * 2 * size)
+    scalars = (*source.stride()[:3], *live_strides(live), heads, key_count)
+    launch(measure_channels, (planes * CHUNKS.value, 1, 1), (source, live, partials, *scalars), shape, {"num_warps": 8})
+    launch(
+        narrow_rows,
+        (planes * -(-stored_keys // ROWS.value), 1, 1),
+        (source, live, partials, target, scales, *scalars, stored_keys),
+        {**shape, "PER_CHANNEL": per_channel, "REORDER": reorder},
+        {"num_warps": 8},
+    )
+    return scales
+
+
+def to_fp16(
+    source: torch.Tensor, live: torch.Tensor | None, launch: Launch, *, per_channel: bool
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """A B,H,N,D copy and its scales."""
+    target = source.new_empty(source.shape, dtype=torch.float16)
+    return target, _narrow(source, live, target, source.shape[2], launch, per_channel=per_channel)
+
+
+def to_fp8(
+    source: torch.Tensor, live: torch.Tensor | None, block_n: int, reorder: bool, launch: Launch
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """A B,H,D,N copy, zero-padded to whole tiles, and its scales."""
+    batches, heads, key_count, size = source.shape
+    multiple = max(block_n, ROWS.value)
+    stored_keys = -(-key_count // multiple) * multiple
+    target = source.new_empty((batches, heads, size, stored_keys), dtype=torch.float8_e4m3fn)
+    return target, _narrow(source, live, target, stored_keys, launch, per_channel=True, reorder=reorder)
