@@ -1,0 +1,1 @@
+"""Measuring attention: model shapes, captures, the tuner's search and reports."""

@@ -1,0 +1,114 @@
+"""A report as text for the terminal, and as Markdown for a forum."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+
+from .report import BASELINE, OK, Case, Report, Row
+
+_WINNER_SCOPE = {"full": "full-precision backend", "int8": "backend, FP8 aside", "fp8": "backend"}
+_METHODS = {
+    "shapes": "Times are per call, end to end. Error is relative to float32. Memory is the extra peak, with the output.",
+    "model": f"Times are per step, after warm-up. Difference is relative to the latent that {BASELINE} gives.",
+}
+
+
+def format_seconds(seconds: float) -> str:
+    if seconds >= 0.9995:
+        return f"{seconds:.2f} s"
+    return f"{seconds * 1e3:.3g} ms" if seconds >= 0.9995e-3 else f"{seconds * 1e6:.0f} us"
+
+
+def format_bytes(size: float) -> str:
+    return f"{size / 2**30:,.2f} GB" if size >= 2**30 else f"{size / 2**20:.1f} MB"
+
+
+# Heading, the row's field, and how its value is written.
+Column = tuple[str, str, Callable[[float], str]]
+_SPEEDUP: Column = (f"vs {BASELINE}", "speedup", "{:.2f}x".format)
+_MEMORY: Column = ("peak memory", "peak_bytes", format_bytes)
+_WARMUP: Column = ("warm-up", "warmup_seconds", "{:.2f} s".format)
+_COLUMNS: dict[str, list[Column]] = {
+    "shapes": [
+        ("time", "seconds", format_seconds),
+        ("TFLOP/s", "tflops", lambda rate: f"{rate:.0f}" if rate >= 100 else f"{rate:.2f}"),
+        _SPEEDUP,
+        ("error", "error", "{:.4f}".format),
+        _MEMORY,
+        _WARMUP,
+    ],
+    "model": [
+        ("per step", "seconds", format_seconds),
+        _SPEEDUP,
+        ("difference", "error", "{:.4f}".format),
+        _MEMORY,
+        ("in attention", "attention_share", "{:.0%}".format),
+        ("fallbacks", "fallbacks", str),
+        _WARMUP,
+    ],
+}
+
+
+def as_text(report: Report) -> str:
+    lines = [" | ".join(f"{label}: {value}" for label, value in report.machine.items()), *report.notes]
+    for case in report.cases:
+        table = _cells(report.kind, case)
+        widths = [max(len(cells[index]) for cells in table) for index in range(len(table[0]))]
+        lines += ["", f"{case.name}: {case.description}"]
+        for rank, backend, *figures, note in table:
+            numbers = (figure.rjust(width) for figure, width in zip(figures, widths[2:-1], strict=True))
+            lines.append("  ".join([rank.rjust(widths[0]), backend.ljust(widths[1]), *numbers, note]).rstrip())
+    if report.unavailable:
+        lines += ["", "Not available here:", *(f"  {name}: {why}" for name, why in report.unavailable.items())]
+    lines += ["", _METHODS[report.kind], _verdict(report)]
+    return "\n".join(_printable(line) for line in lines) + "\n"
+
+
+def as_markdown(report: Report) -> str:
+    lines = ["## Attention Pack benchmark", "", f"**{_escape(_verdict(report))}**", ""]
+    lines += [f"- {label}: {_escape(value)}" for label, value in report.machine.items()]
+    for note in report.notes:
+        lines += ["", f"> {_escape(note)}"]
+    for case in report.cases:
+        heading, *rows = _cells(report.kind, case)
+        alignment = ["--:", ":--", *["--:"] * (len(heading) - 3), ":--"]
+        table = [heading, alignment, *([_escape(cell) for cell in cells] for cells in rows)]
+        lines += ["", f"### {_escape(case.name)}", "", _escape(case.description), ""]
+        lines += [f"| {' | '.join(cells)} |" for cells in table]
+    if report.unavailable:
+        lines += ["", "Not available here:", ""]
+        lines += [f"- {name}: {_escape(why)}" for name, why in report.unavailable.items()]
+    return "\n".join([*lines, "", _METHODS[report.kind]]) + "\n"
+
+
+def _verdict(report: Report) -> str:
+    scope = _WINNER_SCOPE[report.lowest_precision]
+    if report.winner is None:
+        return f"No winner: no {scope.replace(', FP8 aside', '')} that may win was right in every case."
+    return f"Fastest correct {scope}: {report.winner}"
+
+
+def _cells(kind: str, case: Case) -> list[list[str]]:
+    columns = [column for column in _COLUMNS[kind] if any(getattr(row, column[1]) is not None for row in case.rows)]
+    table = [["#", "backend", *(heading for heading, _, _ in columns), "note"]]
+    for row in case.rows:
+        figures = ("-" if getattr(row, name) is None else write(getattr(row, name)) for _, name, write in columns)
+        table.append([str(row.rank or "-"), row.backend, *figures, _note(row)])
+    return table
+
+
+def _note(row: Row) -> str:
+    if row.status != OK:
+        return f"{row.status.upper() if row.status in ('wrong', 'failed') else row.status}: {row.detail}"
+    ran = f"ran {', '.join(row.ran)}" if row.ran and row.ran != [row.backend] else ""
+    return "; ".join(filter(None, [ran, row.detail]))
+
+
+def _printable(text: str) -> str:
+    return "".join(character if character.isprintable() else " " for character in text)
+
+
+def _escape(text: str) -> str:
+    """File names and error messages stay text. An underscore inside a word is already plain in Markdown."""
+    return re.sub(r"[\\`*\[\]<>|&~#$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", _printable(text))
