@@ -12,7 +12,7 @@ import triton.language as tl
 @triton.jit
 def locate_head(
     base: tl.tensor, stride_b: tl.tensor, stride_h: tl.tensor, stride_n: tl.tensor, batch: tl.tensor, head: tl.tensor
-) -> tuple:
+) -> tl.tuple:
     """One head's first element and row stride."""
     # Rows are 16-byte aligned. Rounding changes nothing, but lets the compiler see it and load vectors.
     ALIGN: tl.constexpr = 128 // base.dtype.element_ty.primitive_bitwidth
@@ -22,7 +22,7 @@ def locate_head(
 
 @triton.jit
 def block_pointers(
-    head: tuple, first_row: tl.tensor, ROWS: tl.constexpr, FIRST_CHANNEL: tl.constexpr, WIDTH: tl.constexpr
+    head: tl.tuple, first_row: tl.tensor, ROWS: tl.constexpr, FIRST_CHANNEL: tl.constexpr, WIDTH: tl.constexpr
 ) -> tl.tensor:
     base, stride_n = head
     # Only the block's corner needs 64 bits, and it is one scalar.
@@ -32,7 +32,7 @@ def block_pointers(
 
 @triton.jit
 def load_block(
-    head: tuple,
+    head: tl.tuple,
     first_row: tl.tensor,
     wanted_rows: tl.tensor,
     ROWS: tl.constexpr,
@@ -54,15 +54,15 @@ def load_block(
 
 @triton.jit
 def load_parts(
-    head: tuple,
+    head: tl.tuple,
     first_row: tl.tensor,
     wanted_rows: tl.tensor,
     ROWS: tl.constexpr,
     SIZE: tl.constexpr,
     MAIN: tl.constexpr,
     TAIL: tl.constexpr,
-) -> tuple:
-    parts: tuple = (load_block(head, first_row, wanted_rows, ROWS, 0, MAIN, SIZE),)
+) -> tl.tuple:
+    parts: tl.tuple = (load_block(head, first_row, wanted_rows, ROWS, 0, MAIN, SIZE),)
     if TAIL:
         parts = (parts[0], load_block(head, first_row, wanted_rows, ROWS, MAIN, TAIL, SIZE))
     return parts

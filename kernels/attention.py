@@ -29,8 +29,8 @@ FEWEST_CLEAR_TILES = tl.constexpr(3)  # Fewer do not repay the probe.
 
 @triton.jit
 def tile_products(
-    q: tuple, k: tuple, row_scale: tl.tensor, key_steps: tuple, tile: tl.tensor, BIASED: tl.constexpr
-) -> tuple:
+    q: tl.tuple, k: tl.tuple, row_scale: tl.tensor, key_steps: tl.tuple, tile: tl.tensor, BIASED: tl.constexpr
+) -> tl.tuple:
     """Q·K as (raw, origin, factor). The scores, in bits, are (raw - origin) · factor, which one FMA can apply."""
     BLOCK_M: tl.constexpr = q[0].shape[0]
     BLOCK_N: tl.constexpr = k[0].shape[0]
@@ -70,8 +70,8 @@ def add_product(acc: tl.tensor, decay: tl.tensor, weights: tl.tensor, v: tl.tens
 
 @triton.jit
 def accumulate(
-    acc: tuple, total: tl.tensor, decay: tl.tensor, exponents: tl.tensor, v: tuple, REORDER: tl.constexpr
-) -> tuple:
+    acc: tl.tuple, total: tl.tensor, decay: tl.tensor, exponents: tl.tensor, v: tl.tuple, REORDER: tl.constexpr
+) -> tl.tuple:
     """Add one tile's weights and weighted values, after shrinking the sums by `decay` unless that is None."""
     weights = tl.exp2(exponents)
     if decay is not None:
@@ -80,14 +80,14 @@ def accumulate(
     weights = rounded_to(weights, v[0].dtype)
     if REORDER:
         weights = in_operand_order(weights)
-    summed: tuple = (add_product(acc[0], decay, weights, v[0]),)
+    summed: tl.tuple = (add_product(acc[0], decay, weights, v[0]),)
     if len(acc) == 2:
         summed = (summed[0], add_product(acc[1], decay, weights, v[1]))
     return summed, total
 
 
 @triton.jit
-def raise_anchor(anchor: tl.tensor, tile_peak: tl.tensor) -> tuple:
+def raise_anchor(anchor: tl.tensor, tile_peak: tl.tensor) -> tl.tuple:
     """The online softmax: the new anchor, and what the sums so far must shrink by."""
     raised = tl.maximum(anchor, tile_peak)
     return raised, tl.exp2(anchor - raised)
@@ -95,19 +95,19 @@ def raise_anchor(anchor: tl.tensor, tile_peak: tl.tensor) -> tuple:
 
 @triton.jit
 def load_values(
-    head: tuple,
+    head: tl.tuple,
     first_key: tl.tensor,
     wanted: tl.tensor,
     BLOCK_N: tl.constexpr,
     SIZE: tl.constexpr,
     MAIN: tl.constexpr,
     TAIL: tl.constexpr,
-) -> tuple:
+) -> tl.tuple:
     base, stride = head
     if base.dtype.element_ty.is_fp8():  # stored transposed, with dead keys already zero
         columns = (base + first_key, stride)
         top = tl.zeros([], tl.int32)
-        v: tuple = (tl.trans(load_block(columns, top, tl.arange(0, MAIN) < SIZE, MAIN, 0, BLOCK_N, BLOCK_N)),)
+        v: tl.tuple = (tl.trans(load_block(columns, top, tl.arange(0, MAIN) < SIZE, MAIN, 0, BLOCK_N, BLOCK_N)),)
         if TAIL:
             in_head = MAIN + tl.arange(0, TAIL) < SIZE
             v = (v[0], tl.trans(load_block(columns, top + MAIN, in_head, TAIL, 0, BLOCK_N, BLOCK_N)))
@@ -122,8 +122,8 @@ def clear_tile(schedule: tl.tensor, index: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def empty_sums(BLOCK_M: tl.constexpr, MAIN: tl.constexpr, TAIL: tl.constexpr) -> tuple:
-    acc: tuple = (tl.zeros([BLOCK_M, MAIN], tl.float32),)
+def empty_sums(BLOCK_M: tl.constexpr, MAIN: tl.constexpr, TAIL: tl.constexpr) -> tl.tuple:
+    acc: tl.tuple = (tl.zeros([BLOCK_M, MAIN], tl.float32),)
     if TAIL:
         acc = (acc[0], tl.zeros([BLOCK_M, TAIL], tl.float32))
     # The anchor starts below every score but stays finite, so that a fully masked row gives 0 and not NaN.
@@ -138,10 +138,10 @@ def not_finite(block: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def sweep_clear_tiles(
-    q: tuple,
+    q: tl.tuple,
     row_scale: tl.tensor,
-    steps: tuple,
-    sources: tuple,
+    steps: tl.tuple,
+    sources: tl.tuple,
     key_descriptor: tl.tensor,
     value_descriptor: tl.tensor,
     schedule: tl.tensor,
@@ -158,7 +158,7 @@ def sweep_clear_tiles(
     BIASED: tl.constexpr,
     REORDER: tl.constexpr,
     X_WS: tl.constexpr,
-) -> tuple:
+) -> tl.tuple:
     """The hot loop. Returns the sums, their anchor and how many tiles they hold: `count`, or 0 after an overflow."""
     k_head, v_head, batch, key_head = sources
     FP8: tl.constexpr = v_head[0].dtype.element_ty.is_fp8()
@@ -283,7 +283,7 @@ def attend(
             peak = tl.maximum(peak, tl.max(tl.abs(q[1].to(tl.float32)), 1))
         step = fp16_step(peak)
         row_scale *= step * tl.load(key_steps + key_plane * (2 * K_SIZE))
-        narrowed: tuple = ((q[0].to(tl.float32) / step[:, None]).to(tl.float16),)
+        narrowed: tl.tuple = ((q[0].to(tl.float32) / step[:, None]).to(tl.float16),)
         if K_TAIL:
             narrowed = (narrowed[0], (q[1].to(tl.float32) / step[:, None]).to(tl.float16))
         q = narrowed

@@ -30,7 +30,7 @@ def locate_mask(
     query_count: tl.tensor,
     ROWS: tl.constexpr,
     ALIGNED: tl.constexpr,
-) -> tuple:
+) -> tl.tuple:
     """Where a block of queries' mask rows start. Rows past the last query repeat it."""
     corner = batch.to(tl.int64) * stride_b + head.to(tl.int64) * stride_h + first_query.to(tl.int64) * stride_m
     rows = tl.minimum(tl.arange(0, ROWS), query_count - 1 - first_query)
@@ -41,7 +41,7 @@ def locate_mask(
 
 
 @triton.jit
-def load_bias(mask_rows: tuple, keys: tl.tensor, key_count: tl.tensor, ALIGNED: tl.constexpr) -> tl.tensor:
+def load_bias(mask_rows: tl.tuple, keys: tl.tensor, key_count: tl.tensor, ALIGNED: tl.constexpr) -> tl.tensor:
     """[ROWS, keys] of a boolean or additive mask, as float32 to add to the scores. Past the last key it is -inf."""
     corner, row_offsets, stride_n = mask_rows
     if ALIGNED:

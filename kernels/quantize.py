@@ -26,7 +26,7 @@ DOT_DEPTH = 32  # the narrowest INT8 product that NVIDIA's matrix units take
 
 
 @triton.jit
-def channel_moments(samples: tl.tensor, wanted: tl.tensor, SIZE: tl.constexpr, CENTRE: tl.constexpr) -> tuple:
+def channel_moments(samples: tl.tensor, wanted: tl.tensor, SIZE: tl.constexpr, CENTRE: tl.constexpr) -> tl.tuple:
     """Each channel's mean (0 unless CENTRE), and its spread about that, relative to the other channels."""
     size = tl.sum(tl.abs(samples), 1)
     usable = wanted & (size > 0) & (size < float("inf"))  # Zero padding says nothing about the other tokens.
@@ -45,7 +45,7 @@ def channel_moments(samples: tl.tensor, wanted: tl.tensor, SIZE: tl.constexpr, C
 
 
 @triton.jit
-def live_span(live: tl.tensor, key_count: tl.tensor) -> tuple:
+def live_span(live: tl.tensor, key_count: tl.tensor) -> tl.tuple:
     """The first live key, and how many keys lie from there to the last."""
     first = key_count - 1
     last = 0
@@ -131,7 +131,7 @@ def hadamard(block: tl.tensor, STAGES: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def store_int8(
-    head: tuple, first_row: tl.tensor, wanted: tl.tensor, block: tl.tensor, peaks: tl.tensor, STORED: tl.constexpr
+    head: tl.tuple, first_row: tl.tensor, wanted: tl.tensor, block: tl.tensor, peaks: tl.tensor, STORED: tl.constexpr
 ) -> None:
     # Adding 1.5 · 2^23 rounds to the nearest integer and leaves it in the low bits.
     rounded = block * (127.0 / tl.maximum(peaks, TINY))[:, None] + 12582912.0
