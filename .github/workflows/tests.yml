@@ -1,0 +1,44 @@
+name: Tests
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+  schedule:
+    - cron: "17 4 * * 1"  # ComfyUI's master moves even when the pack does not.
+
+permissions:
+  contents: read
+
+jobs:
+  cpu:
+    name: ${{ matrix.os }}, Python ${{ matrix.python }}
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 120
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - { os: ubuntu-latest, python: "3.10" }
+          - { os: ubuntu-latest, python: "3.13" }
+          - { os: windows-latest, python: "3.12" }
+    env:
+      COMFYUI_PATH: ${{ github.workspace }}/ComfyUI
+      PYTHONUTF8: "1"
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          path: pack
+      - uses: actions/checkout@v4
+        with:
+          repository: Comfy-Org/ComfyUI
+          path: ComfyUI
+      - uses: actions/setup-python@v5
+        with:
+          python-version: ${{ matrix.python }}
+      - name: Lint, test, and compile every config
+        if: runner.os == 'Linux'
+        run: bash pack/.ci/run
+      - name: Lint and test
+        if: runner.os == 'Windows'
+        run: python pack/scripts/run_tests.py

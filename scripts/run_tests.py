@@ -1,0 +1,86 @@
+"""Installs what the checks need, then runs ruff, mypy and pytest. Given pytest's arguments, it runs only pytest."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import platform
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from environment import ROOT, rerun_in_venv, run, set_up
+
+MAX_WORKERS = 4  # Each may start a ComfyUI and a browser.
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--no-setup", action="store_true", help="use this Python as it is")
+    parser.add_argument("--lint", action="store_true", help="run only ruff and mypy")
+    args, pytest_args = parser.parse_known_args()
+    if not args.no_setup:
+        set_up("requirements.txt", "requirements-dev.txt")
+        return rerun_in_venv(__file__)
+
+    passed = {}
+    if not pytest_args:
+        passed["ruff check"] = passes("ruff", "check")
+        passed["ruff format"] = passes("ruff", "format", "--check")
+        passed["mypy"] = types_check()
+    if not args.lint:
+        os.environ["ATTENTION_PACK_CHROMIUM"] = chromium()
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
+        workers = str(min(os.cpu_count() or 1, MAX_WORKERS))
+        passed["pytest"] = passes(
+            "pytest", *(pytest_args or ["-q", "-n", workers, "--dist=loadfile", "--durations=10"])
+        )
+    if failed := [name for name, ok in passed.items() if not ok]:
+        print(f"Failed: {', '.join(failed)}")
+    return bool(failed)
+
+
+def passes(*command: str, folder: Path = ROOT) -> bool:
+    print(f"== {' '.join(command)}", flush=True)
+    return subprocess.run([sys.executable, "-m", *command], cwd=folder, check=False).returncode == 0
+
+
+def types_check() -> bool:
+    from support.comfy_server import copy_pack
+
+    # mypy names a package after its folder, and the checkout's can be called anything.
+    with tempfile.TemporaryDirectory() as folder:
+        copy_pack(Path(folder, "attention_pack"))
+        options = ["--config-file", str(ROOT / "pyproject.toml"), "--cache-dir", str(ROOT / ".mypy_cache")]
+        return passes("mypy", *options, "-p", "attention_pack", folder=Path(folder))
+
+
+def chromium() -> str:
+    """The path of an installed browser. Failing that, Debian's or Playwright's is installed."""
+    from playwright.sync_api import sync_playwright
+
+    from support.browser import BROWSERS
+
+    edge = Path(os.environ.get("PROGRAMFILES(X86)", ""), "Microsoft/Edge/Application/msedge.exe")
+    if found := os.environ.get("ATTENTION_PACK_CHROMIUM") or next(
+        filter(None, map(shutil.which, [*BROWSERS, edge])), ""
+    ):
+        return str(found)
+    if sys.platform == "linux" and os.geteuid() == 0 and _is_debian():
+        run("apt-get", "update", "-qq")
+        run("apt-get", "install", "-y", "-qq", "chromium", env={**os.environ, "DEBIAN_FRONTEND": "noninteractive"})
+        return "/usr/bin/chromium"
+    run(sys.executable, "-m", "playwright", "install", "--no-shell", "chromium")
+    with sync_playwright() as playwright:
+        return playwright.chromium.executable_path
+
+
+def _is_debian() -> bool:
+    # Ubuntu's package of the same name is only a stub for a snap.
+    return Path("/etc/os-release").exists() and platform.freedesktop_os_release().get("ID") == "debian"
+
+
+if __name__ == "__main__":
+    sys.exit(main())

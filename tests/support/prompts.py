@@ -1,0 +1,26 @@
+"""Workflows in ComfyUI's API form, around the small models of `server_nodes`."""
+
+import torch
+
+
+def sampling_prompt(kind, selector=None, *, fault=None, steps=2, seed=0):
+    """model → selector → KSampler. `selector` and `fault` are the inputs of those nodes; None leaves a node out."""
+    prompt = {"model": {"class_type": "TinyModel", "inputs": {"kind": kind}}}
+    last = "model"
+    for name, class_type, inputs in (("fault", "Misbehave", fault), ("selector", "AttentionPackSelector", selector)):
+        if inputs is not None:
+            prompt[name] = {"class_type": class_type, "inputs": {"model": [last, 0], **inputs}}
+            last = name
+    sampler = {"seed": seed, "steps": steps, "cfg": 2.0, "sampler_name": "euler", "scheduler": "simple", "denoise": 1.0}
+    links = {"model": [last, 0], "positive": ["model", 1], "negative": ["model", 2], "latent_image": ["model", 3]}
+    prompt["sampler"] = {"class_type": "KSampler", "inputs": {**sampler, **links}}
+    prompt["show"] = {"class_type": "ShowLatent", "inputs": {"samples": ["sampler", 0]}}
+    return prompt
+
+
+def latent_of(result):
+    return torch.tensor(result.outputs["show"]["latent"])
+
+
+def relative_error(latent, expected):
+    return ((latent.double() - expected.double()).norm() / expected.double().norm()).item()
