@@ -149,7 +149,7 @@ def _wait_until_ready(server):
     while server.process.poll() is None and time.monotonic() < deadline:
         with contextlib.suppress(OSError):
             server.get("/queue")
-            if "IMPORT FAILED" not in server.log():
+            if "(IMPORT FAILED)" not in server.log():  # ComfyUI's mark on a custom node
                 return
             break
         time.sleep(0.3)

@@ -1,0 +1,84 @@
+"""install.py with a real pip. Windows is a parameter, and torch and triton-windows are empty stand-ins."""
+
+import shutil
+import zipfile
+
+import pytest
+
+from support.installs import Environment
+from support.locations import ROOT
+
+TRITON_WINDOWS = ("3.5.1.post24", "3.6.0.post25", "3.6.0.post26", "3.7.1.post27", "3.8.0.post29")
+INSTALL = "import runpy, sys; print(runpy.run_path(sys.argv[1])['install_triton'](sys.argv[2]))"
+
+
+@pytest.fixture(scope="module")
+def wheelhouse(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheelhouse")
+    for version in TRITON_WINDOWS:
+        info = f"triton_windows-{version}.dist-info"
+        with zipfile.ZipFile(folder / f"triton_windows-{version}-py3-none-any.whl", "w") as wheel:
+            wheel.writestr("triton/__init__.py", "")
+            wheel.writestr(f"{info}/METADATA", f"Metadata-Version: 2.1\nName: triton-windows\nVersion: {version}\n")
+            wheel.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+            wheel.writestr(f"{info}/RECORD", "")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def bare(tmp_path_factory):
+    return Environment(tmp_path_factory.mktemp("bare") / "Comfy UI é", inherit=False)
+
+
+@pytest.fixture
+def install(bare, wheelhouse):
+    """Returns install.py's message, and the packages that it added."""
+
+    def run(torch, platform="win32", wheels=wheelhouse):
+        if torch:
+            (bare.site / "torch").mkdir()
+            (bare.site / "torch" / "__init__.py").write_text("raise OSError('install.py must not import torch')")
+            (bare.site / "torch" / "version.py").write_text(f"__version__ = '{torch}'")
+        before = bare.own_packages()
+        printed = bare.python("-c", INSTALL, ROOT / "install.py", platform, PIP_FIND_LINKS=wheels.as_uri())
+        return printed.splitlines()[-1], bare.own_packages() - before
+
+    yield run
+    for folder in [*bare.site.glob("torch*"), *bare.site.glob("triton*")]:
+        shutil.rmtree(folder)
+
+
+@pytest.mark.parametrize(
+    ("torch", "triton"),
+    [("2.10.0+cu130", "3.6.0.post26"), ("2.12.0a0+rocm7.13.0", "3.7.1.post27"), ("2.14.1+cu130", "3.8.0.post29")],
+)
+def test_windows_gets_the_triton_that_matches_torch(install, torch, triton):
+    message, added = install(torch)
+    assert added == {f"triton_windows-{triton}"}
+    assert message.startswith("Installed")
+
+
+def test_a_triton_that_is_there_stays_even_if_it_does_not_match(install, bare, wheelhouse):
+    bare.python("-m", "pip", "install", next(wheelhouse.glob("*3.5.1*")))
+    assert install("2.14.1") == ("Triton is installed, and stays as it is.", set())
+
+
+@pytest.mark.parametrize(
+    ("torch", "platform", "words"),
+    [
+        ("2.14.1", "linux", "comes with a GPU build of torch"),
+        ("2.9.1", "win32", "too old"),
+        ("3.4.0", "win32", "unknown"),
+        (None, "win32", "ComfyUI's own Python"),
+    ],
+)
+def test_nothing_is_installed_where_no_match_is_known(install, torch, platform, words):
+    message, added = install(torch, platform)
+    assert words in message
+    assert not added
+
+
+def test_a_failed_download_does_not_fail_the_install(install, tmp_path):
+    message, added = install("2.14.1", wheels=tmp_path)
+    assert "failed" in message
+    assert not added
