@@ -1,0 +1,42 @@
+// Calls the pack's routes, and holds the machine's status for every view that shows it.
+
+import { api } from "../../scripts/api.js";
+
+export async function request(method, route) {
+  const response = await api.fetchApi(`/attention_pack/${route}`, { method });
+  if (response.ok) return response.json();
+  const refusal = await response.json().catch(() => ({}));
+  throw new Error(refusal.error ?? `ComfyUI answered ${response.status}. Its log says why.`);
+}
+
+/** `status` is null until it has first been read, and `error` says why the last reading failed. */
+export const machine = { status: null, error: null };
+
+const watchers = new Set();
+let latestReading = 0;
+
+/** Calls `watcher` whenever the status has been read. */
+export function watchMachine(watcher) {
+  watchers.add(watcher);
+  if (latestReading === 0) refreshMachine();
+}
+
+export function unwatchMachine(watcher) {
+  watchers.delete(watcher);
+}
+
+/** Does nothing while no view shows the status, so that workflows without the pack's nodes load no Triton. */
+export async function refreshMachine() {
+  if (watchers.size === 0) {
+    latestReading = 0;
+    return;
+  }
+  const reading = ++latestReading;
+  const result = await request("GET", "status").then(
+    (status) => ({ status, error: null }),
+    (error) => ({ error: error.message }),
+  );
+  if (reading < latestReading) return;
+  Object.assign(machine, result);
+  for (const watcher of watchers) watcher();
+}
