@@ -58,7 +58,10 @@ class Config:
     kernels: Mapping[str, tuple[Row, ...]]
 
     def ladder(self, kernel: str, head_size: int, keys: int | None = None) -> tuple[Tile, ...]:
-        """The tiles of the narrowest row that covers the call. Without `keys`, the row for any length."""
+        return self.row(kernel, head_size, keys).tiles
+
+    def row(self, kernel: str, head_size: int, keys: int | None = None) -> Row:
+        """The narrowest row that covers the call. Without `keys`, the row for any length."""
         length = math.inf if keys is None else keys
         rows = [row for row in self.kernels[kernel] if head_size <= row.max_head_size and length <= row.reach[1]]
         if not rows:
@@ -66,7 +69,7 @@ class Config:
         row = min(rows, key=lambda row: row.reach)
         if row.unsupported:
             raise Unsupported(row.unsupported)
-        return row.tiles
+        return row
 
 
 def ladder(family: str, kernel: str, head_size: int, keys: int | None = None) -> tuple[Tile, ...]:
@@ -137,7 +140,9 @@ def _parse_config(table: dict[str, Any]) -> Config:
         raise UserError(f"family: {table['family']!r} is not a GPU family.{_suggestion(table['family'], FAMILIES)}")
     if not table["evidence"].strip():
         raise UserError("evidence: say how these tiles are known: measured, emulated or compile-checked.")
-    return Config(table["family"], table["evidence"], {kernel: _parse_rows(table[kernel], kernel) for kernel in KERNELS})
+    return Config(
+        table["family"], table["evidence"], {kernel: _parse_rows(table[kernel], kernel) for kernel in KERNELS}
+    )
 
 
 def _parse_rows(tables: list[Any], kernel: str) -> tuple[Row, ...]:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .errors import UserError
+from .packages import release
 
 if TYPE_CHECKING:
     import torch
@@ -32,6 +33,8 @@ FAMILIES: dict[str, dict[str, int]] = {
     "blackwell": {"sm100": 227, "sm103": 227, "sm110": 227, "sm120": 99, "sm121": 99},
     UNKNOWN: {},
 }
+RADEON_FAMILIES = ("rdna2", "rdna3", "rdna3_5", "rdna4")
+FIRST_TRITON_WITHOUT_GFX10 = (3, 9)
 _LEAST_SHARED_KIB = {"amd": 64, "nvidia": 48}
 _AMD_ARCH = re.compile(r"gfx\d{2,3}[0-9a-f]")
 _NVIDIA_ARCH = re.compile(r"sm_?(\d{2,3})[af]?")
@@ -75,6 +78,18 @@ def named(arch: str) -> Gpu:
     family = family_of(target)
     shared_kib = FAMILIES[family].get(target, _LEAST_SHARED_KIB[vendor])
     return Gpu(vendor, target, target, family, shared_kib * KIB, compute_units=32)
+
+
+def triton_refusal(gpu: Gpu, triton_version: str) -> str | None:
+    """Why this release of Triton compiles nothing at all for the GPU, and what to do; None if it does."""
+    if (gpu.family == "rdna2" or gpu.arch.startswith("gfx10")) and release(
+        triton_version
+    ) >= FIRST_TRITON_WITHOUT_GFX10:
+        return (
+            f"Triton {triton_version} cannot compile for RDNA1 and RDNA2 cards. "
+            "Use Triton 3.6 to 3.8, with the torch that goes with it (2.10 to 2.14)"
+        )
+    return None
 
 
 def detect(device: torch.device) -> Gpu:
