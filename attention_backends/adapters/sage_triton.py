@@ -1,0 +1,14 @@
+"""Our SageAttention kernel."""
+
+from ..backend import INT8
+from ..bundled import Bundled
+
+
+class SageTriton(Bundled):
+    name = "sage_triton"
+    description = "The pack's SageAttention kernel, with INT8 Q·K"
+    precision = INT8
+    kernel = "sage"
+
+
+BACKEND = SageTriton()

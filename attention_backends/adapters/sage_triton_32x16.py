@@ -1,0 +1,29 @@
+"""Our SageAttention kernel, pinned to the tuning that Radeon users know."""
+
+from __future__ import annotations
+
+import torch
+
+from ...kernels import config
+from ...kernels.tile import Tile
+from ...system.gpu import detect
+from ..call import Call
+from .sage_triton import SageTriton
+
+
+class SageTriton32x16(SageTriton):
+    name = "sage_triton_32x16"
+    description = "The pack's SageAttention kernel, pinned to the 32×16 tile"
+
+    def ladder(self, device: torch.device, head_size: int, keys: int | None = None) -> tuple[Tile, ...]:
+        return config.pinned_32x16(detect(device), head_size)
+
+    def tiles(self, call: Call, hand_set: Tile | None = None) -> tuple[Tile, ...]:
+        return super().tiles(call)
+
+    def competes(self, device: torch.device) -> bool:
+        # On NVIDIA so small a tile cannot win, and racing it would cost a compile.
+        return super().competes(device) and detect(device).vendor == "amd"
+
+
+BACKEND = SageTriton32x16()

@@ -1,0 +1,32 @@
+"""PyTorch's memory-efficient kernel, which on ROCm is AOTriton's."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import torch
+from torch import Tensor
+from torch.backends.cuda import SDPAParams
+from torch.nn.attention import SDPBackend
+
+from ..backend import HALF_DTYPES, NO_LIMITS
+from ..torch_sdpa import FusedSdpa
+
+
+class SdpaEfficient(FusedSdpa):
+    name = "sdpa_efficient"
+    description = "PyTorch's memory-efficient kernel (AOTriton on ROCm)"
+    which = SDPBackend.EFFICIENT_ATTENTION
+    limits = dataclasses.replace(NO_LIMITS, dtypes=(*HALF_DTYPES, torch.float32))
+    takes_groups = False
+
+    def can_use(self, parameters: SDPAParams) -> bool:
+        return torch.backends.cuda.can_use_efficient_attention(parameters)
+
+    def run_operator(self, query: Tensor, key: Tensor, value: Tensor, causal: bool, scale: float | None) -> Tensor:
+        return torch._scaled_dot_product_efficient_attention(query, key, value, None, False, 0.0, causal, scale=scale)[
+            0
+        ]
+
+
+BACKEND = SdpaEfficient()

@@ -1,0 +1,33 @@
+"""PyTorch's plain matrix products: slow, but they run anywhere. The last resort."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend
+
+from ...kernels.tile import Tile
+from .. import torch_sdpa
+from ..backend import NO_LIMITS, Backend
+from ..call import Call
+from ..pieces import run_in_pieces
+
+
+class SdpaMath(Backend):
+    name = "sdpa_math"
+    description = "PyTorch's unfused attention, in pieces that fit in memory"
+    limits = NO_LIMITS
+    trusted = True
+
+    def run(self, call: Call, tile: Tile | None, overflow: Tensor | None) -> Tensor:
+        return run_in_pieces(_run_whole, call, torch_sdpa.MAX_SCORES, takes_masks=True)
+
+    def competes(self, device: torch.device) -> bool:
+        return False  # Where it is the fastest that PyTorch has, `sdpa` is the same thing.
+
+
+def _run_whole(call: Call) -> Tensor:
+    return torch_sdpa.run_forced(SDPBackend.MATH, torch_sdpa.prepared(call))
+
+
+BACKEND = SdpaMath()

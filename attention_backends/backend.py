@@ -1,0 +1,99 @@
+"""What a backend is: a name, why it cannot run here, why it cannot take a call, and how to run one."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..kernels.tile import Tile
+from ..system.gpu import Gpu
+from .call import Call, dtype_name
+
+FULL, INT8, FP8 = "full", "int8", "fp8"
+HALF_DTYPES = (torch.float16, torch.bfloat16)
+FLOAT_DTYPES = (*HALF_DTYPES, torch.float32, torch.float64)
+
+
+class Unsupported(Exception):
+    """A backend cannot run here, or cannot take a call. The message says why, as a clause: "it takes no mask"."""
+
+
+class SetAside(Unsupported):
+    """The guard has set the backend aside."""
+
+
+@dataclass(frozen=True)
+class Limits:
+    dtypes: tuple[torch.dtype, ...] = HALF_DTYPES
+    max_head_size: int | None = 256
+    head_sizes: tuple[int, ...] = ()  # where only some will do
+    other_value_size: bool = False
+    masks: bool = False
+    causal: bool = True
+    oblong_causal: bool = False  # with SDPA's meaning, where the first query sees the first key alone
+    training: bool = False  # dropout and gradients
+
+    def refusals(self, call: Call) -> list[str]:
+        query, key, value = call[:3]
+        size = max(query.shape[3], value.shape[3])
+        oblong = query.shape[2] != key.shape[2]
+        broken = {
+            f"it does not take {dtype_name(query.dtype)}": query.dtype not in self.dtypes,
+            f"it takes head sizes up to {self.max_head_size}, not {size}": size > (self.max_head_size or size),
+            f"it takes head sizes {', '.join(map(str, self.head_sizes))}, not {size}": (
+                self.head_sizes and size not in self.head_sizes
+            ),
+            "it needs values of the keys' head size": value.shape[3] != key.shape[3] and not self.other_value_size,
+            "it takes no mask": call.mask is not None and not self.masks,
+            "it has no causal attention": call.causal and not self.causal,
+            "its causal attention needs as many queries as keys": (
+                call.causal and self.causal and oblong and not self.oblong_causal
+            ),
+            "it has no dropout": call.dropout and not self.training,
+            "it computes no gradients": call.needs_gradients and not self.training,
+        }
+        return [reason for reason, holds in broken.items() if holds]
+
+
+NO_LIMITS = Limits(FLOAT_DTYPES, None, other_value_size=True, masks=True, oblong_causal=True, training=True)
+
+
+class Backend:
+    name: str
+    description: str
+    precision = FULL
+    limits = Limits()
+    kernel: str | None = None  # A bundled kernel takes tiles, splits its own launches and raises the overflow flag.
+    trusted = False  # Where fallback ends, the output is taken on trust and errors pass through.
+
+    def why_unavailable(self, device: torch.device) -> str | None:
+        """Launches nothing."""
+        return None
+
+    def refusals(self, call: Call) -> list[str]:
+        """Asked only where the backend is available."""
+        return self.limits.refusals(call)
+
+    def tiles(self, call: Call, hand_set: Tile | None = None) -> tuple[Tile | None, ...]:
+        """The ladder, best first. Raises Unsupported where it is empty."""
+        return (None,)
+
+    def run(self, call: Call, tile: Tile | None, overflow: Tensor | None) -> Tensor:
+        """Returns B, H, N, D in any layout, and leaves the inputs as they are."""
+        raise NotImplementedError
+
+    def competes(self, device: torch.device) -> bool:
+        """Whether `auto` or `auto_quantized` may pick it."""
+        return device.type == "cuda" and self.precision != FP8
+
+    def build(self) -> str:
+        """The version of what runs, beyond torch and Triton. A backend that was set aside returns when it changes."""
+        return ""
+
+
+def before_ampere(gpu: Gpu) -> str | None:
+    """The reason of the kernels that need NVIDIA's sm80."""
+    too_old = gpu.arch.startswith("sm") and int(gpu.arch[2:]) < 80
+    return "it needs an Ampere GPU (RTX 30) or later" if too_old else None

@@ -1,0 +1,102 @@
+"""What the backends built on our own Triton kernels share."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..kernels import MAX_HEAD_SIZE, config
+from ..kernels.tile import Tile
+from ..system import packages, rocm
+from ..system.errors import UserError
+from ..system.gpu import Gpu, detect
+from . import tuned_tiles
+from .backend import HALF_DTYPES, Backend, Limits, Unsupported
+from .call import Call
+from .outside import describe_error
+
+# The interpreter runs any tile and FP8 too, and takes its time per step, so it gets a config with large tiles.
+INTERPRETER_FAMILY = "ada"
+
+
+@functools.cache
+def _load() -> Any:
+    """The kernels' launcher module, or why there is none."""
+    if packages.module_path("triton") is None:
+        return "Triton is not installed; `attention-pack doctor` gives the command that installs it"
+    try:
+        rocm.prepare_triton()
+        import triton
+
+        if packages.release(triton.__version__) < packages.OLDEST_TRITON:
+            oldest = ".".join(map(str, packages.OLDEST_TRITON))
+            return f"it needs Triton {oldest} or later, and {triton.__version__} is installed"
+        from ..kernels import forward
+    except Exception as error:
+        return f"Triton fails to load ({describe_error(error)}); `attention-pack doctor` looks for the cause"
+    return forward
+
+
+def interpreting() -> bool:
+    if isinstance(_load(), str):
+        return False
+    from ..kernels.launch import INTERPRETING
+
+    return INTERPRETING
+
+
+def config_family(gpu: Gpu) -> str:
+    return INTERPRETER_FAMILY if gpu.vendor == "none" else gpu.family
+
+
+class Bundled(Backend):
+    kernel: str
+    limits = Limits(max_head_size=MAX_HEAD_SIZE, other_value_size=True, masks=True, oblong_causal=True)
+
+    def why_unavailable(self, device: torch.device) -> str | None:
+        if isinstance(loaded := _load(), str):
+            return loaded
+        if device.type != "cuda" and not (device.type == "cpu" and interpreting()):
+            return "it needs an NVIDIA or AMD GPU (TRITON_INTERPRET=1 runs it on the CPU, very slowly)"
+        try:
+            self.ladder(device, head_size=64)
+        except (config.Unsupported, UserError) as error:
+            return str(error).rstrip(".")
+        return None
+
+    def refusals(self, call: Call) -> list[str]:
+        if interpreting():  # A GPU would multiply float32 in TF32, but the interpreter is exact.
+            return dataclasses.replace(self.limits, dtypes=(*HALF_DTYPES, torch.float32)).refusals(call)
+        return super().refusals(call)
+
+    def ladder(self, device: torch.device, head_size: int, keys: int | None = None) -> tuple[Tile, ...]:
+        own = tuned_tiles.ladder(device, self.kernel, head_size, keys)
+        try:
+            return (*own, *config.ladder(config_family(detect(device)), self.kernel, head_size, keys))
+        except config.Unsupported:
+            if own:
+                return own
+            raise
+
+    def tiles(self, call: Call, hand_set: Tile | None = None) -> tuple[Tile, ...]:
+        try:
+            tiles = self.ladder(call.query.device, max(call.query.shape[3], call.value.shape[3]), call.key.shape[2])
+        except config.Unsupported as error:
+            raise Unsupported(str(error)) from None
+        return tuple(dict.fromkeys((hand_set, *tiles) if hand_set else tiles))
+
+    def run(self, call: Call, tile: Tile | None, overflow: Tensor | None) -> Tensor:
+        query, key, value, mask, causal, scale, _, _, _ = call
+        if scale is None:
+            scale = query.shape[3] ** -0.5
+        return _load().forward(self.kernel, query, key, value, mask, causal, scale, tile, _gpu(query.device), overflow)
+
+    def competes(self, device: torch.device) -> bool:
+        return super().competes(device) and not interpreting()
+
+
+_gpu = functools.cache(detect)

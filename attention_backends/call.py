@@ -1,0 +1,63 @@
+"""One attention call, as every backend receives it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from .host import Host
+
+DTYPE_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32", torch.float64: "fp64"}
+
+
+class Call(NamedTuple):
+    """B, H, N, D views of one dtype and batch size. K and V may have fewer heads; a mask has four dimensions."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    mask: Tensor | None = None
+    causal: bool = False
+    scale: float | None = None
+    host: Host | None = None
+    extras: Mapping[str, Any] | None = None  # for the host's function
+    dropout: float = 0.0
+
+    @property
+    def softmax_scale(self) -> float:
+        return self.query.shape[3] ** -0.5 if self.scale is None else self.scale
+
+    @property
+    def pairs(self) -> int:
+        """How many scores there are."""
+        return math.prod(self.query.shape[:3]) * self.key.shape[2]
+
+    @property
+    def grouped(self) -> bool:
+        return self.query.shape[1] != self.key.shape[1]
+
+    @property
+    def needs_gradients(self) -> bool:
+        return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in self[:4])
+
+    @property
+    def masking(self) -> str:
+        if self.mask is None:
+            return "causal" if self.causal else "unmasked"
+        return "key mask" if self.mask.shape[2] == 1 and not self.causal else "full mask"
+
+    @property
+    def kind(self) -> str:
+        """What picks a kernel's variant, in words. It holds no length, so that kinds are few."""
+        sizes = dict.fromkeys((self.query.shape[3], self.value.shape[3]))
+        parts = [dtype_name(self.query.dtype), f"head size {'/'.join(map(str, sizes))}", self.masking]
+        return ", ".join([*parts, "grouped heads"] if self.grouped else parts)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return DTYPE_NAMES.get(dtype) or str(dtype).removeprefix("torch.")

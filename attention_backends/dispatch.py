@@ -1,0 +1,177 @@
+"""Takes a call to its backend. A shape seen before costs one look-up; a new one goes through the guard."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, is_grad_enabled
+
+from ..system.errors import UserError
+from . import choice, incidents, measurements, stores, trial, tuned_tiles
+from .call import Call
+from .incidents import RAISED, Incident
+from .notices import log_once
+from .plan import Plan, Request
+from .validation import check_call
+from .watch import Watch, current
+
+MAX_PLANS = 1024
+CHECK_EVERY = 500  # calls of one shape, outside a sampling run
+BAD_INPUTS = (
+    "Attention was given NaN or inf, so attention is not the cause of a black image. "
+    "Look at the model's precision (try bf16 in place of fp16), its LoRAs and its other patches."
+)
+
+_plans: dict[tuple[Any, ...], Plan] = {}
+_explained: set[str] = set()  # the backends whose incidents this process has reported
+_grounds: dict[torch.device, tuple[Any, ...]] = {}  # the stored state that each device's plans were made from
+
+
+def attend(request: Request, call: Call) -> Tensor:
+    """B, H, N, D in any layout."""
+    signature = _signature(request, call)
+    plan = _plans.get(signature)
+    watch = current.watch
+    if plan is None:
+        return _attend_guarded(request, call, signature, watch, always_check=False)
+    if watch is None:
+        plan.uses += 1
+        if not plan.uses % CHECK_EVERY:
+            return _attend_guarded(request, call, signature, None, always_check=True)
+    elif watch.careful:
+        return _attend_guarded(request, call, signature, watch, always_check=True)
+
+    flag = watch and watch.flag(signature[0])
+    try:
+        out = plan.launch(call, flag and flag.overflow)  # type: ignore[arg-type]
+    except Exception as error:
+        trial.synchronize(call.query.device)  # If this fails too, any earlier kernel may be at fault.
+        caught = trial.blame(plan, call, error)
+        if not isinstance(caught, trial.Caught):
+            raise caught from error
+        _after_catch(caught.incident, call, watch)
+    else:
+        if watch and flag:
+            watch.observe(plan, call, out, flag)
+        return out
+    return _attend_guarded(request, call, signature, watch, always_check=True)
+
+
+def planned(request: Request, call: Call) -> Plan | None:
+    """What serves this call, once it has been made."""
+    return _plans.get(_signature(request, call))
+
+
+def refresh(device: torch.device) -> None:
+    """Drop the plans if what they rest on has changed, as after the tuner or a restore in another process."""
+    try:
+        own_config: object = tuned_tiles.own_config(device)
+    except UserError as error:
+        own_config = str(error)
+    set_aside = {incident.key for incident in incidents.standing(device)}
+    tuned = tuned_tiles.saved(device), measurements.tuned(device).entries(), own_config
+    grounds = (stores.folder(device), set_aside, *tuned)
+    if _grounds.get(device) != grounds:
+        _grounds[device] = grounds
+        _plans.clear()
+
+
+def forget() -> None:
+    _plans.clear()
+    _explained.clear()
+    _grounds.clear()
+
+
+def _signature(request: Request, call: Call) -> tuple[Any, ...]:
+    query, key, value, mask, causal, _, host, _, dropout = call
+    return (
+        query.device,
+        request,
+        query.shape,
+        key.shape,
+        value.shape,
+        query.dtype,
+        mask is not None and (mask.shape, mask.dtype, mask.device),
+        causal,
+        host,
+        dropout,
+        is_grad_enabled() and call.needs_gradients,
+    )
+
+
+def _attend_guarded(
+    request: Request, call: Call, signature: tuple[Any, ...], watch: Watch | None, always_check: bool
+) -> Tensor:
+    check_call(call)
+    device = call.query.device
+    if not call.query.numel() or not call.key.numel() or not call.value.numel():
+        return torch.nn.functional.scaled_dot_product_attention(*call[:3], enable_gqa=call.grouped)
+    overflow = watch.flag(device).overflow if watch else None
+    if call.query.is_cuda and torch.cuda.is_current_stream_capturing():  # A CUDA graph cannot wait for a check.
+        return (_plans.get(signature) or choice.choose(request, call, may_race=False)).launch(call, overflow)
+
+    while True:
+        try:
+            plan = choice.choose(request, call, overflow)
+        except choice.Refused:
+            incidents.take_untold(device)  # The error tells it.
+            raise
+        if not (always_check or (watch and watch.careful)) and trial.is_proved(plan, call):
+            _keep(plan, signature, device, watch)
+            return attend(request, call)
+        try:
+            out, bad_inputs = trial.attempt(plan, call, overflow, watch.turn if watch else _turn(signature))
+        except trial.Caught as caught:
+            _after_catch(caught.incident, call, watch)
+        else:
+            break
+
+    _keep(plan, signature, device, watch)
+    if watch is None:
+        if bad_inputs:
+            log_once(BAD_INPUTS)
+            del _plans[signature]  # The backend has proved nothing yet.
+        return out
+    watch.count(plan)
+    if bad_inputs and watch.careful:
+        watch.tell(BAD_INPUTS, None)
+    elif bad_inputs:  # An earlier, unchecked call may have spoiled them.
+        watch.suspect = True
+    return out
+
+
+def _turn(signature: tuple[Any, ...]) -> int:
+    plan = _plans.get(signature)
+    return plan.uses // CHECK_EVERY if plan else 0
+
+
+def _keep(plan: Plan, signature: tuple[Any, ...], device: torch.device, watch: Watch | None) -> None:
+    """Cache the plan, and tell the user what led to it."""
+    for incident in incidents.take_untold(device):
+        _explained.add(incident.backend)
+        stays = incident.backend == plan.backend.name and plan.tile
+        sequel = f"It goes on with the tile {plan.tile}" if stays else f"It is set aside, and {plan.backend.name} runs"
+        way_back = "" if stays else f" {incident.way_back}"
+        message = f"{incident.backend} {incident.happening}. {sequel}.{way_back}"
+        if watch:
+            watch.tell(message, incident.backend)
+        else:
+            log_once(message)
+    if plan.note and plan.avoids not in _explained:
+        log_once(plan.note)
+    if earlier := _plans.get(signature):
+        plan.uses = earlier.uses
+    refresh(device)
+    if len(_plans) >= MAX_PLANS:
+        _plans.clear()
+    _plans[signature] = plan
+
+
+def _after_catch(incident: Incident, call: Call, watch: Watch | None) -> None:
+    _plans.clear()
+    if watch:
+        watch.caught(call, incident)
+        # What it returned earlier in this evaluation went unchecked.
+        if incident.cause != RAISED and any(plan.backend.name == incident.backend for plan in watch.counts):
+            watch.suspect = True

@@ -1,0 +1,106 @@
+"""`attention_pack.attention`: PyTorch's scaled_dot_product_attention, on a backend of the caller's choice."""
+
+from __future__ import annotations
+
+import math
+import re
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+from torch.nn.functional import scaled_dot_product_attention
+
+from ..system.errors import UserError
+from .call import Call
+from .choice import Refused
+from .dispatch import attend
+from .names import AUTO_NAMES, BACKEND_NAMES, check_name
+from .notices import log_once
+from .plan import Request
+from .shapes import as_four_dimensional
+from .validation import check_call
+
+PYTORCH_SERVES = (*AUTO_NAMES, "sdpa")
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    backend: str = "auto",
+    strict: bool = False,
+) -> Tensor:
+    """What `torch.nn.functional.scaled_dot_product_attention` computes, on `backend`.
+
+    A call that the backend cannot take falls back to a full-precision one, or with `strict` raises ValueError.
+    """
+    if backend not in BACKEND_NAMES:
+        check_name(backend)
+    if not 0 <= dropout_p <= 1:
+        raise UserError(f"dropout_p is a probability, from 0 to 1, not {dropout_p}.")
+    if scale is not None and not -math.inf < scale < math.inf:
+        raise UserError(f"scale must be a finite number, or None for 1/sqrt(head size), not {scale}.")
+    tensors = (query, key, value) if attn_mask is None else (query, key, value, attn_mask)
+    if reason := _only_for_pytorch(tensors, dropout_p):
+        if backend not in PYTORCH_SERVES and strict:
+            raise Refused(f"{backend} cannot run this call: {reason}. Choose sdpa, or turn strict off.")
+        if backend not in PYTORCH_SERVES and not is_compiling():
+            log_once(f"{backend} falls back to sdpa: {reason}.")
+        return scaled_dot_product_attention(
+            query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+        )
+
+    device_type = query.device.type
+    if device_type in ("cuda", "cpu") and torch.is_autocast_enabled(device_type):
+        dtype = torch.get_autocast_dtype(device_type)
+        query, key, value = (x if x.dtype == torch.float64 else x.to(dtype) for x in (query, key, value))
+    if scale is not None and scale <= 0:  # Most kernels take the maximum before they scale.
+        query, scale = (-query, -scale) if scale else (query * 0, 1.0)
+    query, key, value, mask, leading = as_four_dimensional(query, key, value, attn_mask, enable_gqa)
+    call = Call(query, key, value, mask, bool(is_causal), scale, None, None, dropout_p)
+    if not query.dtype == key.dtype == value.dtype or not query.device == key.device == value.device:
+        check_call(call)  # The rest is checked once per shape.
+    if is_compiling():
+        out = _attend_in_graph(query, key, value, mask, call.causal, scale, backend, strict).transpose(1, 2)
+    else:
+        out = attend(Request(backend, strict), call)
+    return out if len(leading) == 2 else out.reshape(*leading, *out.shape[2:])
+
+
+def _only_for_pytorch(tensors: tuple[Any, ...], dropout_p: float) -> str | None:
+    for tensor in tensors:
+        if not isinstance(tensor, Tensor):
+            raise UserError(f"query, key, value and attn_mask must be tensors, and one is {type(tensor).__name__}.")
+        if type(tensor).__name__ == "CausalBias" or tensor.is_nested or tensor.is_meta:
+            return "it takes only ordinary, dense tensors"
+    if is_compiling() and (dropout_p or (torch.is_grad_enabled() and any(x.requires_grad for x in tensors))):
+        return "under torch.compile it has neither dropout nor gradients"
+    return None
+
+
+# A clone and a wheel can both be loaded, and a second op of one name would replace the first.
+@torch.library.custom_op(re.sub(r"\W", "_", f"api_{__name__}", flags=re.ASCII) + "::attention", mutates_args=())
+def _attend_in_graph(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    causal: bool,
+    scale: float | None,
+    backend: str,
+    strict: bool,
+) -> Tensor:
+    """Returns contiguous B, N, H, D, whichever backend ran."""
+    return attend(Request(backend, strict), Call(query, key, value, mask, causal, scale)).transpose(1, 2).contiguous()
+
+
+@_attend_in_graph.register_fake
+def _(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Tensor:
+    return query.new_empty(query.shape[0], query.shape[2], query.shape[1], value.shape[3])

@@ -1,0 +1,70 @@
+"""The state of the backends on a device, as plain data. Nothing here launches a kernel."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from . import dispatch, incidents, measurements, notices, stores, trial, tuned_tiles
+from .backend import FULL, INT8
+from .names import AUTO, AUTO_QUANTIZED, check_name
+from .registry import BACKENDS
+
+CHOICES = {
+    AUTO: ("The fastest full-precision backend for this GPU and shape", FULL),
+    AUTO_QUANTIZED: ("The fastest backend for this GPU and shape, the INT8 ones included", INT8),
+}
+
+
+def availability(device: torch.device) -> list[dict[str, Any]]:
+    """Every backend, in the order of BACKEND_NAMES. Imports Triton and the optional packages."""
+    rows = [(name, description, precision, "", "") for name, (description, precision) in CHOICES.items()]
+    for name, backend in BACKENDS.items():
+        reason = backend.why_unavailable(device) or ""
+        rows.append((name, backend.description, backend.precision, reason, backend.build()))
+    fields = ("name", "description", "precision", "reason", "detail")
+    return [{**dict(zip(fields, row, strict=True)), "available": not row[3]} for row in rows]
+
+
+def set_aside(device: torch.device) -> list[dict[str, Any]]:
+    """`whole` is false where only a tile or a kind of call is set aside."""
+    standing = incidents.standing(device)
+    gone = {incident.backend for incident in standing if incident.whole}
+    return [
+        {"backend": incident.backend, "cause": incident.cause, "whole": incident.whole, "message": incident.message}
+        for incident in standing
+        if incident.whole or incident.backend not in gone
+    ]
+
+
+def restore(device: torch.device, name: str | None = None) -> int:
+    """Bring one backend back, or all. Returns how many incidents that cleared."""
+    if name is not None:
+        check_name(name)
+    cleared = incidents.clear(device, name)
+    if cleared:  # It may have missed races.
+        raced = measurements.raced(device)
+        raced.remove([key for key, timing in raced.entries().items() if name not in timing.seconds])
+    dispatch.refresh(device)
+    return cleared
+
+
+def tuning_state(device: torch.device) -> dict[str, Any]:
+    tuned, raced = measurements.tuned(device).entries(), measurements.raced(device).entries()
+    tiles = tuned_tiles.saved(device)
+    sources = {"tuner": tuned or tiles, "shipped": measurements.shipped(device), "race": raced, "none": True}
+    return {
+        "source": next(source for source, present in sources.items() if present),
+        "tuned_shapes": len(tuned),
+        "tuned_tiles": len(tiles),
+        "raced_shapes": len({timing.bucket for timing in raced.values()}),
+        "when": max((timing.when for timing in tuned.values()), default=None),
+    }
+
+
+def forget() -> None:
+    """Drop all that this process has learnt, as a restart would."""
+    for module in (dispatch, incidents, stores, trial):
+        module.forget()
+    notices.log_once.cache_clear()

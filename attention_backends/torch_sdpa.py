@@ -1,0 +1,106 @@
+"""What the backends built on PyTorch's scaled_dot_product_attention share."""
+
+from __future__ import annotations
+
+import threading
+
+import torch
+from torch import Tensor
+from torch.backends.cuda import SDPAParams
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+
+from ..kernels.tile import Tile
+from .backend import Backend
+from .call import Call
+from .operands import ALIGNMENT, additive_in, aligned, compact, with_causal_mask, zero_blind_rows
+
+# The math kernel holds about three float32 copies of the scores: 768 MiB for this many. A fixed limit, and not
+# the free memory, so that a seed gives the same image whatever else is loaded.
+MAX_SCORES = 1 << 26
+
+_switches = threading.Lock()  # sdpa_kernel saves and restores process-wide flags.
+
+
+def prepared(call: Call) -> Call:
+    """The same call in the form that PyTorch's fused kernels take."""
+    query, key, value, mask = call[:4]
+    if query.is_cuda:
+        query, key, value = aligned(query), aligned(key), aligned(value)
+    if mask is None:
+        return Call(query, key, value, None, *call[4:])
+    mask = compact(with_causal_mask(call).mask if call.causal else mask)  # type: ignore[arg-type]
+    if mask.is_floating_point() and (query.is_cuda or mask.dtype not in (query.dtype, torch.float32)):
+        mask = additive_in(query.dtype, mask)
+    elif mask.is_floating_point() and query.dtype == torch.float64:
+        mask = mask.double()
+    mask = mask.expand(-1, -1, -1, key.shape[2])
+    if mask.stride(3) != 1 or mask.data_ptr() % 16:
+        mask = mask.clone(memory_format=torch.contiguous_format)
+    return call._replace(query=query, key=key, value=value, mask=mask, causal=False)
+
+
+def ungrouped(call: Call) -> Call:
+    if not call.grouped:
+        return call
+    group = call.query.shape[1] // call.key.shape[1]
+    return call._replace(key=call.key.repeat_interleave(group, 1), value=call.value.repeat_interleave(group, 1))
+
+
+def run_prepared(call: Call) -> Tensor:
+    query, key, value, mask, causal, scale, _, _, dropout = call
+    out = scaled_dot_product_attention(query, key, value, mask, dropout, causal, scale=scale, enable_gqa=call.grouped)
+    return out if mask is None or query.is_cpu else zero_blind_rows(out, mask)
+
+
+def run_forced(kernel: SDPBackend, call: Call) -> Tensor:
+    with _switches, sdpa_kernel(kernel):
+        return run_prepared(call)
+
+
+def needs_too_many_scores(call: Call) -> bool:
+    """Whether no fused kernel takes the call, and it is too large for the math kernel to do at once."""
+    if call.pairs <= MAX_SCORES:
+        return False
+    if call.query.device.type not in ("cpu", "cuda"):
+        return True
+    query, key, value, mask, causal = call[:5]
+    choice = torch._fused_sdp_choice(query, key, value, mask, call.dropout, causal, enable_gqa=call.grouped)
+    return choice == int(SDPBackend.MATH)
+
+
+class FusedSdpa(Backend):
+    """One of PyTorch's fused kernels, forced."""
+
+    which: SDPBackend
+    takes_groups = True
+
+    def can_use(self, parameters: SDPAParams) -> bool:
+        raise NotImplementedError
+
+    def run_operator(self, query: Tensor, key: Tensor, value: Tensor, causal: bool, scale: float | None) -> Tensor:
+        """The operator behind SDPA, which spares a plain call the cost of flipping the flags."""
+        raise NotImplementedError
+
+    def why_unavailable(self, device: torch.device) -> str | None:
+        return None if device.type == "cuda" else "it needs an NVIDIA or AMD GPU"
+
+    def refusals(self, call: Call) -> list[str]:
+        if (reasons := super().refusals(call)) or not call.query.is_cuda:
+            return reasons
+        ready = self._prepared(call)
+        if self.can_use(SDPAParams(*ready[:4], ready.dropout, ready.causal, ready.grouped)):
+            return []
+        hint = "; `attention-pack doctor` shows whether AOTriton is switched off" if torch.version.hip else ""
+        return [f"PyTorch has no such kernel for {call.kind} on this GPU{hint}"]
+
+    def run(self, call: Call, tile: Tile | None, overflow: Tensor | None) -> Tensor:
+        query, key, value, mask, causal, scale, _, _, dropout = call
+        _, heads, _, size = query.shape
+        plain = mask is None and not dropout and not size % ALIGNMENT and heads == key.shape[1]
+        if plain and query.is_cuda and not call.needs_gradients:
+            return self.run_operator(aligned(query), aligned(key), aligned(value), causal, scale)
+        return run_forced(self.which, self._prepared(call))
+
+    def _prepared(self, call: Call) -> Call:
+        return prepared(call if self.takes_groups and call.query.is_cuda else ungrouped(call))

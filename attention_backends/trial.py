@@ -1,0 +1,123 @@
+"""Runs a plan with every precaution: a crash marker, a wait for the GPU, and a check of the output."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import check, incidents, markers, stores
+from .call import Call
+from .incidents import CRASHED, OVERFLOW, RAISED, WRONG, Incident
+from .measurements import Bucket
+from .outside import describe_error
+from .plan import Plan
+
+LAST_RESORT = "sdpa_math"
+
+_proved: set[tuple[Any, ...]] = set()
+
+
+class Caught(Exception):
+    """The backend misbehaved, and has been set aside."""
+
+    def __init__(self, incident: Incident) -> None:
+        super().__init__(incident.message)
+        self.incident = incident
+
+
+class Outcome(NamedTuple):
+    out: Tensor
+    bad_inputs: bool = False  # The output holds NaN or inf, and the backend is not to blame.
+
+
+def is_proved(plan: Plan, call: Call) -> bool:
+    return _first_use(plan, call) in _proved
+
+
+def attempt(plan: Plan, call: Call, overflow: Tensor | None, turn: int = 0) -> Outcome:
+    """Raises Caught. Out-of-memory errors and interrupts pass through, and count against nobody."""
+    backend, device = plan.backend, call.query.device
+    synchronize(device)  # An earlier kernel's error must not be laid at this backend's door.
+    with contextlib.ExitStack() as precautions:
+        if not backend.trusted and not is_proved(plan, call):
+            crash = _incident(plan, call, CRASHED, "was starting when the process ended, which looks like a crash")
+            precautions.enter_context(markers.marking(stores.folder(device), dataclasses.asdict(crash)))
+        try:
+            out = plan.launch(call, overflow)
+            synchronize(device)
+        except Exception as error:
+            raise blame(plan, call, error) from error
+
+    wanted = (*call.query.shape[:3], call.value.shape[3])
+    if not backend.trusted and (not isinstance(out, Tensor) or (out.shape, out.dtype) != (wanted, call.query.dtype)):
+        raise _set_aside(plan, call, WRONG, "returned a result of the wrong shape or dtype")
+    if not math.isfinite(check.peak(out)):
+        if backend.name == LAST_RESORT or call.dropout or check.inputs_are_bad(call):
+            return Outcome(out, bad_inputs=True)
+        raise _set_aside(plan, call, OVERFLOW, "returned NaN or inf for finite inputs")
+    if is_checkable(plan, call):
+        reference = check.Reference(call, turn)
+        error_size = reference.error(out)
+        if not math.isfinite(error_size):  # The output is finite, so it is the reference that cannot be had.
+            return Outcome(out)
+        if not reference.allows(error_size, backend.precision):
+            what = "returned zeros" if check.peak(out) == 0 else f"returned wrong values, off by {error_size:.0%}"
+            raise _set_aside(plan, call, WRONG, what)
+    _proved.add(_first_use(plan, call))
+    return Outcome(out)
+
+
+def is_checkable(plan: Plan, call: Call) -> bool:
+    return not (plan.backend.trusted or call.dropout or call.query.dtype == torch.float64)
+
+
+def blame(plan: Plan, call: Call, error: Exception) -> Exception:
+    """What to raise for an error out of a launch: Caught, or an error that no other backend would mend."""
+    if plan.backend.trusted or is_out_of_memory(error) or type(error).__name__ == "InterruptProcessingException":
+        raise error
+    try:
+        synchronize(call.query.device)
+    except RuntimeError:
+        caught = _set_aside(plan, call, CRASHED, f"left the GPU unusable ({describe_error(error)})")
+        return RuntimeError(f"{caught} Restart the program: it will then run without it.")
+    return _set_aside(plan, call, RAISED, f"failed ({describe_error(error)})")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # Triton's "out of resource: shared memory" is a tile's fault, and is not among these.
+    words = ("out of memory", "can't allocate memory", "not enough memory", "alloc_failed")
+    return isinstance(error, (torch.OutOfMemoryError, MemoryError)) or any(word in str(error).lower() for word in words)
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def forget() -> None:
+    _proved.clear()
+
+
+def _first_use(plan: Plan, call: Call) -> tuple[Any, ...]:
+    return plan.backend, plan.tile, call.query.device, call.kind, Bucket.of(call)
+
+
+def _incident(plan: Plan, call: Call, cause: str, what: str) -> Incident:
+    """A fault costs one rung of the ladder. A crash, or a bad output from the last rung, costs the backend."""
+    incident = Incident(plan.backend.name, cause, what, plan.backend.build())
+    tile = str(plan.tile or "")
+    if cause == CRASHED:
+        return dataclasses.replace(incident, tile=tile) if plan.hand_set else incident
+    return incident if plan.last_rung and cause != RAISED else dataclasses.replace(incident, tile=tile, kind=call.kind)
+
+
+def _set_aside(plan: Plan, call: Call, cause: str, what: str) -> Caught:
+    incident = _incident(plan, call, cause, what)
+    incidents.record(call.query.device, incident)
+    _proved.difference_update([use for use in list(_proved) if use[0] is plan.backend])
+    return Caught(incident)

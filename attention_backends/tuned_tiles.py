@@ -1,0 +1,81 @@
+"""Tiles that go ahead of the shipped ladder: the tuner's, then those of a config file that the user put in."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from ..kernels import config
+from ..kernels.tile import Tile
+from ..system import state
+from ..system.gpu import detect
+from . import stores
+
+
+class TunedTile(NamedTuple):
+    """Serves head sizes above half of `max_head_size`: smaller ones want other tiles."""
+
+    kernel: str
+    max_head_size: int
+    max_keys: int | None
+    tile: Tile
+
+    def covers(self, kernel: str, head_size: int, keys: float) -> bool:
+        fits = self.max_head_size // 2 < head_size <= self.max_head_size
+        return kernel == self.kernel and fits and keys <= (self.max_keys or math.inf)
+
+
+def save(device: torch.device, kernel: str, max_head_size: int, tile: Tile, max_keys: int | None = None) -> None:
+    entry = {"kernel": kernel, "max_head_size": max_head_size, "max_keys": max_keys, "tile": dataclasses.asdict(tile)}
+    stores.store(device, "tiles", _parse).put(f"{kernel} {max_head_size} {max_keys or 'any'}", entry)
+
+
+def saved(device: torch.device) -> Mapping[str, TunedTile]:
+    return stores.store(device, "tiles", _parse).entries()
+
+
+def clear(device: torch.device) -> None:
+    stores.store(device, "tiles", _parse).remove(saved(device))
+
+
+def config_path(family: str) -> Path:
+    return state.home() / "configs" / f"{family}.toml"
+
+
+def own_config(device: torch.device) -> config.Config | None:
+    """Raises UserError, with the file and the key, if it is mistyped."""
+    path = config_path(detect(device).family)
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return _read_config(path, status.st_mtime_ns, status.st_size)
+
+
+def ladder(device: torch.device, kernel: str, head_size: int, keys: int | None) -> tuple[Tile, ...]:
+    rows = [row for row in saved(device).values() if row.covers(kernel, head_size, keys or math.inf)]
+    narrowest = min(rows, key=lambda row: (row.max_head_size, row.max_keys or math.inf), default=None)
+    tuned = (narrowest.tile,) if narrowest else ()
+    try:
+        own = own_config(device)
+        return (*tuned, *own.ladder(kernel, head_size, keys)) if own else tuned
+    except config.Unsupported:
+        return tuned
+
+
+@functools.lru_cache(maxsize=8)
+def _read_config(path: Path, *_stamp: int) -> config.Config:
+    return config.read(path)
+
+
+def _parse(entry: Any) -> TunedTile:
+    if entry["kernel"] not in config.KERNELS:
+        raise ValueError("no such kernel")
+    max_keys = None if entry["max_keys"] is None else int(entry["max_keys"])
+    return TunedTile(entry["kernel"], int(entry["max_head_size"]), max_keys, Tile(**entry["tile"]))

@@ -1,0 +1,97 @@
+"""The guard's eye on one evaluation of a model. It never waits for the GPU until the evaluation is over."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from . import check, trial
+from .call import Call
+from .incidents import Incident
+from .plan import Plan
+
+SLOTS = 256
+ALL_DIMENSIONS = (0, 1, 2, 3)
+
+
+class Flag:
+    """On one device. Our kernels raise `overflow` themselves; other outputs each leave their sum in a slot."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.overflow = torch.zeros(1, dtype=torch.int32, device=device)
+        self.slots = torch.zeros(SLOTS, dtype=torch.float32, device=device)
+        self.used = 0
+
+    def add_sum_of(self, out: Tensor) -> None:
+        if self.used == SLOTS:
+            self._fold()
+        out = out.detach() if out.requires_grad else out
+        torch.sum(out, ALL_DIMENSIONS, dtype=torch.float32, out=self.slots[self.used])
+        self.used += 1
+
+    def raise_if(self, condition: Tensor) -> None:
+        self.overflow.bitwise_or_(condition)
+
+    def is_up(self) -> bool:
+        if self.used:
+            self._fold()
+        return bool(self.overflow.item())
+
+    def _fold(self) -> None:
+        self.raise_if(self.slots.mul(0).sum().isnan())
+        self.used = 0
+
+
+class Watch:
+    """A careful watch has every call checked as it is made. Otherwise only call number `spot` is, on the device."""
+
+    def __init__(
+        self,
+        device: torch.device,
+        careful: bool,
+        turn: int,
+        spot: int,
+        tell: Callable[[str, str | None], None],
+        caught: Callable[[Call, Incident], None],
+    ) -> None:
+        self.careful = careful
+        self.turn = turn
+        self.spot = spot
+        self.tell = tell
+        self.caught = caught
+        self.flags = {device: Flag(device)}
+        self.counts: dict[Plan, int] = {}
+        self.checkable_calls = 0
+        self.suspect = False
+
+    def flag(self, device: torch.device) -> Flag:
+        return self.flags.get(device) or self.flags.setdefault(device, Flag(device))
+
+    def count(self, plan: Plan) -> None:
+        self.counts[plan] = self.counts.get(plan, 0) + 1
+
+    def observe(self, plan: Plan, call: Call, out: Tensor, flag: Flag) -> None:
+        """For a call that was not checked."""
+        self.counts[plan] = self.counts.get(plan, 0) + 1
+        backend = plan.backend
+        if not backend.kernel:
+            flag.add_sum_of(out)
+        if not backend.trusted:
+            if self.checkable_calls == self.spot and trial.is_checkable(plan, call):
+                error = check.Reference(call, self.turn, heads=1).error_on_device(out)
+                # NaN counts too: a kernel that has gone wrong may have left its own flag down.
+                flag.raise_if((error <= check.CEILING[backend.precision]).logical_not_())
+            self.checkable_calls += 1
+
+    def saw_trouble(self) -> bool:
+        return self.suspect or any(flag.is_up() for flag in self.flags.values())
+
+
+class _Current(threading.local):
+    watch: Watch | None = None
+
+
+current = _Current()  # per thread, since ComfyUI evaluates on each of several GPUs in a thread of its own

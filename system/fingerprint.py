@@ -1,0 +1,86 @@
+"""The GPU, driver and software that a measurement or a fault holds for."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import platform
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from . import packages
+from .gpu import UNKNOWN, Gpu, detect
+
+if TYPE_CHECKING:
+    import torch
+
+AMDGPU_VERSION = Path("/sys/module/amdgpu/version")
+DISPLAY_ADAPTERS_KEY = r"SYSTEM\CurrentControlSet\Control\Class\{4d36e968-e325-11ce-bfc1-08002be10318}"
+
+
+def fingerprint(device: torch.device) -> dict[str, str]:
+    """Its "gpu", "arch", "driver", "torch" and "triton". The last is "" where there is none."""
+    import torch
+
+    gpu = detect(device)
+    return {
+        "gpu": gpu.name,
+        "arch": gpu.arch,
+        "driver": driver_version(gpu),
+        "torch": str(torch.__version__),
+        "triton": _triton_version(),
+    }
+
+
+@functools.cache
+def driver_version(gpu: Gpu) -> str:
+    if gpu.vendor == "none":
+        return "none"
+    if sys.platform == "win32":
+        return windows_driver(gpu.name) or UNKNOWN
+    if gpu.vendor == "nvidia":
+        return _nvidia_driver() or UNKNOWN
+    try:
+        return AMDGPU_VERSION.read_text("ascii").strip()
+    except (OSError, ValueError):  # The amdgpu that comes with Linux has no version of its own.
+        return f"Linux {platform.release()}"
+
+
+@functools.cache
+def _triton_version() -> str:
+    return ", ".join(packages.installed_tritons().values())
+
+
+def _nvidia_driver() -> str | None:
+    try:
+        nvml = ctypes.CDLL("libnvidia-ml.so.1")
+    except OSError:
+        return None
+    if nvml.nvmlInit_v2():
+        return None
+    version = ctypes.create_string_buffer(96)
+    nvml.nvmlSystemGetDriverVersion(version, len(version))
+    nvml.nvmlShutdown()
+    return version.value.decode("ascii", "replace")
+
+
+def windows_driver(gpu_name: str) -> str:
+    """The version that Device Manager shows for this card, or every adapter's if it goes by another name there."""
+    adapters = _display_adapters()
+    own = [version for name, version in adapters if name.lower() in gpu_name.lower()]
+    return ", ".join(sorted(set(own or [version for _, version in adapters])))
+
+
+def _display_adapters() -> list[tuple[str, str]]:
+    adapters: list[tuple[str, str]] = []
+    if sys.platform == "win32":
+        import winreg
+
+        with contextlib.suppress(OSError), winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, DISPLAY_ADAPTERS_KEY) as root:
+            for index in range(winreg.QueryInfoKey(root)[0]):
+                with contextlib.suppress(OSError), winreg.OpenKey(root, winreg.EnumKey(root, index)) as key:
+                    name, version = (winreg.QueryValueEx(key, field)[0] for field in ("DriverDesc", "DriverVersion"))
+                    adapters.append((str(name), str(version)))
+    return adapters

@@ -1,0 +1,213 @@
+"""What the pack keeps between runs: small JSON files in one per-user folder."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import logging
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from .errors import UserError
+from .text import decode
+
+logger = logging.getLogger(__name__)
+
+HOME_VARIABLE = "ATTENTION_PACK_HOME"
+FORMAT_VERSION = 1
+MAX_ENTRIES = 4096  # Past this the oldest go.
+MAX_FILE_BYTES = 16 << 20
+LOCK_SECONDS = 10.0
+REPLACE_TRIES = 20
+DAMAGE = (ValueError, TypeError, KeyError, AttributeError, RecursionError, OverflowError, UserError)
+
+Entry = TypeVar("Entry")
+
+
+def home() -> Path:
+    # `set NAME="C:\some folder"` in a batch file keeps the quotes.
+    if chosen := os.environ.get(HOME_VARIABLE, "").strip().strip('"'):
+        return Path(os.path.expanduser(chosen)).absolute()
+    if sys.platform == "win32":
+        base = os.environ.get("LOCALAPPDATA") or os.path.expanduser("~/AppData/Local")
+    else:
+        base = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    return Path(base, "attention-pack").absolute()
+
+
+def write_atomically(path: Path, text: str) -> None:
+    """Readers see the old file or the new one, whenever the writer dies. One writer per path at a time."""
+    partial = path.with_name(f"{path.name}.partial")
+    with partial.open("w", encoding="utf-8", newline="\n") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+    for tries_left in reversed(range(REPLACE_TRIES)):
+        try:
+            os.replace(partial, path)
+            return
+        except PermissionError:  # Windows refuses while a reader or a virus scanner has the file open.
+            if not tries_left:
+                raise
+            time.sleep(0.02)
+
+
+class Store(Generic[Entry]):
+    """One file of named entries, shared between processes. Where it cannot be written, changes last in memory.
+
+    `parse` turns an entry's JSON into its value, and raises if it is malformed. `about` is written for people.
+    """
+
+    def __init__(self, path: Path, parse: Callable[[Any], Entry], about: Mapping[str, Any] | None = None) -> None:
+        self.path = path
+        self._parse = parse
+        self._about = dict(about or {})
+        self._mutex = threading.RLock()
+        self._stamp: tuple[int, ...] | None = None
+        self._stored: dict[str, Any] = {}
+        self._unsaved: dict[str, Any] = {}  # None marks a removal
+        self._entries: dict[str, Entry] = {}
+        self._hands_off = False  # The file is there, but not ours to replace.
+        self._locked = False
+        self._warned = False
+
+    def entries(self) -> Mapping[str, Entry]:
+        """The same object for as long as nothing has changed, here or in another process."""
+        with self._mutex:
+            if self._stamp_now() != self._stamp:
+                self._load()
+            return self._entries
+
+    def put(self, key: str, entry: Any) -> None:
+        self._parse(entry)
+        self._change(lambda _: {key: entry})
+
+    def put_first(self, key: str, entry: Any) -> Entry:
+        """Store the entry unless another process got there first, and return the one that stands."""
+        self._parse(entry)
+        with self._mutex:
+            self._change(lambda entries: {} if key in entries else {key: entry})
+            return self._entries[key]
+
+    def remove(self, keys: Iterable[str]) -> None:
+        if removals := dict.fromkeys(keys):
+            self._change(lambda _: removals)
+
+    def _change(self, changes: Callable[[Mapping[str, Entry]], dict[str, Any]]) -> None:
+        with self._mutex, contextlib.ExitStack() as held:
+            obstacle = None
+            try:
+                held.enter_context(self._file_lock())
+            except OSError as error:
+                obstacle = error
+            self._load()
+            self._unsaved.update(changes(self._entries))
+            try:
+                if obstacle:
+                    raise obstacle
+                if not self._hands_off:
+                    self._save()
+            except OSError as error:
+                self._warn(
+                    f"cannot write {self.path} ({error.strerror or error}), so what it learns lasts until it restarts. "
+                    f"Point {HOME_VARIABLE} at a folder that can be written."
+                )
+            self._unsaved = _newest(self._unsaved)
+            self._publish()
+
+    @contextlib.contextmanager
+    def _file_lock(self) -> Iterator[None]:
+        from filelock import FileLock  # comes with torch
+
+        if self._locked:
+            yield
+            return
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(f"{self.path}.lock", timeout=LOCK_SECONDS):
+            self._locked = True
+            try:
+                yield
+            finally:
+                self._locked = False
+
+    def _save(self) -> None:
+        merged = self._merged()
+        document = {"version": FORMAT_VERSION, "about": self._about, "entries": merged}
+        write_atomically(self.path, json.dumps(document, indent=1, allow_nan=False) + "\n")
+        self._stored, self._unsaved, self._stamp = merged, {}, self._stamp_now()
+
+    def _load(self) -> None:
+        self._stamp, self._stored, self._hands_off = self._stamp_now(), {}, False
+        try:
+            self._stored = self._read()
+        except (FileNotFoundError, NotADirectoryError):
+            pass
+        except OSError as error:
+            self._hands_off = True
+            self._warn(f"cannot read {self.path} ({error.strerror or error}), and goes on without it.")
+        except DAMAGE as damage:
+            self._keep_aside(damage)
+        self._publish()
+
+    def _read(self) -> dict[str, Any]:
+        with self.path.open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+        if len(data) > MAX_FILE_BYTES:
+            raise ValueError(f"it is larger than {MAX_FILE_BYTES >> 20} MiB")
+        document = json.loads(decode(data), parse_constant=_refuse_constant)
+        if document["version"] > FORMAT_VERSION:
+            self._hands_off = True
+            self._warn(f"{self.path} was written by a newer version of the pack, and is left alone. Update the pack.")
+            return {}
+        for entry in document["entries"].values():
+            self._parse(entry)
+        return dict(document["entries"])
+
+    def _keep_aside(self, damage: Exception) -> None:
+        kept = self.path.with_name(f"{self.path.name}.damaged-{time.time_ns()}")
+        said = f"{self.path} is damaged ({type(damage).__name__}: {str(damage)[:100]})"
+        try:
+            with self._file_lock():
+                if self._stamp_now() != self._stamp:  # Another process has dealt with it.
+                    self._load()
+                    return
+                os.replace(self.path, kept)
+        except OSError:
+            self._hands_off = True
+            self._warn(f"{said} and cannot be moved. The pack goes on without it; delete it.")
+        else:
+            self._stamp = None
+            logger.warning("Attention Pack: %s. It is kept as %s, and the pack starts a new one.", said, kept.name)
+
+    def _merged(self) -> dict[str, Any]:
+        return _newest({key: entry for key, entry in {**self._stored, **self._unsaved}.items() if entry is not None})
+
+    def _publish(self) -> None:
+        entries = {key: self._parse(entry) for key, entry in self._merged().items()}
+        if entries != self._entries:
+            self._entries = entries
+
+    def _stamp_now(self) -> tuple[int, ...] | None:
+        try:
+            status = self.path.stat()
+        except OSError:
+            return None
+        return status.st_ino, status.st_mtime_ns, status.st_size
+
+    def _warn(self, message: str) -> None:
+        if not self._warned:
+            self._warned = True
+            logger.warning("Attention Pack: %s", message)
+
+
+def _newest(entries: dict[str, Any]) -> dict[str, Any]:
+    return dict(list(entries.items())[-MAX_ENTRIES:])
+
+
+def _refuse_constant(name: str) -> None:
+    raise ValueError(f"{name} is not a number")
