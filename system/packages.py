@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 import re
 from dataclasses import dataclass
@@ -28,6 +29,7 @@ TRITON_DISTRIBUTIONS = (
     "triton",
     "triton-windows",
     "triton-rocm",
+    "amd-triton",
     "pytorch-triton",
     "pytorch-triton-rocm",
     "triton-xpu",
@@ -66,6 +68,16 @@ def installed_version(distribution: str) -> str | None:
         return None
 
 
+def installed_versions() -> dict[str, str]:
+    """Every distribution, by its name in lower case with hyphens."""
+    versions: dict[str, str] = {}
+    for distribution in metadata.distributions():
+        with contextlib.suppress(OSError, ValueError, TypeError, KeyError):  # An interrupted pip leaves stumps.
+            fields = distribution.metadata
+            versions.setdefault(re.sub(r"[-_.]+", "-", fields["Name"]).lower(), fields["Version"])
+    return versions
+
+
 def installed_tritons() -> dict[str, str]:
     return {name: version for name in TRITON_DISTRIBUTIONS if (version := installed_version(name))}
 
@@ -81,6 +93,14 @@ def module_path(name: str) -> Path | None:
     if spec.submodule_search_locations:
         return Path(next(iter(spec.submodule_search_locations)))
     return Path(spec.origin) if spec.origin else None
+
+
+def file_mentions(path: Path, text: str) -> bool:
+    """Tells what a package can do by its source, where versions differ between publishers."""
+    try:
+        return text.encode() in path.read_bytes()
+    except OSError:
+        return False
 
 
 def torch_build() -> TorchBuild | None:

@@ -19,6 +19,7 @@ logger = logging.getLogger(__name__)
 
 # Child processes inherit what we supplied. This names it, so that a doctor there does not take it for the user's.
 SUPPLIED_VARIABLE = "ATTENTION_PACK_SUPPLIED"
+PIP_CLANG = "_rocm_sdk_core/lib/llvm/bin/clang-cl.exe"
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,8 @@ class TritonFinds:
     """What the installed Triton finds with no help."""
 
     compiler: bool  # a C compiler that can read HIP's headers; the bundled TinyCC cannot
-    headers: bool  # triton-windows bundles them from 3.7 on
+    headers: bool  # the wheels of triton-windows 3.6 lack them
+    runtime: bool = True  # or cannot be told: older builds accept only the name amdhip64.dll
 
 
 def prepare_triton() -> dict[str, str]:
@@ -45,6 +47,9 @@ def missing_settings(
     complete = next((sdk for sdk in sdks if sdk.headers), None)
     if windows and complete and not (finds.headers and complete.source == "pip"):
         settings["ROCM_HOME"] = complete.root
+    # The HIP SDK's library has its version in its name, and Triton searches only for the bare one.
+    if not finds.runtime and (runtime := next((sdk.runtime for sdk in sdks if sdk.runtime), None)):
+        settings["TRITON_LIBHIP_PATH"] = runtime
     return {name: value for name, value in settings.items() if not environment.get(name)}
 
 
@@ -53,11 +58,14 @@ def triton_finds(triton: Path, platlib: Path, windows: bool) -> TritonFinds:
     headers = (triton / "backends/amd/include/hip/hip_runtime.h").is_file()
     if not windows:
         return TritonFinds(compiler=bool(shutil.which("gcc") or shutil.which("clang")), headers=headers)
-    try:
-        looks_in_pip = b"_rocm_sdk_core" in (triton / "runtime/build.py").read_bytes()
-    except OSError:
-        looks_in_pip = False
-    return TritonFinds(looks_in_pip and (platlib / "_rocm_sdk_core/lib/llvm/bin/clang-cl.exe").is_file(), headers)
+    pip_core = platlib / "_rocm_sdk_core"
+    looks_in_pip = packages.file_mentions(triton / "runtime/build.py", pip_core.name)
+    takes_any_name = packages.file_mentions(triton / "backends/amd/driver.py", '"amdhip64" in os.path.basename')
+    return TritonFinds(
+        compiler=looks_in_pip and (platlib / PIP_CLANG).is_file(),
+        headers=headers,
+        runtime=pip_core.is_dir() or any(platlib.glob("torch/lib/amdhip64*.dll")) or not takes_any_name,
+    )
 
 
 def supply(windows: bool) -> dict[str, str]:
@@ -72,16 +80,18 @@ def supply(windows: bool) -> dict[str, str]:
         os.environ[SUPPLIED_VARIABLE] = " ".join({**inherited, **settings})
         said = ", ".join(f"{name}={value}" for name, value in settings.items())
         logger.info("Attention Pack: set %s, so that Triton finds ROCm.", said)
-    if "ROCM_HOME" in settings:
-        _tell_imported_triton(str(Path(settings["ROCM_HOME"], "include")))
+        _tell_imported_triton(settings)
     return {**inherited, **settings}
 
 
-def _tell_imported_triton(headers: str) -> None:
-    # Triton reads ROCM_HOME on import, and ComfyUI may import it before any custom node.
+def _tell_imported_triton(settings: Mapping[str, str]) -> None:
+    # ComfyUI may use Triton before any custom node, and Triton reads ROCM_HOME and CC only once.
     folders = getattr(sys.modules.get("triton.backends.amd.driver"), "include_dirs", None)
-    if isinstance(folders, list) and headers not in folders:
-        folders.insert(1, headers)  # after Triton's own, and before an older HIP SDK's
+    if "ROCM_HOME" in settings and isinstance(folders, list):
+        folders.insert(1, str(Path(settings["ROCM_HOME"], "include")))  # after Triton's own, before an older SDK's
+    for name in ("get_cc", "_find_compiler"):
+        if forget := getattr(getattr(sys.modules.get("triton.runtime.build"), name, None), "cache_clear", None):
+            forget()
 
 
 @functools.cache

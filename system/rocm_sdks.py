@@ -27,6 +27,7 @@ class RocmSdk:
     runtime: str | None = None
     clang: str | None = None  # clang-cl on Windows
     hipcc: str | None = None
+    device_libraries: str | None = None
 
 
 def find_sdks(environment: Mapping[str, str] = os.environ, windows: bool = sys.platform == "win32") -> list[RocmSdk]:
@@ -79,6 +80,7 @@ def _inspect(source: str, root: Path, windows: bool) -> RocmSdk:
         runtime=first(*runtimes),
         clang=first(*(f"{folder}/{clang}" for folder in LLVM_FOLDERS)),
         hipcc=first("bin/hipcc.exe", "bin/hipcc.bat") if windows else first("bin/hipcc"),
+        device_libraries=first("lib/llvm/amdgcn/bitcode", "amdgcn/bitcode", "lib/amdgcn/bitcode"),
     )
 
 

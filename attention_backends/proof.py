@@ -1,0 +1,60 @@
+"""One real, checked call of a backend. The doctor runs this in a child process."""
+
+from __future__ import annotations
+
+import math
+import traceback
+
+import torch
+
+from ..system.doctor.snapshot import FAILED, UNAVAILABLE, WORKS
+from . import check, direct, status
+from .backend import Unsupported
+from .call import Call
+from .names import ADAPTER_NAMES
+from .outside import describe_error
+from .registry import BACKENDS
+
+HEADS, HEAD_SIZE = 2, 128  # The head size of Flux and Wan, and the one at which tiles stop fitting.
+TOKENS = {"cuda": 1000, "cpu": 150}  # several tiles, the last one ragged
+
+
+def backend_names() -> list[str]:
+    return list(ADAPTER_NAMES)
+
+
+def prove(backend: str) -> dict[str, str]:
+    device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+    generator = torch.Generator().manual_seed(0)
+    tensors = (torch.randn(1, TOKENS[device.type], HEADS, HEAD_SIZE, generator=generator) for _ in "qkv")
+    query, key, value = (tensor.half().to(device).transpose(1, 2) for tensor in tensors)
+    call = Call(query, key, value)
+    try:
+        out = _launch(backend, call)
+        finite = math.isfinite(check.peak(out))  # waits for the GPU, whose errors show only now
+    except Unsupported as reason:
+        return {"status": UNAVAILABLE, "detail": str(reason)}
+    except Exception as error:
+        return {"status": FAILED, "detail": describe_error(error), "output": traceback.format_exc()}
+    if not finite:
+        return {"status": FAILED, "detail": "it returned NaN or inf"}
+    reference = check.Reference(call)
+    error_size = reference.error(out)
+    if not reference.allows(error_size, BACKENDS[backend].precision):
+        return {"status": FAILED, "detail": f"it returned wrong values, off by {error_size:.0%}"}
+    set_aside = [row["message"] for row in status.set_aside(device) if row["backend"] == backend]
+    details = [f"relative error {error_size:.1e}", BACKENDS[backend].build(), *set_aside[:1]]
+    return {"status": WORKS, "detail": "; ".join(filter(None, details))}
+
+
+def _launch(backend: str, call: Call) -> torch.Tensor:
+    """Steps down the ladder past tiles that do not fit, as a real run would."""
+    plan = direct.prepare(backend, call)
+    for smaller in BACKENDS[backend].tiles(call)[1:]:
+        try:
+            return plan.launch(call)
+        except Exception as error:
+            if type(error).__name__ != "OutOfResources":
+                raise
+        plan = direct.prepare(backend, call, smaller)
+    return plan.launch(call)

@@ -1,0 +1,87 @@
+"""`attention-pack build-ck`: builds flash-attention's wheel for an AMD card."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import sys
+import time
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from ..system.doctor.gather import gather
+from ..system.doctor.report import describe
+from ..system.doctor.snapshot import Snapshot
+from ..system.doctor.trials import Runner, find_gpus
+from ..system.errors import UserError
+from ..system.flash_build import resources
+from ..system.flash_build.build import build
+from ..system.flash_build.plan import make_plan
+from ..system.flash_build.request import BACKENDS, Request, choose_archs, fitting_jobs, folder_name
+from ..system.shell import SHELLS, current_shell
+
+RESULT_VERSION = 1
+FOLDER_NAME = "attention-pack-build"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--backend", choices=BACKENDS, default="ck", help="Composable Kernel (default), or AMD's Triton kernels"
+    )
+    parser.add_argument("--arch", help="the card, such as gfx1100, or several with commas (default: the one here)")
+    parser.add_argument(
+        "--source", metavar="FOLDER", help="a checkout of flash-attention (default: fetch a pinned revision)"
+    )
+    parser.add_argument(
+        "--folder", help=f"for the source, the log and the wheel (default: {FOLDER_NAME} in your home, or on C:)"
+    )
+    parser.add_argument("--jobs", type=int, help="files to compile at once (default: as many as fit in free memory)")
+    parser.add_argument(
+        "--dry-run", action="store_true", help="check the toolchain, and print the environment and commands"
+    )
+    parser.add_argument("--shell", choices=("auto", *SHELLS), default="auto", help="the shell to write commands for")
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.jobs is not None and args.jobs < 1:
+        raise UserError(f"--jobs must be 1 or more, not {args.jobs}.")
+    snapshot = gather(current_shell(args.shell))
+    if args.arch is not None:
+        choose_archs(args.backend, args.arch, snapshot)  # Refuse before the wait for torch.
+    snapshot = replace(snapshot, trials=find_gpus(Runner()))
+    request = _request(args, snapshot)
+    plan = make_plan(request, snapshot)
+    outcome = build(request, snapshot, plan, args.dry_run, lambda line: print(line, file=sys.stderr, flush=True))
+
+    if args.json:
+        planned = {"environment": plan.variables, "path": plan.path, "commands": [step.command for step in plan.steps]}
+        result = {"version": RESULT_VERSION, "backend": request.backend, "archs": request.archs, **planned}
+        print(json.dumps({**result, **asdict(outcome)}, indent=2))
+    else:
+        sections = ["\n".join(plan.script(snapshot.shell))] if args.dry_run else []
+        sections += [*(describe(asdict(finding)) for finding in outcome.findings), outcome.message]
+        if outcome.install:
+            also = " Set the variables where ComfyUI starts." if outcome.install[1:] else ""
+            sections.append("\n    ".join([f"Close ComfyUI, and install it.{also}", *outcome.install]))
+        print("\n\n".join(sections))
+    return 0 if outcome.ok else 1
+
+
+def _request(args: argparse.Namespace, snapshot: Snapshot) -> Request:
+    archs = choose_archs(args.backend, args.arch, snapshot)
+    # On Windows the path has to be short and plain, which a user's own folder often is not.
+    parent = os.environ.get("SYSTEMDRIVE", "C:") + "\\" if snapshot.windows else "~"
+    folder = _absolute(args.folder or os.path.join(parent, FOLDER_NAME))
+    return Request(
+        backend=args.backend,
+        archs=archs,
+        folder=folder / folder_name(args.backend, archs, snapshot.torch.version if snapshot.torch else ""),
+        run=time.strftime("%Y%m%d-%H%M%S"),
+        jobs=args.jobs or fitting_jobs(resources.free_memory(), resources.usable_cores()),
+        checkout=None if args.source is None else _absolute(args.source),
+    )
+
+
+def _absolute(path: str) -> Path:
+    return Path(os.path.abspath(os.path.expanduser(path)))
