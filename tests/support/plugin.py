@@ -1,5 +1,6 @@
 """Loads the checkout as `attention_pack`, and keeps every test away from the user's stored state."""
 
+import importlib
 import os
 import runpy
 from pathlib import Path
@@ -29,6 +30,7 @@ def pytest_runtest_setup(item):
 def pack_home(tmp_path_factory, monkeypatch):
     home = tmp_path_factory.mktemp("home")
     monkeypatch.setenv("ATTENTION_PACK_HOME", str(home))
+    importlib.import_module("attention_pack.attention_backends.status").forget()
     return home
 
 

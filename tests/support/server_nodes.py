@@ -6,6 +6,7 @@ import comfy.sd
 from comfy_api.latest import io
 
 from .comfy_server import TINY_CHECKPOINT
+from .faults import FAULTS, misbehaving
 from .tiny_models import RECIPES, TinyClip, tiny
 
 
@@ -30,6 +31,25 @@ class TinyModel(io.ComfyNode):
         return io.NodeOutput(built.model, built.positive, built.negative, built.latent, built.vae)
 
 
+class Misbehave(io.ComfyNode):
+    @classmethod
+    def define_schema(cls):
+        return io.Schema(
+            node_id="Misbehave",
+            inputs=[
+                io.Model.Input("model"),
+                io.String.Input("backend"),
+                io.Combo.Input("fault", options=list(FAULTS)),
+                io.Int.Input("from_step", optional=True),
+            ],
+            outputs=[io.Model.Output()],
+        )
+
+    @classmethod
+    def execute(cls, model, backend, fault, from_step=0):
+        return io.NodeOutput(misbehaving(model, backend, fault, from_step))
+
+
 class ShowLatent(io.ComfyNode):
     @classmethod
     def define_schema(cls):
@@ -47,4 +67,4 @@ def _load_checkpoint(path, *args, load=comfy.sd.load_checkpoint_guess_config, **
 
 
 comfy.sd.load_checkpoint_guess_config = _load_checkpoint
-NODE_CLASS_MAPPINGS = {node.__name__: node for node in (TinyModel, ShowLatent)}
+NODE_CLASS_MAPPINGS = {node.__name__: node for node in (TinyModel, Misbehave, ShowLatent)}

@@ -1,0 +1,21 @@
+"""Messages from a running workflow to the browser."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+RAN = "attention_pack.ran"
+GUARD = "attention_pack.guard"
+
+
+def prompt_server() -> Any:
+    """ComfyUI's PromptServer, or None where ComfyUI is used as a library."""
+    server_class = getattr(sys.modules.get("server"), "PromptServer", None)
+    return getattr(server_class, "instance", None)
+
+
+def send(event: str, payload: dict[str, Any]) -> None:
+    """To the client that queued the running prompt; to every client if it gave no id."""
+    if server := prompt_server():
+        server.send_sync(event, payload, server.client_id)

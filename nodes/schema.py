@@ -1,0 +1,3 @@
+"""What the pack's nodes share in ComfyUI's menus."""
+
+CATEGORY = "Attention Pack"

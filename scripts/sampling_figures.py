@@ -1,0 +1,184 @@
+"""Samples full-size SDXL, Flux and Wan through the selector, and gives the time per step beside ComfyUI's default.
+
+The weights are random and made on the GPU, so nothing is downloaded. Run it with ComfyUI's Python and COMFYUI_PATH.
+"""
+
+from __future__ import annotations
+
+import argparse
+import gc
+import itertools
+import json
+import os
+import statistics
+import sys
+import tempfile
+import time
+import traceback
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from environment import load_pack
+
+DEFAULT = "default"
+UNGUARDED = " unguarded"
+BACKENDS = "fa2_triton,sage_triton,sage_triton_fp8,sdpa_cudnn,sageattention,comfy_kitchen,auto,auto_quantized"
+GUARD_COST_OF = "fa2_triton,sdpa_cudnn"
+
+
+@dataclass
+class Row:
+    name: str
+    model: Any = None
+    reports: list[dict[str, Any]] = field(default_factory=list)
+    step_seconds: list[float] = field(default_factory=list)
+    first_use_seconds: float = 0.0
+    latent: Any = None
+    failure: str = ""
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    parser.add_argument("--models", default="sdxl,flux,wan", help="which to sample")
+    parser.add_argument("--backends", default=BACKENDS, help="which to select")
+    parser.add_argument("--guard-cost-of", default=GUARD_COST_OF, help="backends to time without the guard too")
+    parser.add_argument("--rounds", type=int, default=2, help="how often the backends take turns")
+    parser.add_argument("--tiny", action="store_true", help="use the tests' small models, to try the script on a CPU")
+    parser.add_argument("--json", type=Path, help="also write the figures to this file")
+    args = parser.parse_args()
+
+    with tempfile.TemporaryDirectory() as cold:
+        os.environ.update(TRITON_CACHE_DIR=cold, ATTENTION_PACK_HOME=cold)
+        load_pack()
+        import support.comfyui  # noqa: F401
+        from attention_pack.system.fingerprint import fingerprint
+
+        import comfy.model_management
+
+        figures = {"machine": fingerprint(comfy.model_management.get_torch_device()), "models": {}}
+        for name in args.models.split(","):
+            figures["models"][name] = measure_model(name, args)
+            if args.json:
+                args.json.write_text(json.dumps(figures, indent=1), encoding="utf-8")
+            comfy.model_management.unload_all_models()
+            gc.collect()
+            comfy.model_management.soft_empty_cache()
+    return any("failure" in row for model in figures["models"].values() for row in model["rows"].values())
+
+
+def measure_model(name: str, args: argparse.Namespace) -> dict[str, Any]:
+    from attention_pack.nodes.patch import patch_model
+    from attention_pack.nodes.selection import Selection
+    from support.full_models import FULL_MODELS
+    from support.random_models import build
+    from support.tiny_models import RECIPES
+
+    full = FULL_MODELS[name]
+    if args.tiny:
+        full = full._replace(description=f"a tiny {name}", recipe=RECIPES.get(name, RECIPES["unet"]), timed_steps=1)
+    built = build(full.recipe, full.dtype)
+    rows = [Row(DEFAULT, built.model)]
+    for backend in args.backends.split(","):
+        rows.append(row := Row(backend))
+        row.model = patch_model(built.model, Selection(backend), on_report=row.reports.append)
+        if backend in args.guard_cost_of.split(","):
+            rows.append(Row(backend + UNGUARDED, unguarded(built.model, backend)))
+
+    print(f"\n{full.description}", flush=True)
+    for turn in range(args.rounds):
+        for row in (row for row in rows if not row.failure):
+            try:
+                take_turn(row, built, full, first=turn == 0)
+            except Exception as error:
+                row.failure = repr(error)
+                traceback.print_exc()
+    summaries = {row.name: summary(row, rows) for row in rows}
+    print_table(summaries)
+    return {"description": full.description, "rows": summaries}
+
+
+def take_turn(row: Row, built: Any, full: Any, first: bool) -> None:
+    """The first turn has one more step, which pays for compiling, racing and the first checks."""
+    import torch
+
+    from support.random_models import sample
+
+    def stamp(*_: Any) -> None:
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        stamps.append(time.perf_counter())
+
+    def sampler_starts(executor: Any, *args: Any) -> Any:
+        stamp()
+        return executor(*args)
+
+    stamps: list[float] = []
+    model = row.model.clone()
+    model.add_wrapper("sampler_sample", sampler_starts)
+    latent = sample(built, model, steps=full.timed_steps + first, cfg=full.cfg, callback=stamp)
+    seconds = [later - earlier for earlier, later in itertools.pairwise(stamps)]
+    if first:
+        row.first_use_seconds, row.latent = seconds.pop(0), latent
+    row.step_seconds += seconds
+
+
+def unguarded(model: Any, backend: str) -> Any:
+    """The same kernels behind the least that an override can do."""
+    from attention_pack.attention_backends import direct
+    from attention_pack.attention_backends.call import Call
+    from attention_pack.nodes.calls import split_heads
+    from attention_pack.nodes.override import HOOK
+
+    plans = {}
+
+    def override(_: Any, q: Any, k: Any, v: Any, heads: int, *__: Any, **options: Any) -> Any:
+        call = Call(q, k, v) if options.get("skip_reshape") else Call(*split_heads(q, k, v, heads))
+        if (q.shape, k.shape) not in plans:
+            plans[q.shape, k.shape] = direct.prepare(backend, call)
+        return plans[q.shape, k.shape].launch(call).transpose(1, 2).flatten(2)
+
+    clone = model.clone()
+    clone.model_options["transformer_options"][HOOK] = override
+    return clone
+
+
+def summary(row: Row, rows: list[Row]) -> dict[str, Any]:
+    from support.prompts import relative_error
+
+    if row.failure or rows[0].failure:
+        return {"failure": row.failure or "there is no default to compare with"}
+    step = statistics.median(row.step_seconds)
+    figures = {
+        "step_seconds": step,
+        "speed_up": statistics.median(rows[0].step_seconds) / step,
+        "latent_error": relative_error(row.latent, rows[0].latent),
+        # Kernels that an earlier row or model compiled are not compiled again.
+        "first_use_extra_seconds": row.first_use_seconds - step,
+        "all_step_seconds": row.step_seconds,
+    }
+    if row.reports:
+        figures.update(calls=row.reports[0]["calls"], notes=row.reports[0]["notes"])
+    for bare in rows:
+        if bare.name == row.name + UNGUARDED and not bare.failure:
+            figures["guard_cost"] = step / statistics.median(bare.step_seconds) - 1
+    return figures
+
+
+def print_table(summaries: dict[str, dict[str, Any]]) -> None:
+    print(f"{'':<22}{'ms/step':>9}{'speed-up':>10}{'error':>9}{'first use':>11}{'guard':>8}  calls")
+    for name, row in summaries.items():
+        if "failure" in row:
+            print(f"{name:<22}failed: {row['failure']}")
+            continue
+        guard = f"{row['guard_cost']:+.1%}" if "guard_cost" in row else ""
+        calls = ", ".join(f"{count} {backend}" for backend, count in row.get("calls", {}).items())
+        print(
+            f"{name:<22}{row['step_seconds'] * 1e3:>9.1f}{row['speed_up']:>9.2f}x{row['latent_error']:>9.4f}"
+            f"{row['first_use_extra_seconds']:>+9.1f} s{guard:>8}  {calls}",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    sys.exit(main())
