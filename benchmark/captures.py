@@ -11,8 +11,9 @@ from typing import Any
 
 import torch
 
+from ..attention_backends.call import Call, dtype_name
 from ..system.errors import UserError
-from .workload import DTYPES, Inputs, Workload
+from .workload import Inputs, Workload
 
 FORMAT = "attention-pack-capture"
 FORMAT_VERSION = 1
@@ -21,14 +22,17 @@ MAX_CAPTURES = 256
 HEADER_BYTES = 2048  # an upper bound, since the origin is cut short
 MAX_ORIGIN_LENGTH = 120
 _TENSORS = ("query", "key", "value")
-_STORED_DTYPES = {"F16": "fp16", "BF16": "bf16", "F32": "fp32"}
-_MASK_DTYPES = {"BOOL", "F64", *_STORED_DTYPES}
+_CALL_DTYPES = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32}
+_STORED_DTYPES = {**_CALL_DTYPES, "F64": torch.float64, "BOOL": torch.bool}
 
 
-def write(path: Path, inputs: Inputs, origin: str, max_bytes: int) -> int:
-    """Save a call and return the file's size. To stay under `max_bytes` it keeps only the first heads."""
+def write(path: Path, inputs: Inputs, origin: str, max_bytes: int) -> None:
+    """Save a call. To stay under `max_bytes` it keeps only the first heads."""
+    from safetensors import SafetensorError
     from safetensors.torch import save_file
 
+    if inputs.query.dtype not in _CALL_DTYPES.values():
+        raise UserError(f"a call in {inputs.query.dtype} cannot be replayed")
     kept = _first_heads_within(inputs, max_bytes)
     origin = origin[:MAX_ORIGIN_LENGTH]
     if kept.query.shape[1] < inputs.query.shape[1]:
@@ -41,21 +45,30 @@ def write(path: Path, inputs: Inputs, origin: str, max_bytes: int) -> int:
         if name != "mask":
             metadata[f"{name}_layout"] = "BNHD" if tensor.stride(1) < tensor.stride(2) else "BHND"
         tensors[name] = tensor.detach().to("cpu", copy=True).contiguous()  # safetensors refuses shared memory
-    path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
     try:
+        path.parent.mkdir(parents=True, exist_ok=True)
         save_file(tensors, partial, metadata)
         partial.replace(path)
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"the file cannot be written: {error}") from None
     finally:
-        partial.unlink(missing_ok=True)
-    return path.stat().st_size
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+def files_in(folder: Path) -> list[Path]:
+    try:
+        return sorted(file for file in folder.iterdir() if file.suffix.lower() == SUFFIX and file.name[0] != ".")
+    except OSError as error:
+        raise UserError(f"{folder} cannot be read: {error.strerror}") from None
 
 
 def find(path: Path) -> list[Workload]:
     """The capture at `path`, or all in that folder. Reads only their headers."""
     if not path.is_dir():
         return [describe(path)]
-    files = sorted(file for file in path.iterdir() if file.suffix.lower() == SUFFIX and file.name[0] != ".")
+    files = files_in(path)
     if not files:
         raise UserError(f"{path} holds no {SUFFIX} file. Name a folder that the Capture node wrote.")
     if len(files) > MAX_CAPTURES:
@@ -64,29 +77,33 @@ def find(path: Path) -> list[Workload]:
 
 
 def describe(path: Path) -> Workload:
+    call = Call(*read_inputs(path, torch.device("meta")))
     with _opened(path) as file:
-        (batch, heads, queries, head_size), keys = _checked_sizes(path, file)
-        remarks = ["masked" if "mask" in file.keys() else "", file.metadata().get("origin", "")]  # noqa: SIM118
-        remark = " ".join(", ".join(filter(None, remarks))[: 2 * MAX_ORIGIN_LENGTH].split())
-        dtype = _STORED_DTYPES[file.get_slice("query").get_dtype()]
-        _scale(path, file.metadata())
-    return Workload(path.stem, batch, heads, queries, keys, head_size, dtype, capture=str(path), remark=remark)
+        origin = " ".join(file.metadata().get("origin", "")[: 2 * MAX_ORIGIN_LENGTH].split())
+    remark = ", ".join(filter(None, [call.masking * (call.masking != "unmasked"), origin]))
+    batch, heads, queries, head_size = call.query.shape
+    sizes = batch, heads, queries, call.key.shape[2], head_size
+    return Workload(path.stem, *sizes, dtype_name(call.query.dtype), 0.0, str(path), remark, call.masking)
 
 
-def read_inputs(path: str, device: torch.device) -> Inputs:
-    dtype = getattr(torch, DTYPES[describe(Path(path)).dtype])
-    with _opened(Path(path)) as file:
+def read_inputs(path: Path, device: torch.device) -> Inputs:
+    """For the meta device only the header is read."""
+    with _opened(path) as file:
+        _check_sizes(path, file)
         metadata = file.metadata()
 
-        def load(name: str) -> torch.Tensor:
-            tensor = file.get_tensor(name).to(device, dtype)  # Like the node, which computes in Q's dtype.
-            if metadata.get(f"{name}_layout") == "BNHD":
-                return tensor.transpose(1, 2).contiguous().transpose(1, 2)
-            return tensor
+        def load(name: str, dtype_of: str) -> torch.Tensor:
+            dtype = _STORED_DTYPES[file.get_slice(dtype_of).get_dtype()]
+            if device.type == "meta":
+                tensor = torch.empty(file.get_slice(name).get_shape(), dtype=dtype, device=device)
+            else:
+                tensor = file.get_tensor(name).to(device, dtype)
+            tokens_first = metadata.get(f"{name}_layout") == "BNHD"
+            return tensor.transpose(1, 2).contiguous().transpose(1, 2) if tokens_first else tensor
 
-        mask = file.get_tensor("mask").to(device) if "mask" in file.keys() else None  # noqa: SIM118
-        causal = metadata.get("causal") == "1"
-        return Inputs(load("query"), load("key"), load("value"), mask, causal, _scale(Path(path), metadata))
+        query, key, value = (load(name, dtype_of="query") for name in _TENSORS)  # as the selector does
+        mask = load("mask", dtype_of="mask") if "mask" in file.keys() else None  # noqa: SIM118
+        return Inputs(query, key, value, mask, metadata.get("causal") == "1", _scale(path, metadata))
 
 
 def _named_tensors(inputs: Inputs) -> dict[str, torch.Tensor]:
@@ -98,14 +115,9 @@ def _named_tensors(inputs: Inputs) -> dict[str, torch.Tensor]:
 
 
 def _first_heads_within(inputs: Inputs, max_bytes: int) -> Inputs:
-    group = inputs.query.shape[1] // inputs.key.shape[1]
-    for shared in range(inputs.key.shape[1], 0, -1):
-        kept = inputs._replace(
-            query=inputs.query[:, : shared * group],
-            key=inputs.key[:, :shared],
-            value=inputs.value[:, :shared],
-            mask=None if inputs.mask is None else inputs.mask[:, : shared * group],
-        )
+    batch, heads, queries, _ = inputs.query.shape
+    for count in range(heads, 0, -1):
+        kept = inputs.first(batch, count, queries, inputs.key.shape[2])
         size = HEADER_BYTES + sum(tensor.numel() * tensor.element_size() for tensor in _named_tensors(kept).values())
         if size <= max_bytes:
             return kept
@@ -142,13 +154,12 @@ def _damaged(path: Path, what: str) -> UserError:
     return UserError(f"{path} is a damaged capture: {what}. Capture it anew.")
 
 
-def _checked_sizes(path: Path, file: Any) -> tuple[list[int], int]:
-    """The query's shape and the number of keys, once the tensors are known to make up one call."""
+def _check_sizes(path: Path, file: Any) -> None:
     stored = {name: file.get_slice(name) for name in (*_TENSORS, "mask") if name in file.keys()}  # noqa: SIM118
     if missing := [name for name in _TENSORS if name not in stored]:
         raise _damaged(path, f"it has no {missing[0]}")
     for name, tensor in stored.items():
-        allowed = _MASK_DTYPES if name == "mask" else _STORED_DTYPES
+        allowed = _STORED_DTYPES if name == "mask" else _CALL_DTYPES
         if len(tensor.get_shape()) != 4 or 0 in tensor.get_shape() or tensor.get_dtype() not in allowed:
             raise _damaged(path, f"its {name} is {tensor.get_dtype()} of shape {tensor.get_shape()}")
     query, key, value = (stored[name].get_shape() for name in _TENSORS)
@@ -158,7 +169,6 @@ def _checked_sizes(path: Path, file: Any) -> tuple[list[int], int]:
     mask = stored["mask"].get_shape() if "mask" in stored else scores
     if any(size not in (1, full) for size, full in zip(mask, scores, strict=True)):
         raise _damaged(path, f"its mask {mask} does not fit scores of shape {list(scores)}")
-    return query, key[2]
 
 
 def _scale(path: Path, metadata: dict[str, str]) -> float | None:

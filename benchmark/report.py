@@ -11,12 +11,15 @@ from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from typing import Any
 
+from ..attention_backends.names import AUTO_NAMES, BACKEND_NAMES
+
 FORMAT = "attention-pack-report"
 FORMAT_VERSION = 1
 BASELINE = "sdpa"
 PRECISIONS = ("full", "int8", "fp8")  # most exact first
 OK, WRONG, UNSUPPORTED, FAILED, OUT_OF_MEMORY = "ok", "wrong", "unsupported", "failed", "out of memory"
 MAX_DETAIL_LENGTH = 300
+TIE = 1.02  # Within this of the fastest, the more exact backend wins.
 
 
 @dataclass
@@ -36,6 +39,7 @@ class Row:
     attention_share: float | None = None
     fallbacks: int | None = None
     ran: list[str] = field(default_factory=list)
+    tile: str = ""  # of a bundled kernel, on one shape
 
     def set_times(self, samples: Sequence[float], first: float) -> None:
         self.seconds = statistics.median(samples)
@@ -94,15 +98,24 @@ class Report:
         return json.dumps(self.as_dict(), indent=2, allow_nan=False) + "\n"
 
     def _fastest(self, cases: Sequence[Case]) -> str | None:
-        """The best geometric mean among the backends that were right in every case."""
+        """The best geometric mean among the selector's backends that were right in every case."""
         allowed = PRECISIONS[: PRECISIONS.index(self.lowest_precision) + 1]
-        times: dict[str, list[float]] = {}
+        timed: dict[str, list[Row]] = {}
         for case in cases:
             for row in case.rows:
-                if row.seconds and row.precision in allowed:
-                    times.setdefault(row.backend, []).append(row.seconds)
-        means = {name: statistics.geometric_mean(each) for name, each in times.items() if len(each) == len(cases)}
-        return min(means, key=means.__getitem__, default=None)
+                if row.seconds and row.precision in allowed and row.backend in BACKEND_NAMES:
+                    timed.setdefault(row.backend, []).append(row)
+        means = {
+            name: statistics.geometric_mean(row.seconds or math.inf for row in rows)
+            for name, rows in timed.items()
+            if len(rows) == len(cases)
+        }
+        for name in AUTO_NAMES:  # One that always made the same choice is that backend, timed a second time.
+            choices = {choice for row in timed.get(name, ()) for choice in row.ran}
+            if len(choices) == 1 and choices <= set(means):
+                means.pop(name, None)
+        close = [name for name in means if means[name] <= TIE * min(means.values())]
+        return min(close, key=lambda name: (allowed.index(timed[name][0].precision), means[name]), default=None)
 
 
 def _rank(case: Case) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 
 from ..system.errors import UserError
 from .workload import DTYPES, Workload
@@ -27,30 +28,47 @@ NAMED_SHAPES = {
     )
 }
 MAX_SHAPES = 64
-SHAPE_SYNTAX = "BATCHxHEADSxQUERIESxKEYSxHEAD_SIZE[:DTYPE], such as 1x24x4608x4608x128:bf16"
+SHAPE_SYNTAX = "BATCHxHEADSxQUERIESxKEYSxHEAD_SIZE, such as 1x24x4608x4608x128"
+MAX_TEXT_LENGTH = 4096
 _DTYPE_SPELLINGS = {torch_name: name for name, torch_name in DTYPES.items()}
-_GIVEN_SHAPE = re.compile(r"([0-9]{1,12}(?:x[0-9]{1,12}){4})(?::(\w+))?")
+_GIVEN_SHAPE = re.compile(r"[0-9]{1,12}(?:x[0-9]{1,12}){4}")
+_PADDING = re.compile(r"pad([0-9]{1,3})%?")
 
 
 def split_names(texts: Iterable[str]) -> list[str]:
     """The words of lists typed with commas, semicolons or spaces, each once."""
-    return list(dict.fromkeys(word for text in texts for word in re.findall(r"[^\s,;]+", text.lower())))
+    text = " ".join(texts).lower()
+    if len(text) > MAX_TEXT_LENGTH:
+        raise UserError(f"A list of names may be {MAX_TEXT_LENGTH} characters long, and this one has {len(text)}.")
+    text = re.sub(r"(?<=\d)\s*[x×*]\s*(?=\d)", "x", text)
+    return list(dict.fromkeys(re.findall(r"[^\s,;\"'\ufeff]+", text)))
 
 
 def parse_shapes(texts: Iterable[str]) -> list[Workload]:
-    words = split_names(re.sub(r"(?<=\d)\s*[xX×*]\s*(?=\d)", "x", text) for text in texts)
-    if len(words) > MAX_SHAPES:
-        raise UserError(f"{len(words)} shapes were given, and one run takes at most {MAX_SHAPES}.")
-    names = dict.fromkeys(name for word in words for name in (NAMED_SHAPES if word == "all" else [word]))
+    names = dict.fromkeys(name for word in split_names(texts) for name in (NAMED_SHAPES if word == "all" else [word]))
+    if len(names) > MAX_SHAPES:
+        raise UserError(f"{len(names)} shapes were given, and one run takes at most {MAX_SHAPES}.")
     return [_parse_shape(name) for name in names]
 
 
+def is_named(workload: Workload) -> bool:
+    return workload.name.partition(":")[0] in NAMED_SHAPES
+
+
 def _parse_shape(word: str) -> Workload:
-    if word in NAMED_SHAPES:
-        return NAMED_SHAPES[word]
-    given = _GIVEN_SHAPE.fullmatch(word)
-    if not given:
+    sizes, *options = word.split(":")
+    if sizes in NAMED_SHAPES:
+        workload = replace(NAMED_SHAPES[sizes], name=word)
+    elif _GIVEN_SHAPE.fullmatch(sizes):
+        batch, heads, queries, keys, head_size = map(int, sizes.split("x"))
+        workload = Workload(word, batch, heads, queries, keys, head_size, "fp16")
+    else:
         raise UserError(f"{word[:80]!r} is not a shape. Name one of {', '.join(NAMED_SHAPES)}, or give {SHAPE_SYNTAX}.")
-    batch, heads, queries, keys, head_size = map(int, given[1].split("x"))
-    dtype = given[2] or "fp16"
-    return Workload(word, batch, heads, queries, keys, head_size, _DTYPE_SPELLINGS.get(dtype, dtype))
+    for option in options:
+        if padding := _PADDING.fullmatch(option):
+            workload = replace(workload, key_padding=int(padding[1]) / 100)
+        elif (dtype := _DTYPE_SPELLINGS.get(option, option)) in DTYPES:
+            workload = replace(workload, dtype=dtype)
+        else:
+            raise UserError(f"{word[:80]!r}: after a colon comes {', '.join(DTYPES)} or a padding like pad25.")
+    return workload

@@ -9,7 +9,7 @@ from .report import BASELINE, OK, Case, Report, Row
 
 _WINNER_SCOPE = {"full": "full-precision backend", "int8": "backend, FP8 aside", "fp8": "backend"}
 _METHODS = {
-    "shapes": "Times are per call, end to end. Error is relative to float32. Memory is the extra peak, with the output.",
+    "shapes": "Times are per call, end to end. Error is relative to float32. Memory includes the output.",
     "model": f"Times are per step, after warm-up. Difference is relative to the latent that {BASELINE} gives.",
 }
 
@@ -24,15 +24,19 @@ def format_bytes(size: float) -> str:
     return f"{size / 2**30:,.2f} GB" if size >= 2**30 else f"{size / 2**20:.1f} MB"
 
 
+def _two_decimals(value: float) -> str:
+    return f"{value:.2f}" if value >= 0.005 else "<0.01"
+
+
 # Heading, the row's field, and how its value is written.
 Column = tuple[str, str, Callable[[float], str]]
-_SPEEDUP: Column = (f"vs {BASELINE}", "speedup", "{:.2f}x".format)
+_SPEEDUP: Column = (f"vs {BASELINE}", "speedup", lambda factor: f"{_two_decimals(factor)}x")
 _MEMORY: Column = ("peak memory", "peak_bytes", format_bytes)
 _WARMUP: Column = ("warm-up", "warmup_seconds", "{:.2f} s".format)
 _COLUMNS: dict[str, list[Column]] = {
     "shapes": [
         ("time", "seconds", format_seconds),
-        ("TFLOP/s", "tflops", lambda rate: f"{rate:.0f}" if rate >= 100 else f"{rate:.2f}"),
+        ("TFLOP/s", "tflops", lambda rate: f"{rate:.0f}" if rate >= 100 else _two_decimals(rate)),
         _SPEEDUP,
         ("error", "error", "{:.4f}".format),
         _MEMORY,
@@ -62,7 +66,7 @@ def as_text(report: Report) -> str:
     if report.unavailable:
         lines += ["", "Not available here:", *(f"  {name}: {why}" for name, why in report.unavailable.items())]
     lines += ["", _METHODS[report.kind], _verdict(report)]
-    return "\n".join(_printable(line) for line in lines) + "\n"
+    return "\n".join(printable(line) for line in lines) + "\n"
 
 
 def as_markdown(report: Report) -> str:
@@ -83,10 +87,9 @@ def as_markdown(report: Report) -> str:
 
 
 def _verdict(report: Report) -> str:
-    scope = _WINNER_SCOPE[report.lowest_precision]
     if report.winner is None:
-        return f"No winner: no {scope.replace(', FP8 aside', '')} that may win was right in every case."
-    return f"Fastest correct {scope}: {report.winner}"
+        return "No winner: no backend that may win was right in every case."
+    return f"Fastest correct {_WINNER_SCOPE[report.lowest_precision]}: {report.winner}"
 
 
 def _cells(kind: str, case: Case) -> list[list[str]]:
@@ -102,13 +105,13 @@ def _note(row: Row) -> str:
     if row.status != OK:
         return f"{row.status.upper() if row.status in ('wrong', 'failed') else row.status}: {row.detail}"
     ran = f"ran {', '.join(row.ran)}" if row.ran and row.ran != [row.backend] else ""
-    return "; ".join(filter(None, [ran, row.detail]))
+    return "; ".join(filter(None, [ran or row.tile, row.detail]))
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     return "".join(character if character.isprintable() else " " for character in text)
 
 
 def _escape(text: str) -> str:
     """File names and error messages stay text. An underscore inside a word is already plain in Markdown."""
-    return re.sub(r"[\\`*\[\]<>|&~#$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", _printable(text))
+    return re.sub(r"[\\`*\[\]<>|&~#$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", printable(text))

@@ -1,0 +1,100 @@
+"""Fills Triton's cache from several child processes at once. None of them touches the GPU."""
+
+from __future__ import annotations
+
+import os
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import asdict
+from typing import Any
+
+from ..kernels.tile import Tile
+from ..system.child import ChildError, Worker
+from ..system.gpu import UNKNOWN, Gpu
+from .session import START_SECONDS, abort
+from .workload import Workload
+
+COMPILE_SECONDS = 90
+MOST_JOBS = 12
+BYTES_PER_JOB = 2**30  # torch and LLVM, with room to spare
+
+
+def default_jobs() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    try:
+        import psutil
+
+        fit = psutil.virtual_memory().available // BYTES_PER_JOB
+    except ImportError:
+        fit = 4
+    return max(1, min(cores - 2, fit, MOST_JOBS))  # The process that times needs a core to itself.
+
+
+def can_compile_for(gpu: Gpu) -> bool:
+    return gpu.vendor != "none" and gpu.arch != UNKNOWN and not gpu.zluda
+
+
+class CompilePool:
+    def __init__(self, gpu: Gpu, jobs: int) -> None:
+        self._gpu = gpu
+        self._threads = ThreadPoolExecutor(jobs)
+        self._workers = [Worker({"TRITON_INTERPRET": None}) for _ in range(jobs)]
+        self._busy: dict[Worker, Future[str | None]] = {}
+        self._warm: set[Worker] = set()
+
+    def __enter__(self) -> CompilePool:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for worker, pending in self._busy.items():
+            abort(worker, pending)
+        self._threads.shutdown()
+        for worker in self._workers:
+            worker.close()
+
+    @property
+    def has_room(self) -> bool:
+        return self._idle() is not None
+
+    def submit(self, workload: Workload, kernel: str, tile: Tile, flagged: bool) -> Future[str | None]:
+        """Needs room. The result is why the tile cannot be used, or None. A model's calls are `flagged` on overflow."""
+        worker = self._idle()
+        assert worker is not None
+        arguments = {"workload": asdict(workload), "kernel": kernel, "tile": asdict(tile), "gpu": asdict(self._gpu)}
+        self._busy[worker] = self._threads.submit(self._compile, worker, {**arguments, "flagged": flagged})
+        return self._busy[worker]
+
+    def _idle(self) -> Worker | None:
+        return next((each for each in self._workers if each not in self._busy or self._busy[each].done()), None)
+
+    def _compile(self, worker: Worker, arguments: dict[str, Any]) -> str | None:
+        limit = COMPILE_SECONDS if worker in self._warm else START_SECONDS
+        self._warm.add(worker)
+        try:
+            return worker.call("benchmark.compile_pool:compile_tile", limit, **arguments)
+        except ChildError as error:
+            if error.kind != "raised":
+                self._warm.discard(worker)
+            return f"compiling failed: {error}"
+
+
+def compile_tile(
+    workload: dict[str, Any], kernel: str, tile: dict[str, Any], gpu: dict[str, Any], flagged: bool
+) -> str | None:
+    """The child's side."""
+    import torch
+
+    from ..system.rocm import prepare_triton
+
+    prepare_triton()
+    from ..kernels.forward import forward
+    from ..kernels.verify_target import Compiler
+
+    target = Gpu(**gpu)
+    compiler = Compiler(target)
+    query, key, value, mask, causal, scale = Workload(**workload).inputs(torch.device("meta"))
+    overflow = torch.empty(1, dtype=torch.int32, device="meta") if flagged else None
+    forward(kernel, query, key, value, mask, causal, scale or 1.0, Tile(**tile), target, overflow, compiler)
+    shared = max(each.metadata.shared for each in compiler.kernels)
+    if shared > target.shared_memory:
+        return f"needs {shared // 1024} KiB of shared memory, and this GPU has {target.shared_memory // 1024}"
+    return None

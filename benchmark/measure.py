@@ -1,0 +1,79 @@
+"""The benchmark on shapes and captures."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+
+from ..system.errors import UserError
+from .compile_pool import CompilePool, can_compile_for, default_jobs
+from .report import Case, Report, Row
+from .session import NO_GPU_NOTE, POLL_SECONDS, Checkpoint, Contender, Session
+from .timing import race
+from .workload import Workload
+
+DEFAULT_SHAPES = "sd15, sdxl, flux"
+DEFAULT_SECONDS, MOST_SECONDS = 0.3, 60.0
+ALLOWANCE_SECONDS = 240  # for one backend's first call; auto may have several kernels to compile
+
+Progress = Callable[[float, str], None]  # the share that is done, and what is going on
+
+
+def measure(
+    workloads: Sequence[Workload],
+    backends: Sequence[str],
+    seconds: float = DEFAULT_SECONDS,
+    lowest_precision: str = "int8",
+    device: str | None = None,
+    progress: Progress = lambda share, doing: None,
+    checkpoint: Checkpoint = lambda: None,
+    jobs: int | None = None,
+) -> Report:
+    """Time each backend for about `seconds` on each workload. With `jobs` 1 nothing is compiled ahead."""
+    if not workloads:
+        raise UserError(f"No shape was given. Try {DEFAULT_SHAPES}.")
+    if not 0 < seconds <= MOST_SECONDS:
+        raise UserError(f"The seconds per backend must be above 0 and at most {MOST_SECONDS:g}, not {seconds}.")
+    progress(0, "starting")
+    with Session(device, checkpoint) as session:
+        machine = session.machine
+        workloads = session.fitted(workloads)
+        present = [name for name in backends if name not in machine.unavailable]
+        notes = [] if machine.has_gpu else [NO_GPU_NOTE]
+        jobs = default_jobs() if jobs is None else jobs
+        if jobs > 1 and can_compile_for(machine.gpu):
+            progress(0, "compiling")
+            if _compile_ahead(session, workloads, present, jobs):
+                notes.append("The bundled kernels were compiled ahead, which their warm-up does not include.")
+        cases = []
+        for index, workload in enumerate(workloads):
+
+            def advance(share: float, index: int = index) -> None:
+                progress((index + share) / len(workloads), workloads[index].name)
+
+            advance(0)
+            rows = {Contender(name): Row(name, machine.precisions[name]) for name in present}
+            race(session, workload, rows, seconds, ALLOWANCE_SECONDS, advance)
+            cases.append(Case(workload.name, workload.describe(), list(rows.values()), workload.sizes()))
+    unavailable = {name: machine.unavailable[name] for name in backends if name not in present}
+    return Report("shapes", machine.details, cases, unavailable, notes, lowest_precision)
+
+
+def _compile_ahead(session: Session, workloads: Sequence[Workload], backends: Sequence[str], jobs: int) -> bool:
+    """Only to save time: whatever fails here fails again in its own row, where it is reported."""
+    variants = {
+        (kernel, tile, workload.dtype, workload.head_size, bool(workload.key_padding), workload.capture): workload
+        for workload in workloads
+        for kernel, tile in session.first_tiles(workload, backends)
+    }
+    if len(variants) < 3:  # Starting the compilers would take longer.
+        return False
+    pending: set[Future[str | None]] = set()
+    with CompilePool(session.machine.gpu, min(jobs, len(variants))) as pool:
+        while variants or pending:
+            while variants and pool.has_room:
+                (kernel, tile, *_), workload = variants.popitem()
+                pending.add(pool.submit(workload, kernel, tile, flagged=False))
+            session.checkpoint()
+            pending = wait(pending, POLL_SECONDS, FIRST_COMPLETED).not_done
+    return True

@@ -1,0 +1,45 @@
+"""The options that `bench` and `tune` share."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from ..benchmark.compile_pool import MOST_JOBS
+from ..benchmark.shapes import NAMED_SHAPES, SHAPE_SYNTAX, parse_shapes
+from ..benchmark.workload import Workload
+
+
+def add_workload_arguments(parser: argparse.ArgumentParser, default_shapes: str) -> None:
+    parser.add_argument(
+        "--shapes",
+        nargs="+",
+        action="extend",
+        metavar="SHAPE",
+        help=f"{', '.join(NAMED_SHAPES)}, all, or {SHAPE_SYNTAX}. Add :bf16 for another dtype, "
+        f"or :pad25 to mask the last 25%% of the keys (default: {default_shapes})",
+    )
+    parser.add_argument(
+        "--capture",
+        nargs="+",
+        action="extend",
+        type=Path,
+        metavar="PATH",
+        help="replay a file that the Capture node saved, or a folder of them",
+    )
+    parser.add_argument("--device", help="cuda:N, on Radeon too, or cpu (default: the first GPU)")
+    parser.add_argument(
+        "--jobs",
+        type=int,
+        choices=range(1, MOST_JOBS + 1),
+        metavar="N",
+        help=f"how many kernels to compile at once, up to {MOST_JOBS} (default: by cores and free memory)",
+    )
+
+
+def workloads(args: argparse.Namespace, default_shapes: str) -> list[Workload]:
+    if not args.capture:
+        return parse_shapes(args.shapes or [default_shapes])
+    from ..benchmark import captures  # It needs torch, which takes seconds to load.
+
+    return [*parse_shapes(args.shapes or []), *(found for path in args.capture for found in captures.find(path))]
