@@ -1,0 +1,121 @@
+"""Runs the real launchers on an emulated Radeon, and counts what their inner loops issue.
+
+Call these through the `compiling` fixture: the tests' own process interprets Triton, and so cannot compile.
+"""
+
+import re
+from collections import Counter
+from dataclasses import dataclass, field
+
+import torch
+
+from attention_pack.kernels.config import pinned_32x16
+from attention_pack.kernels.forward import forward
+from attention_pack.kernels.verify_target import Compiler
+from attention_pack.system.gpu import named
+
+from .emulator import machine
+from .emulator.matrix import MULTIPLY_ADDS
+
+PAIRS = 256  # Counts are per 16 × 16 query-key pairs.
+
+
+@dataclass
+class Launch:
+    name: str
+    issued: Counter
+    traffic: Counter
+
+
+@dataclass
+class Radeon:
+    """A `launch` for `forward`. A `fault`, (kernel, pattern, replacement), rewrites that kernel's assembly."""
+
+    arch: str
+    fault: tuple[str, str, str] | None = None
+    launches: list[Launch] = field(default_factory=list)
+
+    def __call__(self, function, grid, arguments, constants, options):
+        kernel = Compiler(named(self.arch))(function, grid, arguments, constants, options)
+        text = kernel.asm["amdgcn"]
+        if self.fault and self.fault[0] == kernel.name:
+            text, planted = re.subn(*self.fault[1:], text)
+            assert planted, f"{kernel.name} has nothing like {self.fault[1]}"
+        self.launches.append(Launch(kernel.name, *machine.run(kernel, grid, arguments, text)))
+
+
+@dataclass
+class Result:
+    out: torch.Tensor
+    overflow: bool
+    launches: list[Launch]
+
+
+def attention(arch, kernel, tile, q, k, v, mask=None, causal=False, fault=None):
+    torch.use_deterministic_algorithms(True)  # It fills each new tensor with NaN, or with the largest integer.
+    radeon, overflow = Radeon(arch, fault), torch.zeros(1, dtype=torch.int32)
+    inputs = [tensor.clone() for tensor in (q, k, v)]
+    out = forward(kernel, q, k, v, mask, causal, q.shape[3] ** -0.5, tile, named(arch), overflow, radeon)
+    torch.testing.assert_close([q, k, v], inputs, rtol=0, atol=0, equal_nan=True)
+    return Result(out, bool(overflow), radeon.launches)
+
+
+def sageattention(arch, q, k, v, block_m=32, block_n=16):
+    """sageattention 1.0.6's own attention kernel at a tile of our choice, with the settings of the 32×16 patch."""
+    from sageattention.attn_qk_int8_per_block import _attn_fwd
+
+    def quantized(tensor, rows, factor):
+        blocks = (tensor.float() * factor).unflatten(2, (-1, rows))
+        steps = blocks.abs().amax((3, 4), keepdim=True) / 127
+        return (blocks / steps).round().to(torch.int8).flatten(2, 3), steps
+
+    batches, heads, query_count, size = q.shape
+    (q8, q_steps), (k8, k_steps) = quantized(q, block_m, size**-0.5 * 1.44269504), quantized(k, block_n, 1)
+    v, out, radeon = v.half(), torch.empty_like(q), Radeon(arch)
+    strides = [stride for tensor in (q8, k8, v, out) for stride in tensor.stride()[:3]]
+    tile = pinned_32x16(named(arch), size)[0]
+    radeon(
+        _attn_fwd,
+        (query_count // block_m, heads, batches),
+        (q8, k8, v, q_steps, k_steps, out, *strides, query_count, k.shape[2], heads, 1),
+        {"HEAD_DIM": size, "BLOCK_M": block_m, "BLOCK_N": block_n, "STAGE": 1},
+        {"num_warps": tile.warps, "num_stages": tile.stages, "waves_per_eu": tile.waves_per_eu},
+    )
+    return Result(out, not out.isfinite().all(), radeon.launches)
+
+
+@dataclass
+class LoopCost:
+    """Per 256 query-key pairs. Waits and hints count as instructions, and a dual issue counts once."""
+
+    matrix: float
+    other: float
+    multiply_adds: float
+    global_bytes: float
+    shared_bytes: float
+    scratch_bytes: float
+    bank_cycles: float
+
+    @property
+    def instructions(self):
+        return self.matrix + self.other
+
+
+def loop_cost(arch, kernel, tile, head_size, dtype):
+    """What more keys cost: the difference of two runs, which leaves out all before and after the loop."""
+    generator = torch.Generator().manual_seed(0)
+    queries, fewer, more = tile.block_m, 4 * tile.block_n, 6 * tile.block_n
+    q, k, v = (torch.randn(1, 1, count, head_size, generator=generator).to(dtype) for count in (queries, more, more))
+
+    def counts(keys):
+        inputs = q, k[:, :, :keys], v[:, :, :keys]
+        result = sageattention(arch, *inputs) if kernel == "sageattention" else attention(arch, kernel, tile, *inputs)
+        return result.launches[-1].issued + result.launches[-1].traffic
+
+    extra = counts(more)
+    extra.subtract(counts(fewer))
+    rates = Counter({name: count * PAIRS / (queries * (more - fewer)) for name, count in extra.items()})
+    traffic = [rates.pop(name, 0) for name in ("global bytes", "shared bytes", "scratch bytes", "bank cycles")]
+    matrix = {opcode: rate for opcode, rate in rates.items() if opcode[:6] in MULTIPLY_ADDS}
+    multiply_adds = sum(rate * MULTIPLY_ADDS[opcode[:6]] for opcode, rate in matrix.items())
+    return LoopCost(sum(matrix.values()), rates.total() - sum(matrix.values()), multiply_adds, *traffic)
