@@ -22,12 +22,18 @@ def locate_head(
 
 @triton.jit
 def block_pointers(
-    head: tl.tuple, first_row: tl.tensor, ROWS: tl.constexpr, FIRST_CHANNEL: tl.constexpr, WIDTH: tl.constexpr
+    head: tl.tuple,
+    first_row: tl.tensor,
+    ROWS: tl.constexpr,
+    FIRST_CHANNEL: tl.constexpr,
+    WIDTH: tl.constexpr,
+    FLIP: tl.constexpr = False,
 ) -> tl.tensor:
     base, stride_n = head
     # Only the block's corner needs 64 bits, and it is one scalar.
     corner = base + first_row.to(tl.int64) * stride_n
-    return corner + (tl.arange(0, ROWS)[:, None] * stride_n + (FIRST_CHANNEL + tl.arange(0, WIDTH))[None, :])
+    rows = tl.expand_dims(tl.arange(0, ROWS), 0 if FLIP else 1)
+    return corner + (rows * stride_n + tl.expand_dims(FIRST_CHANNEL + tl.arange(0, WIDTH), 1 if FLIP else 0))
 
 
 @triton.jit
@@ -39,12 +45,16 @@ def load_block(
     FIRST_CHANNEL: tl.constexpr,
     WIDTH: tl.constexpr,
     SIZE: tl.constexpr,
+    FLIP: tl.constexpr = False,
 ) -> tl.tensor:
-    """[ROWS, WIDTH], with zeros past channel SIZE and in unwanted rows. `wanted_rows=None` wants all."""
-    pointers = block_pointers(head, first_row, ROWS, FIRST_CHANNEL, WIDTH)
-    in_head = (FIRST_CHANNEL + tl.arange(0, WIDTH) < SIZE)[None, :]
+    """[ROWS, WIDTH], with zeros past channel SIZE and in unwanted rows. `wanted_rows=None` wants all.
+
+    FLIP gives [WIDTH, ROWS]. On a Radeon that takes fewer barriers and registers than `tl.trans` after the load.
+    """
+    pointers = block_pointers(head, first_row, ROWS, FIRST_CHANNEL, WIDTH, FLIP)
+    in_head = tl.expand_dims(FIRST_CHANNEL + tl.arange(0, WIDTH) < SIZE, 1 if FLIP else 0)
     if wanted_rows is not None:
-        block = tl.load(pointers, mask=wanted_rows[:, None] & in_head, other=0.0)
+        block = tl.load(pointers, mask=tl.expand_dims(wanted_rows, 0 if FLIP else 1) & in_head, other=0.0)
     elif FIRST_CHANNEL + WIDTH > SIZE:
         block = tl.load(pointers, mask=in_head, other=0.0)
     else:
@@ -61,10 +71,11 @@ def load_parts(
     SIZE: tl.constexpr,
     MAIN: tl.constexpr,
     TAIL: tl.constexpr,
+    FLIP: tl.constexpr = False,
 ) -> tl.tuple:
-    parts: tl.tuple = (load_block(head, first_row, wanted_rows, ROWS, 0, MAIN, SIZE),)
+    parts: tl.tuple = (load_block(head, first_row, wanted_rows, ROWS, 0, MAIN, SIZE, FLIP),)
     if TAIL:
-        parts = (parts[0], load_block(head, first_row, wanted_rows, ROWS, MAIN, TAIL, SIZE))
+        parts = (parts[0], load_block(head, first_row, wanted_rows, ROWS, MAIN, TAIL, SIZE, FLIP))
     return parts
 
 
@@ -77,9 +88,9 @@ def live_keys(live: tl.tensor, keys: tl.tensor, key_count: tl.tensor) -> tl.tens
     return wanted
 
 
-def split_head(size: int, smallest: int) -> tuple[int, int]:
+def split_head(size: int, smallest: int, in_parts: bool = True) -> tuple[int, int]:
     """The widths of a head's main and tail parts, each at least `smallest`. A tail of 0 is none."""
     whole = max(1 << (size - 1).bit_length(), smallest)
     main = whole // 2
     tail = max(1 << (size - main - 1).bit_length(), smallest)
-    return (main, tail) if tail < main else (whole, 0)
+    return (main, tail) if in_parts and tail < main else (whole, 0)

@@ -14,83 +14,16 @@ import triton.language as tl
 from .addressing import block_pointers, live_keys, load_block, load_parts, locate_head
 from .launch import entry_point
 from .masks import load_bias, locate_mask
-from .narrow import fp16_step, in_operand_order, rounded_to
+from .narrow import fp16_step
+from .quantize import locate_steps
+from .softmax import accumulate, empty_sums, not_finite, raise_anchor, tile_products, tile_step
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 LOWEST_BIAS = tl.constexpr(-2e38)  # still finite when multiplied by log2(e), which finfo.min is not
-# An integer sum that starts at the bits of 1.5 · 2^23 is that float plus the sum, with no conversion.
-ORIGIN = tl.constexpr(12582912.0)
-ORIGIN_BITS = tl.constexpr(0x4B400000)
 FP8_HEADROOM = tl.constexpr(8.0)  # Weights reach 2^8 and not 1, or FP8 would flush the small ones.
 # fp16 weights overflow 16 bits above the anchor. Where probed scores span more than this, a fixed one is not tried.
 FP16_CALM_SPREAD = tl.constexpr(24.0)
 FEWEST_CLEAR_TILES = tl.constexpr(3)  # Fewer do not repay the probe.
-
-
-@triton.jit
-def tile_products(
-    q: tl.tuple, k: tl.tuple, row_scale: tl.tensor, key_steps: tl.tuple, tile: tl.tensor, BIASED: tl.constexpr
-) -> tl.tuple:
-    """Q·K as (raw, origin, factor). The scores, in bits, are (raw - origin) · factor, which one FMA can apply."""
-    BLOCK_M: tl.constexpr = q[0].shape[0]
-    BLOCK_N: tl.constexpr = k[0].shape[0]
-    if q[0].dtype == tl.int8:
-        sums = tl.full([BLOCK_M, BLOCK_N], ORIGIN_BITS if BIASED else 0, tl.int32)
-        for part in tl.static_range(len(q)):
-            sums = tl.dot(q[part], tl.trans(k[part]), sums, out_dtype=tl.int32)
-        raw = sums.to(tl.float32, bitcast=BIASED)
-        origin = tl.full([], ORIGIN if BIASED else 0.0, tl.float32)
-        per_key, per_tile = key_steps
-        step = tl.load(per_tile + tile)
-        if step < 0:  # Keys of very different sizes were each given their own step.
-            raw = (raw - origin) * tl.load(per_key + tile * BLOCK_N + tl.arange(0, BLOCK_N))[None, :]
-            origin = tl.zeros([], tl.float32)
-            step = -step
-        factor = row_scale * step
-    else:
-        raw = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
-        for part in tl.static_range(len(q)):
-            raw = tl.dot(q[part], tl.trans(k[part]), raw)
-        origin = tl.zeros([], tl.float32)
-        factor = row_scale
-    return raw, origin, factor
-
-
-@triton.jit
-def add_product(acc: tl.tensor, decay: tl.tensor, weights: tl.tensor, v: tl.tensor) -> tl.tensor:
-    if decay is None:
-        acc = tl.dot(weights, v, acc)
-    elif v.dtype.is_fp8():
-        # Hopper adds FP8 products in few bits, so each tile is summed apart and joined in float32.
-        acc = tl.fma(acc, decay[:, None], tl.dot(weights, v))
-    else:
-        acc = tl.dot(weights, v, acc * decay[:, None])
-    return acc
-
-
-@triton.jit
-def accumulate(
-    acc: tl.tuple, total: tl.tensor, decay: tl.tensor, exponents: tl.tensor, v: tl.tuple, REORDER: tl.constexpr
-) -> tl.tuple:
-    """Add one tile's weights and weighted values, after shrinking the sums by `decay` unless that is None."""
-    weights = tl.exp2(exponents)
-    if decay is not None:
-        total *= decay
-    total += tl.sum(weights, 1)
-    weights = rounded_to(weights, v[0].dtype)
-    if REORDER:
-        weights = in_operand_order(weights)
-    summed: tl.tuple = (add_product(acc[0], decay, weights, v[0]),)
-    if len(acc) == 2:
-        summed = (summed[0], add_product(acc[1], decay, weights, v[1]))
-    return summed, total
-
-
-@triton.jit
-def raise_anchor(anchor: tl.tensor, tile_peak: tl.tensor) -> tl.tuple:
-    """The online softmax: the new anchor, and what the sums so far must shrink by."""
-    raised = tl.maximum(anchor, tile_peak)
-    return raised, tl.exp2(anchor - raised)
 
 
 @triton.jit
@@ -102,15 +35,15 @@ def load_values(
     SIZE: tl.constexpr,
     MAIN: tl.constexpr,
     TAIL: tl.constexpr,
+    TILED: tl.constexpr,
 ) -> tl.tuple:
-    base, stride = head
-    if base.dtype.element_ty.is_fp8():  # stored transposed, with dead keys already zero
-        columns = (base + first_key, stride)
+    if TILED:  # stored transposed, with dead keys already zero
+        columns = (head[0] + first_key.to(tl.int64) * SIZE, BLOCK_N)
         top = tl.zeros([], tl.int32)
-        v: tl.tuple = (tl.trans(load_block(columns, top, tl.arange(0, MAIN) < SIZE, MAIN, 0, BLOCK_N, BLOCK_N)),)
+        v: tl.tuple = (load_block(columns, top, tl.arange(0, MAIN) < SIZE, MAIN, 0, BLOCK_N, BLOCK_N, FLIP=True),)
         if TAIL:
             in_head = MAIN + tl.arange(0, TAIL) < SIZE
-            v = (v[0], tl.trans(load_block(columns, top + MAIN, in_head, TAIL, 0, BLOCK_N, BLOCK_N)))
+            v = (v[0], load_block(columns, top + MAIN, in_head, TAIL, 0, BLOCK_N, BLOCK_N, FLIP=True))
     else:
         v = load_parts(head, first_key, wanted, BLOCK_N, SIZE, MAIN, TAIL)
     return v
@@ -119,21 +52,6 @@ def load_values(
 @triton.jit
 def clear_tile(schedule: tl.tensor, index: tl.tensor) -> tl.tensor:
     return tl.cast(index, tl.int32) if schedule is None else tl.load(schedule + 2 + index)
-
-
-@triton.jit
-def empty_sums(BLOCK_M: tl.constexpr, MAIN: tl.constexpr, TAIL: tl.constexpr) -> tl.tuple:
-    acc: tl.tuple = (tl.zeros([BLOCK_M, MAIN], tl.float32),)
-    if TAIL:
-        acc = (acc[0], tl.zeros([BLOCK_M, TAIL], tl.float32))
-    # The anchor starts below every score but stays finite, so that a fully masked row gives 0 and not NaN.
-    return acc, tl.zeros([BLOCK_M], tl.float32), tl.full([BLOCK_M], -3.4e38, tl.float32)
-
-
-@triton.jit
-def not_finite(block: tl.tensor) -> tl.tensor:
-    """Per row: NaN if it holds a NaN or an inf, else 0."""
-    return tl.sum(block * 0.0, 1)
 
 
 @triton.jit
@@ -155,22 +73,25 @@ def sweep_clear_tiles(
     V_SIZE: tl.constexpr,
     V_MAIN: tl.constexpr,
     V_TAIL: tl.constexpr,
-    BIASED: tl.constexpr,
+    V_TILED: tl.constexpr,
     REORDER: tl.constexpr,
-    X_WS: tl.constexpr,
 ) -> tl.tuple:
     """The hot loop. Returns the sums, their anchor and how many tiles they hold: `count`, or 0 after an overflow."""
     k_head, v_head, batch, key_head = sources
     FP8: tl.constexpr = v_head[0].dtype.element_ty.is_fp8()
     acc, total, _ = empty_sums(anchor.shape[0], V_MAIN, V_TAIL)
-    for index in tl.range(0, count, warp_specialize=X_WS):
+    # Each step is loaded a tile early. Triton would otherwise stage it in shared memory, behind a barrier.
+    next_step = tile_step(steps, clear_tile(schedule, 0))
+    for index in range(count):
         tile = clear_tile(schedule, index)
+        step = next_step
+        next_step = tile_step(steps, clear_tile(schedule, tl.minimum(index + 1, count - 1)))
         first_key = tile * BLOCK_N
         if key_descriptor is None:
-            k = load_parts(k_head, first_key, None, BLOCK_N, K_SIZE, K_MAIN, K_TAIL)
+            k = load_parts(k_head, first_key, None, BLOCK_N, K_SIZE, K_MAIN, K_TAIL, FLIP=True)
         else:
-            k = (key_descriptor.load([batch, key_head, first_key, 0]).reshape(BLOCK_N, K_MAIN),)
-        raw, origin, factor = tile_products(q, k, row_scale, steps, tile, BIASED)
+            k = (key_descriptor.load([batch, key_head, first_key, 0]).reshape(BLOCK_N, K_MAIN).T,)
+        raw, origin, factor = tile_products(q, k, row_scale, steps, step)
         decay = None
         if ONLINE:
             peak = tl.max(raw, 1)
@@ -181,9 +102,9 @@ def sweep_clear_tiles(
         if FP8:
             shift -= FP8_HEADROOM
         if value_descriptor is None:
-            v = load_values(v_head, first_key, None, BLOCK_N, V_SIZE, V_MAIN, V_TAIL)
-        elif FP8:
-            v = (tl.trans(value_descriptor.load([batch, key_head, 0, first_key]).reshape(V_MAIN, BLOCK_N)),)
+            v = load_values(v_head, first_key, None, BLOCK_N, V_SIZE, V_MAIN, V_TAIL, V_TILED)
+        elif V_TILED:
+            v = (value_descriptor.load([batch, key_head, tile * V_SIZE, 0]).reshape(V_MAIN, BLOCK_N).T,)
         else:
             v = (value_descriptor.load([batch, key_head, first_key, 0]).reshape(BLOCK_N, V_MAIN),)
         acc, total = accumulate(acc, total, decay, raw * factor[:, None] - shift[:, None], v, REORDER)
@@ -244,14 +165,10 @@ def attend(
     V_SIZE: tl.constexpr,
     V_MAIN: tl.constexpr,
     V_TAIL: tl.constexpr,
+    V_TILED: tl.constexpr,
     MASK_ROWS: tl.constexpr,
     MASK_ALIGNED: tl.constexpr,
-    ONLINE_STAGES: tl.constexpr,
-    BIASED: tl.constexpr,
     REORDER: tl.constexpr,
-    X_ONLINE: tl.constexpr,
-    X_WS: tl.constexpr,
-    X_QREG: tl.constexpr,
 ) -> None:
     """Query i sees keys up to i + lookahead: 0 is causal, and `key_count` is not. `out` is B,N,H,D."""
     FP8: tl.constexpr = value.dtype.element_ty.is_fp8()
@@ -275,8 +192,7 @@ def attend(
     steps = None
     if query_steps is not None:  # INT8
         row_scale *= tl.load(query_steps + plane.to(tl.int64) * query_count + queries, queries < query_count, 0.0)
-        per_key = key_steps + key_plane * tile_count * (BLOCK_N + 1)
-        steps = (per_key, per_key + tile_count * BLOCK_N)
+        steps = locate_steps(key_steps, key_plane, tile_count, BLOCK_N)
     elif key_steps is not None:  # K was narrowed to fp16, and Q follows here
         peak = tl.max(tl.abs(q[0].to(tl.float32)), 1)
         if K_TAIL:
@@ -306,7 +222,7 @@ def attend(
     acc, total, anchor = empty_sums(BLOCK_M, V_MAIN, V_TAIL)
     sources = (k_head, v_head, batch, key_head)
     done = 0
-    if not FP8 and not X_ONLINE:  # noqa: SIM102 (decided at compile time). FP8 has no range to spare.
+    if not FP8:  # noqa: SIM102 (decided at compile time). FP8 has no range to spare.
         if clear_count > 0:
             # Scores peak on the queries' own keys and on the first ones. bf16 has range enough to look only once.
             PROBES: tl.constexpr = 1 + (BLOCK_M + BLOCK_N - 1) // BLOCK_N if FP16 else 1
@@ -314,8 +230,8 @@ def attend(
             for probe in tl.range(0, PROBES, num_stages=1):
                 place = tl.minimum(first_query // BLOCK_N + probe - 1, clear_count - 1)
                 tile = clear_tile(schedule, tl.where(probe == 0, 0, place))
-                k = load_parts(k_head, tile * BLOCK_N, None, BLOCK_N, K_SIZE, K_MAIN, K_TAIL)
-                raw, origin, factor = tile_products(q, k, row_scale, steps, tile, BIASED)
+                k = load_parts(k_head, tile * BLOCK_N, None, BLOCK_N, K_SIZE, K_MAIN, K_TAIL, FLIP=True)
+                raw, origin, factor = tile_products(q, k, row_scale, steps, tile_step(steps, tile))
                 anchor = tl.maximum(anchor, (tl.max(raw, 1) - origin) * factor)
                 lowest = tl.minimum(lowest, (tl.min(raw, 1) - origin) * factor)
             hopeful = clear_count
@@ -323,13 +239,13 @@ def attend(
                 hopeful = tl.where(tl.max(anchor - lowest, 0) < FP16_CALM_SPREAD, clear_count, 0)
             acc, total, anchor, done = sweep_clear_tiles(
                 q, row_scale, steps, sources, key_descriptor, value_descriptor, schedule, anchor, hopeful, False,
-                BLOCK_N, K_SIZE, K_MAIN, K_TAIL, V_SIZE, V_MAIN, V_TAIL, BIASED, REORDER, X_WS,
+                BLOCK_N, K_SIZE, K_MAIN, K_TAIL, V_SIZE, V_MAIN, V_TAIL, V_TILED, REORDER,
             )  # fmt: skip
-    if FP8 or FP16 or X_ONLINE:  # noqa: SIM102
+    if FP8 or FP16:  # noqa: SIM102
         if done < clear_count:
             acc, total, anchor, done = sweep_clear_tiles(
                 q, row_scale, steps, sources, key_descriptor, value_descriptor, schedule, anchor, clear_count, True,
-                BLOCK_N, K_SIZE, K_MAIN, K_TAIL, V_SIZE, V_MAIN, V_TAIL, BIASED, REORDER, X_WS,
+                BLOCK_N, K_SIZE, K_MAIN, K_TAIL, V_SIZE, V_MAIN, V_TAIL, V_TILED, REORDER,
             )  # fmt: skip
 
     if mask is not None:
@@ -337,15 +253,15 @@ def attend(
             mask, mask_b, mask_h, mask_m, mask_n, batch, head, first_query, query_count, MASK_ROWS, MASK_ALIGNED
         )
     last_keys = tl.minimum(queries + lookahead, key_count - 1)
-    for index in tl.range(done, visit_count, num_stages=ONLINE_STAGES):
+    for index in tl.range(done, visit_count, num_stages=1):
         tile = clear_tile(None, index)
         if mask is not None:
             tile = clear_tile(schedule, tl.where(tile < listed_clear, tile, tile_count - 1 + listed_clear - tile))
         keys = tile * BLOCK_N + tl.arange(0, BLOCK_N)
         # Dead keys load as zeros, since a weight of 0 would not cancel a NaN.
         wanted = live_keys(live, keys, key_count)
-        k = load_parts(k_head, tile * BLOCK_N, wanted, BLOCK_N, K_SIZE, K_MAIN, K_TAIL)
-        raw, origin, factor = tile_products(q, k, row_scale, steps, tile, BIASED)
+        k = load_parts(k_head, tile * BLOCK_N, wanted, BLOCK_N, K_SIZE, K_MAIN, K_TAIL, FLIP=True)
+        raw, origin, factor = tile_products(q, k, row_scale, steps, tile_step(steps, tile))
         scores = (raw - origin) * factor[:, None]
         seen = keys[None, :] <= last_keys[:, None]
         if mask is not None:
@@ -358,7 +274,7 @@ def attend(
         exponents = scores - anchor[:, None]
         if FP8:
             exponents += FP8_HEADROOM
-        v = load_values(v_head, tile * BLOCK_N, wanted, BLOCK_N, V_SIZE, V_MAIN, V_TAIL)
+        v = load_values(v_head, tile * BLOCK_N, wanted, BLOCK_N, V_SIZE, V_MAIN, V_TAIL, V_TILED)
         acc, total = accumulate(acc, total, shrink, exponents, v, REORDER)
 
     unseeing = total == 0

@@ -8,12 +8,14 @@ import torch
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..system.gpu import Gpu
-from . import masks, narrow
+from . import masks, replay
 from .addressing import split_head
 from .attention import attend
 from .launch import INTERPRETING, Launch, on_device
+from .narrow import narrow
 from .quantize import DOT_DEPTH, quantize
 from .tile import Tile
+from .transpose import to_tiles
 from .watchdog import flops_per_launch
 
 ROW_ALIGNMENT = 8  # elements, which is 16 bytes
@@ -21,8 +23,6 @@ LONGEST_ROW_STRIDE = 2**31 // 256 - 256  # Offsets inside a tile are 32-bit.
 FAMILIES_WITHOUT_BF16_DOT = ("rdna2",)
 FAMILIES_WITH_DESCRIPTORS = ("hopper", "blackwell")
 NO_MASK_STRIDES = (0,) * 9
-X = {"X_ONLINE": False, "X_WS": False, "X_QREG": False}
-XO: dict = {}
 
 
 def forward(
@@ -46,7 +46,7 @@ def forward(
         with torch.cuda.device(query.device):
             return forward(kernel, query, key, value, mask, causal, scale, tile, gpu, overflow, launch)
     dtype = query.dtype
-    batches, heads, query_count, _ = query.shape
+    query_count = query.shape[2]
     value_size = value.shape[3]
     if causal and key.shape[2] > query_count:  # No query sees the later keys, so they must not count.
         key, value = key[:, :, :query_count], value[:, :, :query_count]
@@ -56,9 +56,33 @@ def forward(
     if INTERPRETING:  # The interpreter's bf16 arithmetic is wrong.
         query, key, value = _without_bf16(query), _without_bf16(key), _without_bf16(value)
         mask = None if mask is None else _without_bf16(mask)
-    query, key, value = _aligned(query), _aligned(key), _aligned(value)
-    _, key_heads, key_count, k_size = key.shape
-    v_size = value.shape[3]
+    tensors = (_aligned(query), _aligned(key), _aligned(value), overflow)
+    settings = (kernel, causal, scale, tile, gpu)
+    if mask is None and launch is on_device and not INTERPRETING:
+        out = replay.run(_launch_kernels, settings, tensors)
+    else:
+        out = _launch_kernels(*settings, *tensors, launch, mask)
+    if out.shape[3] != value_size:
+        out = out[..., :value_size].transpose(1, 2).contiguous().transpose(1, 2)
+    return out.to(dtype) if INTERPRETING else out
+
+
+def _launch_kernels(
+    kernel: str,
+    causal: bool,
+    scale: float,
+    tile: Tile,
+    gpu: Gpu,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    overflow: torch.Tensor | None,
+    launch: Launch,
+    mask: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """Without a mask this only allocates and launches, which `replay` relies on."""
+    batches, heads, query_count, k_size = query.shape
+    _, key_heads, key_count, v_size = value.shape
     out = query.new_empty_strided(
         (batches, heads, query_count, v_size), (query_count * heads * v_size, v_size, heads * v_size, 1)
     )
@@ -71,26 +95,34 @@ def forward(
         mask_strides = (*strides, *masks.broadcast_strides(schedules)[:3], *masks.live_strides(live))
 
     query_steps = key_steps = value_scales = None
-    needs_fp16 = dtype == torch.bfloat16 and gpu.family in FAMILIES_WITHOUT_BF16_DOT
-    reorder = kernel == "sage_fp8" and gpu.vendor != "amd"
+    fp8 = kernel == "sage_fp8"
+    reorder = fp8 and gpu.vendor != "amd"
+    tile_keys = tile.block_n if fp8 or tile.transposed_v else 0
+    # The interpreter gets bf16 as float32, which takes the same path.
+    needs_fp16 = query.dtype != torch.float16 and gpu.family in FAMILIES_WITHOUT_BF16_DOT
     if kernel != "fa2":
         query, key, query_steps, key_steps, k_size = quantize(query, key, live, out, tile.block_n, launch)
     elif needs_fp16:
-        key, key_steps = narrow.to_fp16(key, live, launch, per_channel=False)
-    if kernel == "sage_fp8":
-        value, value_scales = narrow.to_fp8(value, live, tile.block_n, reorder, launch)
-    elif needs_fp16:
-        value, value_scales = narrow.to_fp16(value, live, launch, per_channel=True)
+        key, key_steps = narrow(key, live, torch.float16, launch, per_channel=False, stages=tile.stages)
+    if fp8 or needs_fp16:
+        narrow_type = torch.float8_e4m3fn if fp8 else torch.float16
+        value, value_scales = narrow(
+            value, live, narrow_type, launch, per_channel=True, stages=tile.stages, tile_keys=tile_keys, reorder=reorder
+        )
+    elif tile_keys:
+        value = to_tiles(value, live, tile_keys, launch)
 
-    k_main, k_tail = split_head(k_size, 16 if kernel == "fa2" else DOT_DEPTH)
-    v_main, v_tail = split_head(v_size, 16)
+    # A descriptor fills a head up with zeros by itself, which measured faster than a head in two parts.
+    described = tile.descriptors and gpu.family in FAMILIES_WITH_DESCRIPTORS
+    k_main, k_tail = split_head(k_size, 16 if kernel == "fa2" else DOT_DEPTH, in_parts=not described)
+    v_main, v_tail = split_head(v_size, 16, in_parts=not described)
     key_descriptor = value_descriptor = None
-    if tile.descriptors and gpu.family in FAMILIES_WITH_DESCRIPTORS:
-        if not k_tail:
-            key_descriptor = _describe(key, tile.block_n, k_main)
-        if not v_tail:
-            block = (v_main, tile.block_n) if kernel == "sage_fp8" else (tile.block_n, v_main)
-            value_descriptor = _describe(value, *block)
+    if described:
+        key_descriptor = _describe(key, tile.block_n, k_main)
+        if tile_keys:
+            value_descriptor = _describe(value.view(batches, key_heads, -1, tile_keys), v_main, tile_keys)
+        else:
+            value_descriptor = _describe(value, tile.block_n, v_main)
 
     arguments = (
         query, key, value, out, key_descriptor, value_descriptor, query_steps, key_steps, value_scales,
@@ -107,26 +139,25 @@ def forward(
         "V_SIZE": v_size,
         "V_MAIN": v_main,
         "V_TAIL": v_tail,
+        "V_TILED": bool(tile_keys),
         "MASK_ROWS": mask_rows,
         "MASK_ALIGNED": mask_aligned,
-        "ONLINE_STAGES": 1,
-        "BIASED": True,
         "REORDER": reorder,
-        **X,
     }
-    options: dict[str, Any] = {"num_warps": tile.warps, "num_stages": tile.stages, **XO}
+    options: dict[str, Any] = {"num_warps": tile.warps, "num_stages": tile.stages}
     if gpu.vendor == "amd":
         options["waves_per_eu"] = tile.waves_per_eu
+    else:
+        options["maxnreg"] = tile.max_registers or None
+        if mask is not None:  # Reading the schedule takes half of the pipeline, so this keeps as many tiles in flight.
+            options["num_stages"] = 2 * tile.stages - 1
 
     programs = batches * heads * -(-query_count // tile.block_m)
     flops_per_program = 2 * tile.block_m * key_count * (k_size + v_size)
     programs_per_launch = max(int(flops_per_launch(gpu)) // flops_per_program, 1)
     for first in range(0, programs, programs_per_launch):
         launch(attend, (min(programs_per_launch, programs - first), 1, 1), (*arguments, first), constants, options)
-
-    if v_size != value_size:
-        out = out[..., :value_size].transpose(1, 2).contiguous().transpose(1, 2)
-    return out.to(dtype) if INTERPRETING else out
+    return out
 
 
 def _without_bf16(tensor: torch.Tensor) -> torch.Tensor:

@@ -2,20 +2,28 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 # launch(jit_function, grid, arguments, constants, options)
-Launch = Callable[[Any, tuple[int, int, int], tuple[Any, ...], Mapping[str, Any], Mapping[str, Any]], None]
+Launch = Callable[[Any, tuple[int, int, int], tuple[Any, ...], Mapping[str, Any], Mapping[str, Any]], Any]
 
 INTERPRETING = bool(triton.knobs.runtime.interpret)
 SCALAR_ANNOTATIONS = ("tl.int32", "tl.int64", "tl.float32")
+COMMON_OPTIONS = {"enable_fp_fusion": True}  # The hot loop counts on FMAs, which Triton is to stop assuming.
 
-_compiled: dict[tuple[Any, ...], tuple[Any, tuple[Any, ...]]] = {}
+
+class Started(NamedTuple):
+    binary: Any  # Triton's CompiledKernel
+    constants: tuple[Any, ...]  # what its launcher expects after the arguments
+
+
+_compiled: dict[tuple[Any, ...], Started] = {}
 
 
 def entry_point(function: Callable[..., None]) -> Any:
@@ -30,21 +38,20 @@ def entry_point(function: Callable[..., None]) -> Any:
     return kernel
 
 
-def _specialization(argument: Any, by_size: bool) -> Any:
-    """All that Triton compiles in about a tensor argument."""
-    if argument is None:
-        return None
-    if type(argument) is TensorDescriptor:
-        return argument.base.dtype
-    return argument.dtype, argument.data_ptr() % 16 == 0, by_size and argument.untyped_storage().size() < 2**31
-
-
-def _by_size() -> bool:
+@functools.cache
+def _addresses_by_size(device: int) -> bool:
     # AMD's backend addresses tensors under 2 GB with 32 bits. It also serves ZLUDA, whose torch claims CUDA.
     return bool(triton.runtime.driver.active.get_current_target().backend == "hip")
 
 
-_sized_devices: dict[int, bool] = {}
+def specialization(argument: Any, device: int) -> Any:
+    """All that Triton compiles in about a tensor argument on the current device."""
+    if argument is None:
+        return None
+    if type(argument) is TensorDescriptor:
+        return argument.base.dtype
+    small = _addresses_by_size(device) and argument.untyped_storage().size() < 2**31
+    return argument.dtype, argument.data_ptr() % 16 == 0, small
 
 
 def on_device(
@@ -53,19 +60,20 @@ def on_device(
     arguments: tuple[Any, ...],
     constants: Mapping[str, Any],
     options: Mapping[str, Any],
-) -> None:
+) -> Started | None:
     """Run `kernel` on the current device and stream."""
     if INTERPRETING:
-        kernel[grid](*arguments, **constants)
-        return
+        import numpy
+
+        with numpy.errstate(all="ignore"):  # The kernels overflow on purpose, and look for it afterwards.
+            kernel[grid](*arguments, **constants)
+        return None
     device = torch.cuda.current_device()
-    if (by_size := _sized_devices.get(device)) is None:
-        by_size = _sized_devices[device] = _by_size()
-    tensors = [_specialization(argument, by_size) for argument in arguments[: kernel.tensor_count]]
+    tensors = [specialization(argument, device) for argument in arguments[: kernel.tensor_count]]
     key = (kernel.fn, device, *tensors, *constants.values(), *options.items())
     if known := _compiled.get(key):
-        binary, constant_values = known
-        binary[grid](*arguments, *constant_values)
-        return
-    binary = kernel[grid](*arguments, **constants, **options)
-    _compiled[key] = binary, tuple(constants[name] for name in kernel.arg_names[len(arguments) :])
+        known.binary[grid](*arguments, *known.constants)
+        return known
+    binary = kernel[grid](*arguments, **constants, **options, **COMMON_OPTIONS)
+    _compiled[key] = Started(binary, tuple(constants[name] for name in kernel.arg_names[len(arguments) :]))
+    return _compiled[key]

@@ -9,9 +9,9 @@ import triton.language as tl
 from .addressing import block_pointers, live_keys, load_block, locate_head
 from .launch import INTERPRETING, Launch, entry_point
 from .masks import live_strides
+from .transpose import ROWS, padded_keys, store_tiled
 
-CHUNKS = tl.constexpr(16)  # programs that share the measuring of one head
-ROWS = tl.constexpr(64)
+CHUNKS = tl.constexpr(32)  # programs that share one head
 FP8_PEAK = tl.constexpr(448.0)
 INTERPRETED = tl.constexpr(INTERPRETING)
 
@@ -55,6 +55,7 @@ def measure_channels(
     key_count: tl.int32,
     SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     """Write [largest magnitude, sum, count] per channel, over one share of a head's live keys."""
     plane = tl.program_id(0) // CHUNKS
@@ -64,7 +65,7 @@ def measure_channels(
     peak = tl.zeros([ROWS, WIDTH], tl.float32)
     total = tl.zeros([ROWS, WIDTH], tl.float32)
     count = tl.zeros([ROWS], tl.float32)
-    for first_row in range(tl.program_id(0) % CHUNKS * ROWS, key_count, CHUNKS * ROWS):
+    for first_row in tl.range(tl.program_id(0) % CHUNKS * ROWS, key_count, CHUNKS * ROWS, num_stages=STAGES):
         wanted = live_keys(live, first_row + tl.arange(0, ROWS), key_count)
         block = load_block(head, tl.cast(first_row, tl.int32), wanted, ROWS, 0, WIDTH, SIZE).to(tl.float32)
         peak = tl.maximum(peak, tl.abs(block))
@@ -93,91 +94,79 @@ def narrow_rows(
     stored_keys: tl.int32,
     SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
+    STAGES: tl.constexpr,
     PER_CHANNEL: tl.constexpr,
     REORDER: tl.constexpr,
+    TILE_KEYS: tl.constexpr,
 ) -> None:
-    """Write ROWS keys as (source - mean) / step, and the head's [step, mean] per channel."""
-    blocks = tl.cdiv(stored_keys, ROWS)
-    plane = tl.program_id(0) // blocks
-    first_row = tl.program_id(0) % blocks * ROWS
+    """Write one share of a head's keys as (source - mean) / step, and the head's [step, mean] per channel."""
+    FP8: tl.constexpr = target.dtype.element_ty.is_fp8()
+    plane = tl.program_id(0) // CHUNKS
     channels = tl.arange(0, WIDTH)
-    keys = first_row + tl.arange(0, ROWS)
+    head = locate_head(source, stride_b, stride_h, stride_n, plane // heads, plane % heads)
     if live is not None:
         live += (plane // heads).to(tl.int64) * live_b + (plane % heads).to(tl.int64) * live_h
-    wanted = live_keys(live, keys, key_count)
-    head = locate_head(source, stride_b, stride_h, stride_n, plane // heads, plane % heads)
-    block = load_block(head, first_row, wanted, ROWS, 0, WIDTH, SIZE).to(tl.float32)
 
     partials += plane.to(tl.int64) * (CHUNKS * 3 * WIDTH)
     shares = partials + (tl.arange(0, CHUNKS)[:, None] * (3 * WIDTH) + channels[None, :])
     peak = tl.max(tl.load(shares), 0)
     if not PER_CHANNEL:
         peak = tl.maximum(peak, tl.max(peak, 0))
-    target += plane.to(tl.int64) * stored_keys * SIZE
-    if target.dtype.element_ty == tl.float16:
-        mean = tl.zeros([WIDTH], tl.float32)
-        step = fp16_step(peak)
-        pointers = block_pointers((target, SIZE), first_row, ROWS, 0, WIDTH)
-        stored = (keys < stored_keys)[:, None] & (channels < SIZE)[None, :]
-        tl.store(pointers, (block / step[None, :]).to(tl.float16), mask=stored)
-    else:
+    if FP8:
         # Without its mean, V gives flat scores nothing that P's coarse rounding could bias.
         mean = tl.sum(tl.load(shares + WIDTH), 0) / tl.maximum(tl.sum(tl.load(shares + 2 * WIDTH), 0), 1.0)
         step = tl.maximum((peak + tl.abs(mean)) / FP8_PEAK, 1e-30)
-        scaled = tl.where(wanted[:, None], (block - mean[None, :]) * (1.0 / step)[None, :], 0.0)
-        # Keys run along memory, as FP8 products need. Each block of ROWS keys is stored whole.
-        columns = tl.trans(rounded_to(scaled, target.dtype.element_ty))
-        if REORDER:
-            columns = in_operand_order(columns)
-        pointers = target + first_row + channels[:, None] * (stored_keys // ROWS * ROWS) + tl.arange(0, ROWS)[None, :]
-        tl.store(pointers, columns, mask=(channels < SIZE)[:, None])
-    if first_row == 0:
+    else:
+        mean = tl.zeros([WIDTH], tl.float32)
+        step = fp16_step(peak)
+    if tl.program_id(0) % CHUNKS == 0:
         scales += plane.to(tl.int64) * (2 * SIZE)
         tl.store(scales + channels, step, mask=channels < SIZE)
         tl.store(scales + SIZE + channels, mean, mask=channels < SIZE)
 
+    target += plane.to(tl.int64) * stored_keys * SIZE
+    for chunk in tl.range(tl.program_id(0) % CHUNKS, tl.cdiv(stored_keys, ROWS), CHUNKS, num_stages=STAGES):
+        first_row = tl.cast(chunk, tl.int32) * ROWS
+        keys = first_row + tl.arange(0, ROWS)
+        wanted = live_keys(live, keys, key_count)
+        block = load_block(head, first_row, wanted, ROWS, 0, WIDTH, SIZE).to(tl.float32)
+        scaled = tl.where(wanted[:, None], (block - mean[None, :]) * (1.0 / step)[None, :], 0.0)
+        scaled = rounded_to(scaled, target.dtype.element_ty)
+        if REORDER:
+            scaled = tl.trans(in_operand_order(tl.trans(scaled)))
+        if TILE_KEYS:
+            store_tiled(target, first_row, scaled, SIZE, TILE_KEYS)
+        else:
+            stored = (keys < stored_keys)[:, None] & (channels < SIZE)[None, :]
+            tl.store(block_pointers((target, SIZE), first_row, ROWS, 0, WIDTH), scaled, mask=stored)
 
-def _narrow(
+
+def narrow(
     source: torch.Tensor,
     live: torch.Tensor | None,
-    target: torch.Tensor,
-    stored_keys: int,
+    dtype: torch.dtype,
     launch: Launch,
     *,
     per_channel: bool,
+    stages: int,
+    tile_keys: int = 0,
     reorder: bool = False,
-) -> torch.Tensor:
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """A B,H,N,D copy in `dtype`, and its scales. With `tile_keys`, it is laid out as by `transpose.to_tiles`."""
     batches, heads, key_count, size = source.shape
-    planes = batches * heads
-    shape = {"SIZE": size, "WIDTH": 1 << (size - 1).bit_length()}
-    partials = source.new_empty(planes * CHUNKS.value * 3 * shape["WIDTH"], dtype=torch.float32)
-    scales = partials.new_empty(planes * 2 * size)
+    stored_keys = padded_keys(key_count, tile_keys) if tile_keys else key_count
+    shape = {"SIZE": size, "WIDTH": 1 << (size - 1).bit_length(), "STAGES": stages}
+    grid = (batches * heads * CHUNKS.value, 1, 1)
+    target = source.new_empty((batches, heads, stored_keys, size), dtype=dtype)
+    partials = source.new_empty(grid[0] * 3 * shape["WIDTH"], dtype=torch.float32)
+    scales = partials.new_empty(batches * heads * 2 * size)
     scalars = (*source.stride()[:3], *live_strides(live), heads, key_count)
-    launch(measure_channels, (planes * CHUNKS.value, 1, 1), (source, live, partials, *scalars), shape, {"num_warps": 8})
+    launch(measure_channels, grid, (source, live, partials, *scalars), shape, {"num_warps": 8})
     launch(
         narrow_rows,
-        (planes * -(-stored_keys // ROWS.value), 1, 1),
+        grid,
         (source, live, partials, target, scales, *scalars, stored_keys),
-        {**shape, "PER_CHANNEL": per_channel, "REORDER": reorder},
+        {**shape, "PER_CHANNEL": per_channel, "REORDER": reorder, "TILE_KEYS": tile_keys},
         {"num_warps": 8},
     )
-    return scales
-
-
-def to_fp16(
-    source: torch.Tensor, live: torch.Tensor | None, launch: Launch, *, per_channel: bool
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """A B,H,N,D copy and its scales."""
-    target = source.new_empty(source.shape, dtype=torch.float16)
-    return target, _narrow(source, live, target, source.shape[2], launch, per_channel=per_channel)
-
-
-def to_fp8(
-    source: torch.Tensor, live: torch.Tensor | None, block_n: int, reorder: bool, launch: Launch
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """A B,H,D,N copy, zero-padded to whole tiles, and its scales."""
-    batches, heads, key_count, size = source.shape
-    multiple = max(block_n, ROWS.value)
-    stored_keys = -(-key_count // multiple) * multiple
-    target = source.new_empty((batches, heads, size, stored_keys), dtype=torch.float8_e4m3fn)
-    return target, _narrow(source, live, target, stored_keys, launch, per_channel=True, reorder=reorder)
+    return target, scales

@@ -12,16 +12,20 @@ import torch
 import triton
 import triton.language as tl
 
-from .addressing import block_pointers, live_keys, load_block, locate_head
+from .addressing import live_keys, locate_head
 from .launch import Launch, entry_point
 from .masks import live_strides
 
 SAMPLES = tl.constexpr(64)
 OUTLIER_LOG2 = tl.constexpr(2.0)  # A sample four times the typical size would speak for all, and is dropped.
+SAMPLING_NOISE = tl.constexpr(0.3)  # bits of imbalance that so few samples show by chance
 # A tile's keys share one step unless that makes some key's step this much coarser than its own.
 # Normal inputs stay under it; beyond it the attention kernel pays for a step per key.
 UNEVEN_RATIO = tl.constexpr(4.0)
 TINY = tl.constexpr(1e-30)
+SLAB = tl.constexpr(16)
+STEP_PADDING = tl.constexpr(4)  # room per tile after a head's key steps, a multiple of 16 bytes
+MINUS_ONE_BITS = tl.constexpr(-0x40800000)
 DOT_DEPTH = 32  # the narrowest INT8 product that NVIDIA's matrix units take
 
 
@@ -108,7 +112,9 @@ def sample_statistics(
 
     # Fixed, irregular signs keep the rotation from gathering a smooth vector into one channel.
     signs = 1.0 - 2.0 * (((channels * channels * 40503 + channels * 12347) >> 11) & 1).to(tl.float32)
-    balance = tl.sqrt(query_spread / key_spread) * signs
+    imbalance = tl.log2(query_spread / key_spread)
+    imbalance -= tl.clamp(imbalance, -SAMPLING_NOISE, SAMPLING_NOISE)
+    balance = tl.exp2(0.5 * imbalance) * signs
     statistics += tl.program_id(0).to(tl.int64) * (3 * WIDTH)
     tl.store(statistics + channels, mean)
     tl.store(statistics + WIDTH + channels, balance)
@@ -116,34 +122,94 @@ def sample_statistics(
 
 
 @triton.jit
+def slab_places(ROWS: tl.constexpr, WIDTH: tl.constexpr, RUN: tl.constexpr) -> tl.tuple:
+    """The rows and channels of a block cut into slabs of RUN channels, which are stacked.
+
+    Shaped so, a row lies in two threads and not in sixteen, and mixing its channels is cheap.
+    """
+    stacked = tl.arange(0, WIDTH // RUN * ROWS)[:, None]
+    return stacked % ROWS, stacked // ROWS * RUN + tl.arange(0, RUN)[None, :]
+
+
+@triton.jit
+def load_slabs(
+    head: tl.tuple,
+    first_row: tl.tensor,
+    count: tl.tensor,
+    live: tl.tensor,
+    ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    SIZE: tl.constexpr,
+) -> tl.tensor:
+    base, stride_n = head
+    rows, channels = slab_places(ROWS, WIDTH, SLAB)
+    pointers = base + first_row.to(tl.int64) * stride_n + (rows * stride_n + channels)
+    block = tl.load(pointers, mask=live_keys(live, first_row + rows, count) & (channels < SIZE), other=0.0)
+    return block.to(tl.float32).reshape(WIDTH // SLAB, ROWS, SLAB)
+
+
+@triton.jit
+def load_channels(statistics: tl.tensor, ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    # In the block's own shape, or Triton would move the block to suit these few numbers.
+    return tl.load(statistics + slab_places(ROWS, WIDTH, SLAB)[1]).reshape(WIDTH // SLAB, ROWS, SLAB)
+
+
+@triton.constexpr_function
+def partner_distance(stage: int, rows: int) -> int:
+    """How many elements of a stack of slabs lie between channels that are 2^stage apart."""
+    return (1 << stage) * (rows if 1 << stage >= SLAB else 1)
+
+
+@triton.jit
 def hadamard(block: tl.tensor, STAGES: tl.constexpr) -> tl.tensor:
     """Mix each run of 2^STAGES channels, so that no single one sets the step. Lengths grow by 2^(STAGES/2)."""
-    ROWS: tl.constexpr = block.shape[0]
-    WIDTH: tl.constexpr = block.shape[1]
-    sign = (1 - 2 * tl.arange(0, 2)).to(tl.float32)[None, None, :, None]
+    ROWS: tl.constexpr = block.shape[1]
+    second = tl.arange(0, 2)[None, :, None] == 1
     for stage in tl.static_range(STAGES):
-        pairs = block.reshape(ROWS, WIDTH >> (stage + 1), 2, 1 << stage)
         # (a, b) becomes (a + b, a - b). Going through the sum needs no change of register layout.
-        total = tl.sum(pairs, 2, keep_dims=True)
-        block = (total + pairs * (sign - 1.0)).reshape(ROWS, WIDTH)
+        pairs = block.reshape(block.numel // 2 // partner_distance(stage, ROWS), 2, partner_distance(stage, ROWS))
+        total = tl.sum(pairs, 1, keep_dims=True)
+        block = tl.where(second, total - 2.0 * pairs, total).reshape(block.shape)
     return block
 
 
 @triton.jit
 def store_int8(
-    head: tl.tuple, first_row: tl.tensor, wanted: tl.tensor, block: tl.tensor, peaks: tl.tensor, STORED: tl.constexpr
+    head: tl.tuple, first_row: tl.tensor, count: tl.tensor, block: tl.tensor, peaks: tl.tensor, STORED: tl.constexpr
 ) -> None:
+    PAIRS: tl.constexpr = block.shape[0] // 2
+    ROWS: tl.constexpr = block.shape[1]
     # Adding 1.5 · 2^23 rounds to the nearest integer and leaves it in the low bits.
-    rounded = block * (127.0 / tl.maximum(peaks, TINY))[:, None] + 12582912.0
-    pointers = block_pointers(head, first_row, block.shape[0], 0, block.shape[1])
-    stored = wanted[:, None] & (tl.arange(0, block.shape[1]) < STORED)[None, :]
-    tl.store(pointers, rounded.to(tl.int32, bitcast=True).to(tl.int8), mask=stored)
+    rounded = block * (127.0 / tl.maximum(peaks, TINY))[None, :, None] + 12582912.0
+    rounded = rounded.to(tl.int32, bitcast=True).to(tl.int8)
+    # Q and K may share any order of channels. This one lets a thread store 16 bytes at once.
+    rounded = rounded.reshape(PAIRS, 2, ROWS, 2, SLAB // 2).permute(0, 2, 3, 1, 4).reshape(PAIRS * ROWS, 2 * SLAB)
+    base, stride_n = head
+    rows, channels = slab_places(ROWS, PAIRS * 2 * SLAB, 2 * SLAB)
+    pointers = base + first_row.to(tl.int64) * stride_n + (rows * stride_n + channels)
+    tl.store(pointers, rounded, mask=(first_row + rows < count) & (channels < STORED))
 
 
 @triton.jit
 def row_peaks(block: tl.tensor) -> tl.tensor:
-    # The maximum drops NaN, and rounding would turn it into a number. As inf it reaches the output.
-    return tl.max(tl.where(block == block, tl.abs(block), float("inf")), 1)
+    # A float maximum drops NaN, and rounding would turn it into a number. As an integer it is above inf, and as
+    # inf it reaches the output.
+    bits = tl.max(tl.max(block.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 0), 1)
+    return tl.minimum(bits, 0x7F800000).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def locate_steps(key_steps: tl.tensor, plane: tl.tensor, tile_count: tl.tensor, BLOCK_N: tl.constexpr) -> tl.tuple:
+    """One head's steps per key, and per tile. A tile whose keys have their own steps holds a negative marker."""
+    per_key = key_steps + plane.to(tl.int64) * tile_count * (BLOCK_N + STEP_PADDING)
+    return per_key, per_key + tile_count * BLOCK_N
+
+
+@triton.jit
+def load_own_steps(steps: tl.tuple, marker: tl.tensor, BLOCK_N: tl.constexpr) -> tl.tensor:
+    # The marker names its tile. From the loop's own counter, the compiler would advance a pointer per key.
+    tile = marker.to(tl.int32, bitcast=True) ^ MINUS_ONE_BITS
+    return tl.load(steps[0] + tile * BLOCK_N + tl.arange(0, BLOCK_N))
 
 
 @entry_point
@@ -185,42 +251,41 @@ def quantize_rows(
     index = tl.program_id(0) % programs_per_head
     batch = plane // key_heads
     head = plane % key_heads
-    statistics += plane.to(tl.int64) * (3 * WIDTH) + tl.arange(0, WIDTH)
+    statistics += plane.to(tl.int64) * (3 * WIDTH)
 
     if index < tile_count:
         keys = index * BLOCK_N + tl.arange(0, BLOCK_N)
         if live is not None:
-            wanted = live_keys(live + batch.to(tl.int64) * live_b + head.to(tl.int64) * live_h, keys, key_count)
-        else:
-            wanted = keys < key_count
+            live += batch.to(tl.int64) * live_b + head.to(tl.int64) * live_h
+        wanted = live_keys(live, keys, key_count)
         source = locate_head(key, key_b, key_h, key_n, batch, head)
-        block = load_block(source, index * BLOCK_N, wanted, BLOCK_N, 0, WIDTH, SIZE).to(tl.float32)
-        block = hadamard((block - tl.load(statistics)[None, :]) * tl.load(statistics + WIDTH)[None, :], STAGES)
+        block = load_slabs(source, index * BLOCK_N, key_count, live, BLOCK_N, WIDTH, SIZE)
+        block = (block - load_channels(statistics, BLOCK_N, WIDTH)) * load_channels(statistics + WIDTH, BLOCK_N, WIDTH)
+        block = hadamard(block, STAGES)
 
         peaks = tl.where(wanted, row_peaks(block), 0.0)
         largest = tl.max(peaks, 0)
         uneven = largest > tl.min(tl.where(peaks > 0, peaks, float("inf")), 0) * UNEVEN_RATIO
         peaks = tl.where(uneven, peaks, largest)
         target = (key_int8 + plane.to(tl.int64) * key_count * STORED, STORED)
-        store_int8(target, index * BLOCK_N, keys < key_count, block, peaks, STORED)
-        # One head's steps: one per key, then one per tile, which is negative where the keys have their own.
-        steps = key_steps + plane.to(tl.int64) * tile_count * (BLOCK_N + 1)
-        tl.store(steps + keys, peaks / 127.0)
-        tl.store(steps + tile_count * BLOCK_N + index, tl.where(uneven, -1.0, largest / 127.0))
+        store_int8(target, index * BLOCK_N, key_count, block, peaks, STORED)
+        steps = locate_steps(key_steps, plane, tile_count, BLOCK_N)
+        tl.store(steps[0] + keys, peaks / 127.0)
+        marker = (index | MINUS_ONE_BITS).to(tl.float32, bitcast=True)
+        tl.store(steps[1] + index, tl.where(uneven, marker, largest / 127.0))
     else:
         member = (index - tile_count) // query_blocks
         first_row = (index - tile_count) % query_blocks * BLOCK_N
         rows = first_row + tl.arange(0, BLOCK_N)
-        wanted = rows < query_count
         source = locate_head(query, query_b, query_h, query_n, batch, head * group + member)
-        block = load_block(source, first_row, wanted, BLOCK_N, 0, WIDTH, SIZE).to(tl.float32)
-        block = hadamard(block * tl.load(statistics + 2 * WIDTH)[None, :], STAGES)
+        block = load_slabs(source, first_row, query_count, None, BLOCK_N, WIDTH, SIZE)
+        block = hadamard(block * load_channels(statistics + 2 * WIDTH, BLOCK_N, WIDTH), STAGES)
 
         peaks = row_peaks(block)
         place = locate_head(query_int8, query_int8_b, query_int8_h, query_int8_n, batch, head * group + member)
-        store_int8(place, first_row, wanted, block, peaks, STORED)
+        store_int8(place, first_row, query_count, block, peaks, STORED)
         row_steps = query_steps + (plane.to(tl.int64) * group + member) * query_count
-        tl.store(row_steps + rows, peaks / (127.0 * (1 << STAGES)), mask=wanted)
+        tl.store(row_steps + rows, peaks / (127.0 * (1 << STAGES)), mask=rows < query_count)
 
 
 class Quantized(NamedTuple):
@@ -249,7 +314,7 @@ def quantize(
     key_int8 = key.new_empty((batches, key_heads, key_count, stored), dtype=torch.int8)
     statistics = key.new_empty(planes * 3 * width, dtype=torch.float32)
     query_steps = statistics.new_empty(batches * heads * query_count)
-    key_steps = statistics.new_empty(planes * tile_count * (block_n + 1))
+    key_steps = statistics.new_empty(planes * tile_count * (block_n + STEP_PADDING.value))
 
     strides = (*query.stride()[:3], *key.stride()[:3], *live_strides(live))
     counts = (key_heads, group, query_count, key_count)
@@ -267,6 +332,6 @@ def quantize(
         (query, key, live, statistics, query_int8, key_int8, query_steps, key_steps,
          *strides, *query_int8.stride()[:3], *counts),
         {"SIZE": size, "WIDTH": width, "STORED": stored, "STAGES": stages, "BLOCK_N": block_n},
-        {"num_warps": min(max(block_n * width // 1024, 1), 16)},
+        {"num_warps": block_n // 16},
     )  # fmt: skip
     return Quantized(query_int8, key_int8, query_steps, key_steps, stored)

@@ -12,7 +12,9 @@ CHOICES: dict[str, tuple[int, ...]] = {
     "warps": (1, 2, 4, 8, 16),
     "stages": (1, 2, 3, 4, 5, 6, 7, 8),
     "waves_per_eu": (0, 1, 2, 3, 4, 5, 6, 7, 8),
+    "max_registers": (0, 96, 128, 168),
     "descriptors": (False, True),
+    "transposed_v": (False, True),
 }
 
 
@@ -24,6 +26,8 @@ class Tile:
     stages: int
     waves_per_eu: int = 0  # AMD's occupancy hint; 0 leaves it to the compiler
     descriptors: bool = False  # load K and V through tensor descriptors (Hopper and later)
+    transposed_v: bool = False  # copy V with each tile transposed, for GPUs that cannot transpose as they load
+    max_registers: int = 0  # NVIDIA's cap per thread, so that more programs run at once; 0 is none
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
@@ -40,6 +44,10 @@ class Tile:
         ]
         if self.waves_per_eu:
             parts.append(f"waves_per_eu {self.waves_per_eu}")
+        if self.max_registers:
+            parts.append(f"{self.max_registers} registers")
         if self.descriptors:
             parts.append("descriptors")
+        if self.transposed_v:
+            parts.append("transposed V")
         return ", ".join(parts)

@@ -1,0 +1,111 @@
+"""The arithmetic of one tile of keys: its scores, and its share of the softmax's sums."""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+from triton.language.target_info import is_hip
+
+from .narrow import in_operand_order, rounded_to
+from .quantize import load_own_steps
+
+# An integer sum that starts at the bits of 1.5 · 2^23 is that float plus the sum, with no conversion.
+ORIGIN = tl.constexpr(12582912.0)
+ORIGIN_BITS = tl.constexpr(0x4B400000)
+
+
+@triton.jit
+def tile_step(steps: tl.tuple, tile: tl.tensor) -> tl.tensor:
+    """What one unit of a tile's INT8 keys is worth."""
+    return tl.full([], 1.0, tl.float32) if steps is None else tl.load(steps[1] + tile)
+
+
+@triton.jit
+def tile_products(q: tl.tuple, k: tl.tuple, row_scale: tl.tensor, steps: tl.tuple, step: tl.tensor) -> tl.tuple:
+    """Q·K as (raw, origin, factor). The scores, in bits, are (raw - origin) · factor, which one FMA can apply."""
+    BLOCK_M: tl.constexpr = q[0].shape[0]
+    BLOCK_N: tl.constexpr = k[0].shape[1]
+    if q[0].dtype == tl.int8:
+        sums = tl.full([BLOCK_M, BLOCK_N], ORIGIN_BITS, tl.int32)
+        for part in tl.static_range(len(q)):
+            sums = tl.dot(q[part], k[part], sums, out_dtype=tl.int32)
+        raw = sums.to(tl.float32, bitcast=True)
+        origin = tl.full([], ORIGIN, tl.float32)
+        if step < 0:  # Keys of very different sizes were each given their own step.
+            raw = (raw - origin) * load_own_steps(steps, step, BLOCK_N)[None, :]
+            origin = tl.zeros([], tl.float32)
+            step = tl.full([], 1.0, tl.float32)
+        # This changes no bit, and LLVM drops it. But Triton lays out both products alike only if it finds a path
+        # from one to the other that avoids the branch.
+        raw = (raw.to(tl.int32, bitcast=True) | ((sums << 1) & 1)).to(tl.float32, bitcast=True)
+        factor = row_scale * step
+    else:
+        raw = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
+        for part in tl.static_range(len(q)):
+            raw = tl.dot(q[part], k[part], raw)
+        origin = tl.zeros([], tl.float32)
+        factor = row_scale
+    return raw, origin, factor
+
+
+@triton.jit
+def add_product(acc: tl.tensor, decay: tl.tensor, weights: tl.tensor, v: tl.tensor) -> tl.tensor:
+    if decay is None:
+        acc = tl.dot(weights, v, acc)
+    elif v.dtype.is_fp8():
+        # Hopper adds FP8 products in few bits, so each tile is summed apart and joined in float32.
+        acc = tl.fma(acc, decay[:, None], tl.dot(weights, v))
+    else:
+        acc = tl.dot(weights, v, acc * decay[:, None])
+    return acc
+
+
+@triton.jit
+def accumulate(
+    acc: tl.tuple, total: tl.tensor, decay: tl.tensor, exponents: tl.tensor, v: tl.tuple, REORDER: tl.constexpr
+) -> tl.tuple:
+    """Add one tile's weights and weighted values, after shrinking the sums by `decay` unless that is None."""
+    weights = tl.exp2(exponents)
+    if decay is not None:
+        total *= decay
+    if is_hip() and v[0].dtype == tl.bfloat16:
+        # A Radeon takes five instructions to round to bf16. Cutting is as accurate if the total is cut alike.
+        bits = weights.to(tl.int32, bitcast=True)
+        total += tl.sum((bits & -0x10000).to(tl.float32, bitcast=True), 1)
+        weights = (bits >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True)
+    elif is_hip() and v[0].dtype.is_fp8():
+        # Triton's own cast takes some forty instructions there. Weights are in range, so moving bits will do.
+        total += tl.sum(weights, 1)
+        bits = (weights * 2.0**-120).to(tl.int32, bitcast=True)
+        weights = ((bits + (1 << 19)) >> 20).to(tl.int8).to(v[0].dtype, bitcast=True)
+    else:
+        total += tl.sum(weights, 1)
+        weights = rounded_to(weights, v[0].dtype)
+    if REORDER:
+        weights = in_operand_order(weights)
+    summed: tl.tuple = (add_product(acc[0], decay, weights, v[0]),)
+    if len(acc) == 2:
+        summed = (summed[0], add_product(acc[1], decay, weights, v[1]))
+    return summed, total
+
+
+@triton.jit
+def raise_anchor(anchor: tl.tensor, tile_peak: tl.tensor) -> tl.tuple:
+    """The online softmax: the new anchor, and what the sums so far must shrink by."""
+    raised = tl.maximum(anchor, tile_peak)
+    return raised, tl.exp2(anchor - raised)
+
+
+@triton.jit
+def empty_sums(BLOCK_M: tl.constexpr, MAIN: tl.constexpr, TAIL: tl.constexpr) -> tl.tuple:
+    acc: tl.tuple = (tl.zeros([BLOCK_M, MAIN], tl.float32),)
+    if TAIL:
+        acc = (acc[0], tl.zeros([BLOCK_M, TAIL], tl.float32))
+    # The anchor starts below every score but stays finite, so that a fully masked row gives 0 and not NaN.
+    return acc, tl.zeros([BLOCK_M], tl.float32), tl.full([BLOCK_M], -3.4e38, tl.float32)
+
+
+@triton.jit
+def not_finite(block: tl.tensor) -> tl.tensor:
+    """Per row: NaN if it holds a NaN or an inf, else 0."""
+    return tl.sum(block * 0.0, 1)

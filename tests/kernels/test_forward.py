@@ -1,0 +1,194 @@
+import dataclasses
+import random
+
+import pytest
+import torch
+
+from attention_pack.kernels import launch, replay
+from attention_pack.kernels.addressing import split_head
+from attention_pack.kernels.attention import attend
+from attention_pack.kernels.tile import Tile
+from attention_pack.system.gpu import detect, named
+from support.hard_inputs import reference, relative_error
+from support.kernel_calls import KERNELS, TOLERANCE, normal, run
+
+every_kernel = pytest.mark.parametrize("kernel", KERNELS)
+
+
+def assert_right(kernel, out, q, k, v, **options):
+    expected = reference(q, k, v, enable_gqa=True, **options)
+    assert (out.shape, out.dtype) == (expected.shape, q.dtype)
+    assert relative_error(out, expected) < TOLERANCE[kernel]
+
+
+@every_kernel
+@pytest.mark.parametrize(
+    ("size", "dtype"),
+    [
+        (5, torch.bfloat16),
+        (40, torch.float16),
+        (64, torch.float16),
+        (80, torch.float16),
+        (128, torch.bfloat16),
+        (160, torch.float16),
+        (256, torch.bfloat16),
+    ],
+)
+def test_head_sizes(device, kernel, size, dtype):
+    inputs = normal(device, 70, 420, size, dtype=dtype)
+    before = [tensor.clone() for tensor in inputs]
+    assert_right(kernel, run(kernel, *inputs), *inputs)
+    assert all(map(torch.equal, inputs, before))
+
+
+@pytest.mark.parametrize(
+    ("size", "parts"), [(8, (16, 0)), (40, (32, 16)), (64, (64, 0)), (80, (64, 16)), (104, (128, 0))]
+)
+def test_a_head_is_split_rather_than_padded(size, parts):
+    assert split_head(size, 16) == parts
+
+
+@every_kernel
+def test_any_lengths_heads_and_causality(device, kernel):
+    rng = random.Random(1)
+    for seed in range(10):
+        queries, keys = rng.choice([1, 17, 64, 131, 300]), rng.choice([1, 2, 77, 128, 257, 520])
+        key_heads, group, causal = rng.choice([1, 2]), rng.choice([1, 1, 3]), rng.random() < 0.4
+        inputs = normal(device, queries, keys, heads=key_heads * group, key_heads=key_heads, seed=seed)
+        assert_right(kernel, run(kernel, *inputs, causal=causal), *inputs, is_causal=causal)
+
+
+@every_kernel
+def test_long_causal(device, kernel):
+    inputs = normal(device, 600, 600, heads=1)
+    assert_right(kernel, run(kernel, *inputs, causal=True), *inputs, is_causal=True)
+
+
+@every_kernel
+@pytest.mark.parametrize("scale", [0.05, 0.0, -0.1])
+def test_scale(device, kernel, scale):
+    inputs = normal(device, 40, 400, heads=1)
+    assert_right(kernel, run(kernel, *inputs, scale=scale), *inputs, scale=scale)
+
+
+VIEWS = {
+    "contiguous": lambda t: t.contiguous(),
+    "slice of a fused projection": lambda t: torch.cat([t, t, t], 3)[..., 64:128],
+    "every other token": lambda t: t.repeat_interleave(2, 2)[:, :, ::2],
+    "unaligned start": lambda t: torch.cat([t[..., :1], t, t[..., :7]], 3)[..., 1:65],
+    "unaligned rows": lambda t: torch.cat([t, t[..., :3]], 3)[..., :64],
+    "channels apart": lambda t: t.mT.contiguous().mT,
+    "expanded batch": lambda t: t[:1].expand_as(t),
+}
+
+
+@every_kernel
+def test_views(device, kernel):
+    for view in VIEWS.values():
+        inputs = [view(tensor) for tensor in normal(device, 30, 400, batches=2, heads=1)]
+        assert_right(kernel, run(kernel, *inputs), *inputs)
+
+
+@every_kernel
+def test_values_of_another_size(device, kernel):
+    q, k, v = normal(device, 30, 400)
+    assert_right(kernel, run(kernel, q, k, v[..., :24]), q, k, v[..., :24])
+
+
+@every_kernel
+@pytest.mark.parametrize("option", ["transposed_v", "descriptors"])
+def test_tile_options(device, kernel, option):
+    gpu = detect(device) if device.type == "cuda" else named("sm90")
+    inputs = normal(device, 70, 300, 40)
+    assert_right(kernel, run(kernel, *inputs, tile=Tile(64, 32, 4, 2, **{option: True}), gpu=gpu), *inputs)
+
+
+@pytest.mark.parametrize("kernel", ["fa2", "sage"])
+def test_bf16_beyond_fp16s_range_survives_narrowing(device, kernel):
+    q, k, v = normal(device, 40, 300, dtype=torch.bfloat16)
+    inputs = q * 2**-20, k * 2**20, v * 2**30
+    gpu = dataclasses.replace(detect(device), family="rdna2")
+    assert_right(kernel, run(kernel, *inputs, tile=Tile(64, 32, 4, 1), gpu=gpu), *inputs)
+
+
+@every_kernel
+def test_a_long_launch_is_split_and_gives_the_same_bits(device, kernel, monkeypatch):
+    inputs = normal(device, 300, 200)
+    whole = run(kernel, *inputs)
+    monkeypatch.setattr("attention_pack.kernels.forward.flops_per_launch", lambda gpu: 1)
+    grids = []
+
+    def counting(function, grid, *rest):
+        if function is attend:
+            grids.append(grid)
+        launch.on_device(function, grid, *rest)
+
+    assert torch.equal(run(kernel, *inputs, launch=counting), whole)
+    assert len(grids) >= 6
+    assert set(grids) == {(1, 1, 1)}
+
+
+@every_kernel
+@pytest.mark.parametrize("operand", range(3))
+def test_nan_in_an_input_raises_the_flag(device, kernel, operand):
+    inputs = normal(device, 20, 400, heads=1)
+    flag = torch.zeros(1, dtype=torch.int32, device=device)
+    run(kernel, *inputs, overflow=flag)
+    assert flag.item() == 0
+    inputs[operand][0, 0, 11, 3] = torch.nan
+    out = run(kernel, *inputs, overflow=flag)
+    assert flag.item() == 1
+    assert not out.isfinite().all()
+
+
+@pytest.mark.gpu
+@every_kernel
+def test_new_lengths_compile_nothing(device, kernel):
+    run(kernel, *normal(device, 100, 100))
+    compiled = len(launch._compiled), sum(len(cache[0]) for cache in attend.device_caches.values())
+    for queries, keys, heads in [(1, 1, 1), (16, 77, 3), (1024, 1024, 16), (999, 4097, 1)]:
+        run(kernel, *normal(device, queries, keys, heads=heads))
+    assert (len(launch._compiled), sum(len(cache[0]) for cache in attend.device_caches.values())) == compiled
+
+
+@pytest.mark.gpu
+@every_kernel
+def test_a_replayed_call_uses_its_own_tensors(device, kernel, monkeypatch):
+    q, _, _ = normal(device, 500, 500)
+    first = run(kernel, q, q, q)
+    kept = first.clone()
+    monkeypatch.setattr(replay, "_record", None)
+    inputs = normal(device, 500, 500, seed=1)
+    assert_right(kernel, run(kernel, *inputs), *inputs)
+    assert torch.equal(first, kept)
+
+
+@pytest.mark.gpu
+@every_kernel
+def test_offsets_past_32_bits(device, kernel):
+    tokens = 101_000
+    fused = torch.randn(1, tokens, 3, 56, 128, device=device, dtype=torch.bfloat16)
+    assert fused.numel() > 2**31
+    q, k, v = fused[:, :, :, -2:].permute(2, 0, 3, 1, 4)
+    k[:, :, -64:] = q[:, :, -64:]  # so that the last rows of K and V decide the last rows of the result
+    assert_right(kernel, run(kernel, q, k, v)[:, :, -64:], q[:, :, -64:], k, v)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("kernel", "limit"), [("fa2", 1.05), ("sage", 1.6), ("sage_fp8", 2.1)])
+@pytest.mark.parametrize("tokens", [30_000, 300_000])
+def test_peak_memory_in_sizes_of_q(device, kernel, limit, tokens):
+    q = torch.randn(1, tokens, 1, 128, device=device, dtype=torch.bfloat16).transpose(1, 2)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+    run(kernel, q, q, q)
+    assert torch.cuda.memory_stats()["requested_bytes.all.peak"] - before <= limit * q.nbytes
+
+
+@pytest.mark.gpu
+def test_runs_on_the_tensors_gpu():
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    inputs = normal(torch.device("cuda", 1), 100, 400)
+    assert_right("sage", run("sage", *inputs), *inputs)
+    assert torch.cuda.current_device() == 0

@@ -1,0 +1,87 @@
+import itertools
+
+import pytest
+import torch
+
+from attention_pack.kernels import masks
+from attention_pack.kernels.launch import on_device
+from attention_pack.kernels.tile import Tile
+from support.hard_inputs import reference, relative_error
+from support.kernel_calls import KERNELS, TOLERANCE, normal, run
+
+every_kernel = pytest.mark.parametrize("kernel", KERNELS)
+
+
+def additive(keep, hidden=-torch.inf, dtype=torch.float16):
+    return torch.zeros_like(keep, dtype=dtype).masked_fill_(~keep, hidden)
+
+
+def key_padding(device, keys, *kept):
+    keep = torch.zeros(1, 1, 1, keys, dtype=torch.bool, device=device)
+    for span in kept:
+        keep[..., span] = True
+    return keep
+
+
+@pytest.mark.parametrize("kernel", ["fa2", "sage"])
+@pytest.mark.parametrize("boolean", [True, False])
+def test_every_broadcast_shape(device, kernel, boolean):
+    inputs = normal(device, 20, 70, batches=2, heads=2, key_heads=1)
+    generator = torch.Generator().manual_seed(0)
+    for shape in itertools.product((1, 2), (1, 2), (1, 20), (1, 70)):
+        keep = torch.rand(shape, generator=generator) > 0.3
+        keep.view(-1)[0] = True
+        mask = (keep if boolean else additive(keep) + torch.randn(shape, generator=generator).half()).to(device)
+        expected = reference(*inputs, mask, enable_gqa=True)
+        assert relative_error(run(kernel, *inputs, mask), expected) < TOLERANCE[kernel], shape
+
+
+@every_kernel
+@pytest.mark.parametrize("causal", [False, True])
+def test_regions_of_clear_partial_and_hidden_tiles(device, kernel, causal):
+    inputs = normal(device, 200, 720, heads=1)
+    keep = torch.zeros(1, 1, 200, 720, dtype=torch.bool, device=device)
+    keep[..., :130, :450] = keep[..., 130:, :9] = keep[..., 130:, 250:] = True
+    expected = reference(*inputs, keep.tril() if causal else keep)
+    assert relative_error(run(kernel, *inputs, keep, causal), expected) < TOLERANCE[kernel]
+
+
+@every_kernel
+@pytest.mark.parametrize("hidden", [None, -torch.inf, torch.finfo(torch.float16).min])
+def test_masked_keys_have_no_effect_whatever_they_hold(device, kernel, hidden):
+    q, k, v = normal(device, 30, 700, heads=1)
+    keep = key_padding(device, 700, slice(3, 530), slice(600, 601))
+    mask = keep if hidden is None else additive(keep, hidden)
+    clean = run(kernel, q, k, v, mask)
+    assert relative_error(clean, reference(q, k, v, keep)) < TOLERANCE[kernel]
+    for junk in (torch.nan, torch.inf, 60000.0):
+        spoiled = [tensor.masked_fill(~keep.mT, junk) for tensor in (k, v)]
+        assert torch.equal(run(kernel, q, *spoiled, mask), clean)
+
+
+@every_kernel
+def test_a_fully_masked_row_is_zero(device, kernel):
+    q, k, v = normal(device, 20, 70)
+    keep = torch.ones(1, 1, 20, 70, dtype=torch.bool, device=device)
+    keep[..., 5, :] = False
+    for mask in (keep, additive(keep)):
+        out = run(kernel, q, k, v + 1, mask)
+        assert not out[:, :, 5].any()
+        assert out[:, :, 6].all()
+    assert not run(kernel, q, k, v + 1, keep & False).any()
+
+
+@pytest.mark.parametrize("kernel", ["fa2", "sage"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_row_of_the_lowest_float_averages_the_values(device, kernel, dtype):
+    q, k, v = normal(device, 20, 70)
+    mask = torch.zeros(1, 1, 20, 70, dtype=dtype, device=device)
+    mask[..., 5, :] = torch.finfo(dtype).min
+    assert relative_error(run(kernel, q, k, v, mask)[:, :, 5], v.double().mean(2)) < TOLERANCE[kernel]
+
+
+def test_hidden_tiles_are_never_scheduled(device):
+    keep = key_padding(device, 640, slice(64, 200), slice(512, 576))
+    schedule = masks.survey(keep, 1, 640, Tile(64, 64, 4, 1), on_device).schedules.flatten().tolist()
+    assert schedule[:5] == [3, 1, 1, 2, 8]
+    assert schedule[-1] == 3

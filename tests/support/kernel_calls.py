@@ -1,0 +1,27 @@
+"""Calls the bundled kernels directly, so that no fallback can answer for them."""
+
+import torch
+
+from attention_pack.kernels import config
+from attention_pack.kernels.forward import forward
+from attention_pack.kernels.tile import Tile
+from attention_pack.system.gpu import detect
+
+KERNELS = ("fa2", "sage", "sage_fp8")
+TOLERANCE = {"fa2": 0.004, "sage": 0.02, "sage_fp8": 0.055}
+INTERPRETED_TILE = Tile(64, 64, warps=4, stages=1)
+
+
+def normal(device, queries, keys, size=64, *, batches=1, heads=2, key_heads=None, dtype=torch.float16, seed=0):
+    """Q, K and V as B,H,N,D views of ComfyUI's B,N,H,D memory."""
+    generator = torch.Generator().manual_seed(seed)
+    shapes = [(batches, queries, heads, size), *[(batches, keys, key_heads or heads, size)] * 2]
+    return [torch.randn(shape, generator=generator).to(device, dtype).transpose(1, 2) for shape in shapes]
+
+
+def run(kernel, q, k, v, mask=None, causal=False, scale=None, *, tile=None, gpu=None, **options):
+    """With the first tile of this GPU's ladder unless one is given."""
+    if tile is None:
+        tile = config.ladder(detect(q.device).family, kernel, q.shape[3])[0] if q.is_cuda else INTERPRETED_TILE
+    scale = q.shape[3] ** -0.5 if scale is None else scale
+    return forward(kernel, q, k, v, mask, causal, scale, tile, gpu or detect(q.device), **options)
