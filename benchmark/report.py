@@ -6,7 +6,7 @@ import dataclasses
 import json
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from typing import Any
@@ -41,8 +41,10 @@ class Row:
     ran: list[str] = field(default_factory=list)
     tile: str = ""  # of a bundled kernel, on one shape
 
-    def set_times(self, samples: Sequence[float], first: float) -> None:
-        self.seconds = statistics.median(samples)
+    def set_times(
+        self, samples: Sequence[float], first: float, average: Callable[[Sequence[float]], float] = statistics.median
+    ) -> None:
+        self.seconds = average(samples)
         self.spread = (max(samples) - min(samples)) / self.seconds if len(samples) > 1 else None
         self.warmup_seconds = max(0.0, first - self.seconds)
 

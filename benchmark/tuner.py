@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import statistics
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
@@ -33,8 +34,9 @@ SEARCH_SECONDS, FINAL_SECONDS = 0.03, 0.15  # of timing, for a candidate and for
 FINALISTS = 3
 WORTHWHILE = 1.02  # A tile replaces the one in use only if it is faster by more than the noise.
 HANG_SECONDS, COMPILE_AND_HANG_SECONDS = 15.0, 60.0
-# Kept back from the search: for each final, for each race of the backends, and at most.
-FINAL_RESERVE, RACE_RESERVE, MOST_RESERVE_SHARE = 1.0, 4.0, 0.35
+# The search stops in time for the finals and the backends' races, which each take about so many seconds and trials.
+FINAL_COST, RACE_COST = (0.7, 3), (3.0, 8)
+MOST_RESERVE_SHARE = 0.4
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,7 @@ class Tuner:
         self._on_progress = on_progress
         self._begun: float | None = None
         self._cancelled = False
+        self._trial_seconds: list[float] = []
 
     def cancel(self) -> None:
         self._cancelled = True
@@ -99,21 +102,20 @@ class Tuner:
         self.report.resumed = sum(len(self._journal.trials(search.topic)) for search in searches)
 
         self._begun = monotonic()
-        reserve = FINAL_RESERVE * len(searches) + RACE_RESERVE * len(workloads)
-        complete = self._search(searches, until=options.budget - min(reserve, MOST_RESERVE_SHARE * options.budget))
+        complete = self._search(searches)
         for search in searches:
             self._settle(search)
         for asked, workload in zip(options.workloads, workloads, strict=True):
             self._race_backends(asked if machine.has_gpu else workload, workload)
         return DONE if complete else OUT_OF_TIME
 
-    def _search(self, searches: Sequence[Search], until: float) -> bool:
+    def _search(self, searches: Sequence[Search]) -> bool:
         """Compile in parallel, and time each tile as it comes in. Returns whether nothing is left to try."""
         gpu = self._session.machine.gpu
         compiling: dict[Future[str | None], tuple[Search, Tile]] = {}
         jobs = self.options.jobs or default_jobs()
         with CompilePool(gpu, jobs) as pool:
-            while self._elapsed() < until:
+            while self._elapsed() + self._reserve(len(searches)) < self.options.budget:
                 self._checkpoint()
                 # Compilers run only a little ahead of the timing, so that they work on what has proved promising.
                 has_room = pool.has_room and len(compiling) < 2 * jobs
@@ -135,6 +137,11 @@ class Tuner:
                         self._try(search, tile, HANG_SECONDS)
         return self._next(searches, []) is None
 
+    def _reserve(self, finals: int) -> float:
+        trial = statistics.median(self._trial_seconds or [0.0])
+        costs = [FINAL_COST] * finals + [RACE_COST] * len(self.options.workloads)
+        return min(sum(seconds + trials * trial for seconds, trials in costs), MOST_RESERVE_SHARE * self.options.budget)
+
     def _next(self, searches: Sequence[Search], under_way: Sequence[tuple[Search, Tile]]) -> tuple[Search, Tile] | None:
         """From the search that has had the fewest turns."""
         trials = {search: self._journal.trials(search.topic) for search in searches}
@@ -148,8 +155,10 @@ class Tuner:
 
     def _try(self, search: Search, tile: Tile, allowance: float) -> None:
         self.report.doing = f"{search.backend} on {search.workload.name}: {tile}"
+        begun = monotonic()
         with self._journal.trying(search.topic, tile):
             row = self._time(search, [tile], SEARCH_SECONDS, allowance)[tile]
+        self._trial_seconds.append(monotonic() - begun)
         self._record(search, tile, row.seconds, "" if row.status == OK else f"{row.status}: {row.detail}")
 
     def _record(self, search: Search, tile: Tile, seconds: float | None = None, fault: str = "") -> None:

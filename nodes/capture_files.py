@@ -1,0 +1,51 @@
+"""Where captures live in ComfyUI's output folder, and how much they may take."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from pathlib import Path
+
+import folder_paths
+
+from ..benchmark import captures
+from ..benchmark.workload import Inputs
+from ..system.errors import UserError
+
+SUBFOLDER = "attention_pack/captures"
+MEGABYTE = 2**20
+
+
+def root() -> Path:
+    return Path(folder_paths.get_output_directory()) / SUBFOLDER
+
+
+def folder_for(name: str) -> Path:
+    if not re.fullmatch(r"\w([\w -]{0,62}\w)?", name):
+        raise UserError(f"{name[:80]!r} cannot name a capture. Use up to 64 letters, digits, spaces, - and _.")
+    return root() / name
+
+
+def save(folder: Path, stem: str, inputs: Inputs, origin: str, cap_bytes: int) -> Path:
+    """Add a file to `folder`, whose captures together stay under the cap. Never replaces one."""
+    existing = captures.files_in(folder) if folder.is_dir() else []
+    if len(existing) >= captures.MAX_CAPTURES:
+        raise UserError(f"the folder holds {captures.MAX_CAPTURES} captures, which is the most")
+    names = (f"{stem}{f'_{number}' * (number > 1)}{captures.SUFFIX}" for number in itertools.count(1))
+    path = next(folder / name for name in names if not (folder / name).exists())
+    captures.write(path, inputs, origin, max(0, cap_bytes - sum(file.stat().st_size for file in existing)))
+    return path
+
+
+def listed() -> list[str]:
+    """Every folder of captures and every single one, relative to the root."""
+    files = [file.relative_to(root()) for pattern in ("*", "*/*") for file in root().glob(pattern + captures.SUFFIX)]
+    folders = {f"{file.parent.as_posix()}/" for file in files if file.parent.name}
+    return sorted({*folders, *(file.as_posix() for file in files)})
+
+
+def resolve(entry: str) -> Path:
+    # ComfyUI checks a dropdown's value, but not one that arrives over a link.
+    if entry not in listed():
+        raise UserError(f"There is no capture {entry[:200]!r} in output/{SUBFOLDER}. Refresh the page and choose one.")
+    return root() / entry
