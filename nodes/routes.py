@@ -1,0 +1,75 @@
+"""The routes behind the sidebar panel and the selector's status. None reads a request's body or query."""
+
+from __future__ import annotations
+
+import asyncio
+import dataclasses
+from typing import Any
+
+import comfy.model_management
+from aiohttp import web
+
+from ..attention_backends import status
+from ..attention_backends.names import BACKEND_NAMES
+from ..benchmark import tuning_job
+from ..system import gpu
+from ..system.fingerprint import fingerprint
+
+PREFIX = "/attention_pack"
+
+
+def add_routes(server: Any) -> None:
+    """Serve the pack's routes on ComfyUI's PromptServer, which also offers each under /api."""
+
+    @server.routes.get(f"{PREFIX}/status")
+    async def get_status(_: web.Request) -> web.Response:
+        # The first call imports Triton and every optional backend, which must not stall the server.
+        return web.json_response(await asyncio.to_thread(machine_status))
+
+    @server.routes.post(PREFIX + "/backends/{name}/restore")
+    async def restore_backend(request: web.Request) -> web.Response:
+        name = request.match_info["name"]
+        if name not in BACKEND_NAMES:
+            return _refuse(404, f"There is no such backend. Choose one of: {', '.join(BACKEND_NAMES)}.")
+        restored = await asyncio.to_thread(status.restore, comfy.model_management.get_torch_device(), name)
+        return web.json_response({"restored": restored})
+
+    @server.routes.get(f"{PREFIX}/tune")
+    async def get_tuning(_: web.Request) -> web.Response:
+        return web.json_response(tuning_job.status())
+
+    @server.routes.post(f"{PREFIX}/tune/start")
+    async def start_tuning(_: web.Request) -> web.Response:
+        if server.prompt_queue.get_tasks_remaining():
+            return _refuse(409, "A workflow is running, which would spoil the timings. Tune when the queue is empty.")
+        if tuning_job.start(comfy.model_management.get_torch_device()):
+            server.prompt_queue.set_flag("unload_models", True)  # The tuner's process needs the GPU's memory.
+        return web.json_response(tuning_job.status())
+
+    @server.routes.post(f"{PREFIX}/tune/cancel")
+    async def cancel_tuning(_: web.Request) -> web.Response:
+        tuning_job.cancel()
+        return web.json_response(tuning_job.status())
+
+    server.add_on_prompt_handler(_stop_tuning)
+
+
+def machine_status() -> dict[str, Any]:
+    device = comfy.model_management.get_torch_device()
+    return {
+        "gpu": dataclasses.asdict(gpu.detect(device)),
+        "software": fingerprint(device),
+        "backends": status.availability(device),
+        "set_aside": status.set_aside(device),
+        "tuning": status.tuning_state(device),
+    }
+
+
+def _stop_tuning(prompt: dict[str, Any]) -> dict[str, Any]:
+    """A workflow gets the GPU to itself: beside it the tuner would store wrong winners. It can resume later."""
+    tuning_job.cancel()
+    return prompt
+
+
+def _refuse(code: int, message: str) -> web.Response:
+    return web.json_response({"error": message}, status=code)
