@@ -12,6 +12,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
 from ..system.gpu import Gpu
+from .launch import COMMON_OPTIONS
 
 
 def wave_size(gpu: Gpu) -> int:
@@ -65,7 +66,7 @@ class Compiler:
         options: Mapping[str, Any],
     ) -> Any:
         with pretending(self.gpu):
-            kernel = function.run(*arguments, **constants, **options, grid=grid, warmup=True)
+            kernel = function.run(*arguments, **constants, **options, **COMMON_OPTIONS, grid=grid, warmup=True)
         if kernel not in self.kernels:
             self.kernels.append(kernel)
         return kernel

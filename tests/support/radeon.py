@@ -101,14 +101,17 @@ class LoopCost:
         return self.matrix + self.other
 
 
-def loop_cost(arch, kernel, tile, head_size, dtype):
-    """What more keys cost: the difference of two runs, which leaves out all before and after the loop."""
+def loop_cost(arch, kernel, tile, head_size, dtype, sharp=False):
+    """What more keys cost: the difference of two runs, which leaves out all before and after the loop.
+
+    `sharp` scores span too much for a fixed anchor in fp16, so they take the loop with the running maximum.
+    """
     generator = torch.Generator().manual_seed(0)
     queries, fewer, more = tile.block_m, 4 * tile.block_n, 6 * tile.block_n
     q, k, v = (torch.randn(1, 1, count, head_size, generator=generator).to(dtype) for count in (queries, more, more))
 
     def counts(keys):
-        inputs = q, k[:, :, :keys], v[:, :, :keys]
+        inputs = q * (8 if sharp else 1), k[:, :, :keys], v[:, :, :keys]
         result = sageattention(arch, *inputs) if kernel == "sageattention" else attention(arch, kernel, tile, *inputs)
         return result.launches[-1].issued + result.launches[-1].traffic
 

@@ -11,8 +11,16 @@ from .wave import LANES
 PER_LANE_BUFFER = 1 << 119  # a buffer descriptor's ADD_TID_ENABLE, which RDNA2's scratch memory has
 BANKS = 32
 OLD_NAMES = {
-    **{"read": "load", "write": "store", r"(?<=load|tore)2st64": "_2addr_stride64", r"(?<=load|tore)2": "_2addr"},
-    **{"ubyte": "u8", "sbyte": "i8", "byte": "b8", "ushort": "u16", "sshort": "i16", "short": "b16"},
+    "read": "load",
+    "write": "store",
+    r"(?<=load|tore)2st64": "_2addr_stride64",
+    r"(?<=load|tore)2": "_2addr",
+    "ubyte": "u8",
+    "sbyte": "i8",
+    "byte": "b8",
+    "ushort": "u16",
+    "sshort": "i16",
+    "short": "b16",
     **{f"dwordx{count}$": f"b{32 * count}" for count in (2, 3, 4, 8, 16)},
     "dword": "b32",
 }
