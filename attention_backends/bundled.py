@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import sys
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .. import __version__
 from ..kernels import MAX_HEAD_SIZE, config
 from ..kernels.tile import Tile
 from ..system import packages, rocm
 from ..system.errors import UserError
-from ..system.gpu import Gpu, detect
+from ..system.gpu import Gpu, detect, triton_refusal
 from . import tuned_tiles
 from .backend import HALF_DTYPES, Backend, Limits, Unsupported
 from .call import Call
@@ -62,6 +64,8 @@ class Bundled(Backend):
             return loaded
         if device.type != "cuda" and not (device.type == "cpu" and interpreting()):
             return "it needs an NVIDIA or AMD GPU (TRITON_INTERPRET=1 runs it on the CPU, very slowly)"
+        if refusal := triton_refusal(detect(device), sys.modules["triton"].__version__):
+            return refusal.rstrip(".")
         try:
             self.ladder(device, head_size=64)
         except (config.Unsupported, UserError) as error:
@@ -97,6 +101,9 @@ class Bundled(Backend):
 
     def competes(self, device: torch.device) -> bool:
         return super().competes(device) and not interpreting()
+
+    def build(self) -> str:
+        return f"Attention Pack {__version__}"
 
 
 _gpu = functools.cache(detect)

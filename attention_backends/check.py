@@ -42,13 +42,11 @@ class Reference:
         batches, head_count, queries, _ = call.query.shape
         planes = batches * head_count
         step = max(queries // ROWS, 1) | 1  # Odd, so that the rows fall in every place of a tile.
-        # The last head ends on the last row, where ragged tiles and wrapped offsets show.
-        starts = {turn % planes: turn % step}
-        for plane, start in ((planes - 1, (queries - 1) % step), ((turn + planes // 2) % planes, 0))[: heads - 1]:
-            starts.setdefault(plane, start)
-        places = [(*divmod(plane, head_count), slice(start, None, step)) for plane, start in starts.items()]
-        if heads > 1 and starts[planes - 1] != (queries - 1) % step:
-            places.append((batches - 1, head_count - 1, slice((queries - 1) % step, None, step)))
+        turning = turn % planes, turn % step
+        last = planes - 1, (queries - 1) % step  # ends on the last row, where ragged tiles and wrapped offsets show
+        far = (turn + planes // 2) % planes, 0
+        starts = dict.fromkeys((turning, last, far)[:heads])
+        places = [(*divmod(plane, head_count), slice(start, None, step)) for plane, start in starts]
         with torch.no_grad(), torch.autocast("cuda" if call.query.is_cuda else "cpu", enabled=False):
             self.samples = [self._sample(*place) for place in places]
 
@@ -84,8 +82,10 @@ class Reference:
         if (bias := self._bias(batch, head, rows)) is not None:
             top = bias.amax(1, keepdim=True)
             judged = top > SWAMPING_BIAS
-            scores = scores.add_(bias).masked_fill_(bias < top - HIDING_GAP, -torch.inf).masked_fill_(~judged, 0)
+            scores = scores.add_(bias).masked_fill_(bias < top - HIDING_GAP, -torch.inf)
         weights = scores.softmax(1)
+        if judged is not None:
+            weights.masked_fill_(~judged, 0)
         products, squares = [], []
         for share, part in zip(
             weights.split(KEYS_PER_STEP, 1), call.value[batch, key_head].split(KEYS_PER_STEP), strict=True
@@ -94,10 +94,10 @@ class Reference:
             if bias is not None:  # A weight of 0 would not cancel a masked key's NaN.
                 value = value.masked_fill((share == 0).all(0)[:, None], 0)
             products.append(share @ value)
-            squares.append((share if judged is None else share * judged) * value.norm(dim=1))
+            squares.append(share * value.norm(dim=1))
         expected = functools.reduce(torch.add, products)
         # Where the values cancel, the error is measured against the size that they would have had with random signs.
-        size = torch.maximum((expected if judged is None else expected * judged).norm(), torch.cat(squares, 1).norm())
+        size = torch.maximum(expected.norm(), torch.cat(squares, 1).norm())
         return Sample(batch, head, rows, expected, judged, size)
 
     def _bias(self, batch: int, head: int, rows: slice) -> Tensor | None:

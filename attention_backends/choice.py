@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from ..system.errors import UserError
-from . import incidents, measurements, race, registry, stores
+from . import incidents, measurements, race, registry
 from .backend import FULL, Backend, SetAside, Unsupported
 from .call import Call
 from .measurements import Bucket
@@ -63,27 +63,17 @@ def _in_order(call: Call, quantized: bool, overflow: Tensor | None, may_race: bo
     """The contenders by the best evidence there is, and then the backends that take anything."""
     device, bucket = call.query.device, Bucket.of(call)
     field = {backend.name: backend for backend in registry.contenders(device, quantized)}
-    host = call.host
-    if host and (quantized or host.precision == FULL):
+    host = call.host if call.host and call.host.precision == FULL else None
+    if host:
         field[host.name] = host
 
     for timings in (measurements.tuned(device).entries().values(), measurements.shipped(device)):
         if timing := measurements.nearest(timings, bucket):
             yield from (field[name] for name in timing.fastest_first if name in field)
-
-    entrants = [backend for backend in field.values() if not backend.why_unavailable(device)]
-    if may_race and len(entrants) > 1:
-        # Installing or updating a package changes the key, and so calls for a new race.
-        key = f"{bucket} {stores.digest([quantized, [(backend.name, backend.build()) for backend in entrants]])}"
-        store = measurements.raced(device)
-        timing = store.entries().get(key)
-        if timing is None and (seconds := race.race(entrants, call, overflow)):
-            timing = store.put_first(key, measurements.entry(bucket, seconds))
-        if timing:
-            yield from (field[name] for name in timing.fastest_first if name in field)
-
-    if host and host.precision == FULL:
+    if may_race:
+        yield from (field[name] for name in race.ranking(list(field.values()), call, overflow) if name in field)
+    if host:
         yield host
     yield registry.BACKENDS["sdpa"]
-    yield from (backend for backend in entrants if backend.precision == FULL)
+    yield from (backend for backend in field.values() if backend.precision == FULL)
     yield registry.BACKENDS["sdpa_math"]

@@ -35,22 +35,24 @@ def attend(request: Request, call: Call) -> Tensor:
     watch = current.watch
     if plan is None:
         return _attend_guarded(request, call, signature, watch, always_check=False)
+    flag = overflow = None
     if watch is None:
         plan.uses += 1
         if not plan.uses % CHECK_EVERY:
             return _attend_guarded(request, call, signature, None, always_check=True)
-    elif watch.careful:
+    elif watch.careful or _capturing(call):
         return _attend_guarded(request, call, signature, watch, always_check=True)
+    else:
+        flag = watch.flag(signature[0])
+        overflow = flag.overflow
 
-    flag = watch and watch.flag(signature[0])
     try:
-        out = plan.launch(call, flag and flag.overflow)  # type: ignore[arg-type]
+        out = plan.launch(call, overflow)
     except Exception as error:
+        if trial.passes_through(plan, error):
+            raise
         trial.synchronize(call.query.device)  # If this fails too, any earlier kernel may be at fault.
-        caught = trial.blame(plan, call, error)
-        if not isinstance(caught, trial.Caught):
-            raise caught from error
-        _after_catch(caught.incident, call, watch)
+        _after_catch(trial.blame(plan, call, error), call, watch)
     else:
         if watch and flag:
             watch.observe(plan, call, out, flag)
@@ -107,38 +109,50 @@ def _attend_guarded(
     device = call.query.device
     if not call.query.numel() or not call.key.numel() or not call.value.numel():
         return torch.nn.functional.scaled_dot_product_attention(*call[:3], enable_gqa=call.grouped)
-    overflow = watch.flag(device).overflow if watch else None
-    if call.query.is_cuda and torch.cuda.is_current_stream_capturing():  # A CUDA graph cannot wait for a check.
-        return (_plans.get(signature) or choice.choose(request, call, may_race=False)).launch(call, overflow)
+    if _capturing(call):  # A CUDA graph cannot wait for a check, and would outlive the flag.
+        plan = _plans.get(signature) or choice.choose(request, call, may_race=False)
+        if watch:
+            watch.count(plan)
+        return plan.launch(call)
 
+    overflow = watch.flag(device).overflow if watch else None
     while True:
         try:
             plan = choice.choose(request, call, overflow)
         except choice.Refused:
-            incidents.take_untold(device)  # The error tells it.
+            incidents.take_untold(device, request.backend)  # The error tells them.
             raise
         if not (always_check or (watch and watch.careful)) and trial.is_proved(plan, call):
-            _keep(plan, signature, device, watch)
+            _explain(plan, device, watch)
+            _keep(plan, signature)
             return attend(request, call)
         try:
             out, bad_inputs = trial.attempt(plan, call, overflow, watch.turn if watch else _turn(signature))
+            break
         except trial.Caught as caught:
             _after_catch(caught.incident, call, watch)
-        else:
-            break
 
-    _keep(plan, signature, device, watch)
-    if watch is None:
-        if bad_inputs:
-            log_once(BAD_INPUTS)
-            del _plans[signature]  # The backend has proved nothing yet.
-        return out
-    watch.count(plan)
-    if bad_inputs and watch.careful:
-        watch.tell(BAD_INPUTS, None)
-    elif bad_inputs:  # An earlier, unchecked call may have spoiled them.
-        watch.suspect = True
+    _explain(plan, device, watch)
+    if trial.is_proved(plan, call):
+        _keep(plan, signature)
+    if watch:
+        watch.count(plan)
+    if bad_inputs:
+        _report_bad_inputs(watch)
     return out
+
+
+def _capturing(call: Call) -> bool:
+    return call.query.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def _report_bad_inputs(watch: Watch | None) -> None:
+    if watch is None:
+        log_once(BAD_INPUTS)
+    elif watch.careful:
+        watch.tell(BAD_INPUTS, None)
+    else:  # An earlier, unchecked call may have spoiled them.
+        watch.suspect = True
 
 
 def _turn(signature: tuple[Any, ...]) -> int:
@@ -146,8 +160,8 @@ def _turn(signature: tuple[Any, ...]) -> int:
     return plan.uses // CHECK_EVERY if plan else 0
 
 
-def _keep(plan: Plan, signature: tuple[Any, ...], device: torch.device, watch: Watch | None) -> None:
-    """Cache the plan, and tell the user what led to it."""
+def _explain(plan: Plan, device: torch.device, watch: Watch | None) -> None:
+    """Tell the user what led to this plan."""
     for incident in incidents.take_untold(device):
         _explained.add(incident.backend)
         stays = incident.backend == plan.backend.name and plan.tile
@@ -160,9 +174,12 @@ def _keep(plan: Plan, signature: tuple[Any, ...], device: torch.device, watch: W
             log_once(message)
     if plan.note and plan.avoids not in _explained:
         log_once(plan.note)
+
+
+def _keep(plan: Plan, signature: tuple[Any, ...]) -> None:
     if earlier := _plans.get(signature):
         plan.uses = earlier.uses
-    refresh(device)
+    refresh(signature[0])
     if len(_plans) >= MAX_PLANS:
         _plans.clear()
     _plans[signature] = plan
@@ -171,6 +188,7 @@ def _keep(plan: Plan, signature: tuple[Any, ...], device: torch.device, watch: W
 def _after_catch(incident: Incident, call: Call, watch: Watch | None) -> None:
     _plans.clear()
     if watch:
+        watch.caught_one = True
         watch.caught(call, incident)
         # What it returned earlier in this evaluation went unchecked.
         if incident.cause != RAISED and any(plan.backend.name == incident.backend for plan in watch.counts):

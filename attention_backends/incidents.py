@@ -96,10 +96,10 @@ def record(device: torch.device, incident: Incident) -> None:
             _passing.setdefault(stores.folder(device), {})[incident.key] = incident
 
 
-def take_untold(device: torch.device) -> list[Incident]:
+def take_untold(device: torch.device, backend: str | None = None) -> list[Incident]:
     """One incident for each backend that the user has not yet heard about: the widest, or else the first."""
     with _mutex:
-        untold = [incident for incident in standing(device) if not incident.told]
+        untold = [one for one in standing(device) if not one.told and backend in (None, one.backend)]
         for incident in untold:
             record(device, dataclasses.replace(incident, told=True))
     widest_first = sorted(untold, key=lambda incident: not incident.whole)

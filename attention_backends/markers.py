@@ -47,13 +47,14 @@ def left_by_the_dead(folder: Path) -> Iterator[Any]:
 def _owning(path: Path) -> Iterator[None]:
     from filelock import FileLock  # comes with torch
 
-    lock = path.with_suffix(".lock")
-    with FileLock(lock, timeout=0):
-        try:
-            yield
-        finally:
-            _remove(path)
-    _remove(lock)
+    lock = FileLock(path.with_suffix(".lock"), timeout=0)
+    lock.acquire()
+    try:
+        yield
+    finally:
+        _remove(path)
+        lock.release()
+        _remove(Path(lock.lock_file))
 
 
 def _remove(path: Path) -> None:

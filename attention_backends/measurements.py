@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,9 +12,12 @@ from typing import Any, NamedTuple
 import torch
 
 from ..system.gpu import detect
-from ..system.state import Store
+from ..system.state import DAMAGE, Store
+from ..system.text import read_text
 from . import stores
 from .call import Call, dtype_name
+from .names import ADAPTER_NAMES
+from .notices import log_once
 
 SHIPPED_FOLDER = Path(__file__).resolve().parent / "measured"
 SHIPPED_VERSION = 1
@@ -83,6 +86,21 @@ def shipped(device: torch.device) -> tuple[Timing, ...]:
     return _read_shipped(SHIPPED_FOLDER / f"{detect(device).arch}.json")
 
 
+def from_reports(reports: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """What a file in measured/ holds, from the JSON of `attention-pack bench`. A bucket keeps its first shape."""
+    timings: dict[Bucket, dict[str, Any]] = {}
+    for report in reports:
+        for case in report["cases"]:
+            shape = case["shape"]
+            masking = "key mask" if shape["key_padding"] else "unmasked"
+            lengths = shape["batch"] * shape["heads"], shape["queries"], shape["keys"]
+            bucket = Bucket.around(shape["dtype"], shape["head_size"], masking, *lengths)
+            rows = [row for row in case["rows"] if row["status"] == "ok" and row["backend"] in ADAPTER_NAMES]
+            seconds = {row["backend"]: float(f"{row['seconds']:.4g}") for row in rows}
+            timings.setdefault(bucket, {"shape": case["name"], **entry(bucket, seconds), "when": report["created"]})
+    return {"version": SHIPPED_VERSION, "machine": reports[0]["machine"], "timings": list(timings.values())}
+
+
 def nearest(timings: Iterable[Timing], bucket: Bucket) -> Timing | None:
     distances = ((bucket.distance(timing.bucket), timing) for timing in timings)
     near = [(distance, timing.bucket, timing) for distance, timing in distances if distance is not None]
@@ -91,7 +109,16 @@ def nearest(timings: Iterable[Timing], bucket: Bucket) -> Timing | None:
 
 @functools.lru_cache(maxsize=8)
 def _read_shipped(path: Path) -> tuple[Timing, ...]:
-    return tuple(map(_parse, json.loads(path.read_bytes())["timings"])) if path.is_file() else ()
+    if not path.is_file():
+        return ()
+    try:
+        document = json.loads(read_text(path))
+        if document["version"] != SHIPPED_VERSION:
+            raise ValueError(f"it is not of version {SHIPPED_VERSION}")
+        return tuple(map(_parse, document["timings"]))
+    except DAMAGE as damage:
+        log_once(f"{path} is damaged ({damage}), so auto races the backends. Install the pack again.")
+        return ()
 
 
 def _parse(stored: Any) -> Timing:

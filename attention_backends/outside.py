@@ -45,6 +45,14 @@ def load(package: str) -> Any:
         return f"{package} fails to import ({describe_error(error)}); `attention-pack doctor` looks for the cause"
 
 
+_version = functools.cache(packages.installed_version)
+
+
+def forget() -> None:
+    load.cache_clear()
+    _version.cache_clear()
+
+
 class Outside(Backend):
     package: str
     function: str  # the one that is called
@@ -64,5 +72,5 @@ class Outside(Backend):
         return None if device.type == "cuda" else "it needs an NVIDIA or AMD GPU"
 
     def build(self) -> str:
-        version = packages.installed_version(self.package)
+        version = _version(self.package)
         return f"{self.package} {version}" if version else ""

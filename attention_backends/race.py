@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Iterable
+from collections.abc import Sequence
 from time import perf_counter
 
 from torch import Tensor
 
-from . import pieces, trial
+from . import measurements, pieces, stores, trial
 from .backend import Backend, Unsupported
 from .call import Call
-from .plan import Plan, pairs_per_launch, plan_for, require_support
+from .measurements import Bucket
+from .plan import Plan, pairs_per_launch, plan_for
 
-BUDGET_SECONDS = 3.0  # beyond each backend's first launch, which compiles
+BUDGET_SECONDS = 2.0  # which leaves a second of the promised three for the first launches and their checks
 ROUNDS = 7
 SAMPLE_SECONDS = 0.005  # Shorter calls are queued several at a time, as a model queues them.
 MOST_REPEATS = 32
@@ -21,12 +22,37 @@ LAUNCH_SHARE = 6  # The slice is this part of the longest launch: some 15 ms at 
 SAFETY = 1.5  # A sample is started only if it would end in time though it took this much longer than the last.
 
 
-def race(backends: Iterable[Backend], call: Call, overflow: Tensor | None) -> dict[str, float]:
-    """Seconds on the slice, for each backend that takes the call and gets it right."""
+def ranking(backends: Sequence[Backend], call: Call, overflow: Tensor | None) -> list[str]:
+    """The names of those that take the call and get it right, fastest first. A bucket is raced only once."""
+    entrants = [backend for backend in backends if _takes(backend, call)]
+    if len(entrants) < 2:
+        return [backend.name for backend in entrants]
+    store, bucket = measurements.raced(call.query.device), Bucket.of(call)
+    if timing := store.entries().get(_key(bucket, entrants)):
+        return timing.fastest_first
     sample = slice_of(call)
-    plans = [plan for backend in backends if (plan := _qualify(backend, call, sample, overflow))]
-    if len(plans) < 2:
-        return {plan.backend.name: 0.0 for plan in plans}
+    plans = [plan for backend in entrants if (plan := _qualify(backend, sample, overflow))]
+    key = _key(bucket, [backend for backend in entrants if _takes(backend, call)])  # without those just caught
+    if timing := store.entries().get(key):
+        return timing.fastest_first
+    seconds = _race(plans, sample, overflow)
+    return store.put_first(key, measurements.entry(bucket, seconds)).fastest_first if seconds else []
+
+
+def _key(bucket: Bucket, entrants: Sequence[Backend]) -> str:
+    """A backend that is installed, updated or brought back makes a new field, and so a new race."""
+    return f"{bucket} {stores.digest([(backend.name, backend.build()) for backend in entrants])}"
+
+
+def _takes(backend: Backend, call: Call) -> bool:
+    try:
+        plan_for(backend, call)
+    except Unsupported:
+        return False
+    return True
+
+
+def _race(plans: list[Plan], sample: Call, overflow: Tensor | None) -> dict[str, float]:
     deadline = perf_counter() + BUDGET_SECONDS
     times: dict[Plan, list[float]] = {plan: [] for plan in plans}
     slowest = 0.0
@@ -62,10 +88,9 @@ def slice_of(call: Call) -> Call:
     return head._replace(query=query, key=key, value=value, mask=mask)
 
 
-def _qualify(backend: Backend, call: Call, sample: Call, overflow: Tensor | None) -> Plan | None:
+def _qualify(backend: Backend, sample: Call, overflow: Tensor | None) -> Plan | None:
     while True:
         try:
-            require_support(backend, call)
             plan = plan_for(backend, sample)
             trial.attempt(plan, sample, overflow)
         except trial.Caught:

@@ -60,10 +60,10 @@ class Run:
         if not watch.careful and watch.saw_trouble():
             del result
             self.redone += 1
-            caught_before = bool(watch.suspect and self._caught), len(self._caught)
+            had_culprit = watch.caught_one
             result, watch = self._watched(forward, device, turn, careful=True)
-            # With no culprit found the flag would rise again, and checking each call costs less than redoing.
-            self._careful = caught_before == (False, len(self._caught))
+            # With no culprit the flag would rise again, and checking each call costs less than redoing.
+            self._careful = not (had_culprit or watch.caught_one)
         else:
             self._checkable_calls = max(watch.checkable_calls, 1)
         self._add_up(watch)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from . import dispatch, incidents, measurements, notices, stores, trial, tuned_tiles
+from . import dispatch, incidents, measurements, notices, outside, stores, trial, tuned_tiles
 from .backend import FULL, INT8
 from .names import AUTO, AUTO_QUANTIZED, check_name
 from .registry import BACKENDS
@@ -43,9 +43,6 @@ def restore(device: torch.device, name: str | None = None) -> int:
     if name is not None:
         check_name(name)
     cleared = incidents.clear(device, name)
-    if cleared:  # It may have missed races.
-        raced = measurements.raced(device)
-        raced.remove([key for key, timing in raced.entries().items() if name not in timing.seconds])
     dispatch.refresh(device)
     return cleared
 
@@ -65,6 +62,6 @@ def tuning_state(device: torch.device) -> dict[str, Any]:
 
 def forget() -> None:
     """Drop all that this process has learnt, as a restart would."""
-    for module in (dispatch, incidents, stores, trial):
+    for module in (dispatch, incidents, outside, stores, trial):
         module.forget()
     notices.log_once.cache_clear()

@@ -14,6 +14,7 @@ from . import check, incidents, markers, stores
 from .call import Call
 from .incidents import CRASHED, OVERFLOW, RAISED, WRONG, Incident
 from .measurements import Bucket
+from .notices import logger
 from .outside import describe_error
 from .plan import Plan
 
@@ -40,7 +41,7 @@ def is_proved(plan: Plan, call: Call) -> bool:
 
 
 def attempt(plan: Plan, call: Call, overflow: Tensor | None, turn: int = 0) -> Outcome:
-    """Raises Caught. Out-of-memory errors and interrupts pass through, and count against nobody."""
+    """Raises Caught."""
     backend, device = plan.backend, call.query.device
     synchronize(device)  # An earlier kernel's error must not be laid at this backend's door.
     with contextlib.ExitStack() as precautions:
@@ -51,15 +52,17 @@ def attempt(plan: Plan, call: Call, overflow: Tensor | None, turn: int = 0) -> O
             out = plan.launch(call, overflow)
             synchronize(device)
         except Exception as error:
-            raise blame(plan, call, error) from error
+            if passes_through(plan, error):
+                raise
+            raise Caught(blame(plan, call, error)) from error
 
     wanted = (*call.query.shape[:3], call.value.shape[3])
     if not backend.trusted and (not isinstance(out, Tensor) or (out.shape, out.dtype) != (wanted, call.query.dtype)):
-        raise _set_aside(plan, call, WRONG, "returned a result of the wrong shape or dtype")
+        raise Caught(_set_aside(plan, call, WRONG, "returned a result of the wrong shape or dtype"))
     if not math.isfinite(check.peak(out)):
         if backend.name == LAST_RESORT or call.dropout or check.inputs_are_bad(call):
             return Outcome(out, bad_inputs=True)
-        raise _set_aside(plan, call, OVERFLOW, "returned NaN or inf for finite inputs")
+        raise Caught(_set_aside(plan, call, OVERFLOW, "returned NaN or inf for finite inputs"))
     if is_checkable(plan, call):
         reference = check.Reference(call, turn)
         error_size = reference.error(out)
@@ -67,7 +70,7 @@ def attempt(plan: Plan, call: Call, overflow: Tensor | None, turn: int = 0) -> O
             return Outcome(out)
         if not reference.allows(error_size, backend.precision):
             what = "returned zeros" if check.peak(out) == 0 else f"returned wrong values, off by {error_size:.0%}"
-            raise _set_aside(plan, call, WRONG, what)
+            raise Caught(_set_aside(plan, call, WRONG, what))
     _proved.add(_first_use(plan, call))
     return Outcome(out)
 
@@ -76,15 +79,19 @@ def is_checkable(plan: Plan, call: Call) -> bool:
     return not (plan.backend.trusted or call.dropout or call.query.dtype == torch.float64)
 
 
-def blame(plan: Plan, call: Call, error: Exception) -> Exception:
-    """What to raise for an error out of a launch: Caught, or an error that no other backend would mend."""
-    if plan.backend.trusted or is_out_of_memory(error) or type(error).__name__ == "InterruptProcessingException":
-        raise error
+def passes_through(plan: Plan, error: Exception) -> bool:
+    """Out-of-memory errors and the user's interrupt are the caller's to handle, and count against no backend."""
+    return plan.backend.trusted or is_out_of_memory(error) or type(error).__name__ == "InterruptProcessingException"
+
+
+def blame(plan: Plan, call: Call, error: Exception) -> Incident:
+    """Set aside what raised this error. Raises if the GPU is lost with it, since no fallback can mend that."""
     try:
         synchronize(call.query.device)
     except RuntimeError:
-        caught = _set_aside(plan, call, CRASHED, f"left the GPU unusable ({describe_error(error)})")
-        return RuntimeError(f"{caught} Restart the program: it will then run without it.")
+        incident = _set_aside(plan, call, CRASHED, f"left the GPU unusable ({describe_error(error)})")
+        raise RuntimeError(f"{incident.backend} {incident.happening}. Restart, and the run will avoid it.") from error
+    logger.debug("Attention Pack: %s raised", plan.backend.name, exc_info=error)
     return _set_aside(plan, call, RAISED, f"failed ({describe_error(error)})")
 
 
@@ -116,8 +123,8 @@ def _incident(plan: Plan, call: Call, cause: str, what: str) -> Incident:
     return incident if plan.last_rung and cause != RAISED else dataclasses.replace(incident, tile=tile, kind=call.kind)
 
 
-def _set_aside(plan: Plan, call: Call, cause: str, what: str) -> Caught:
+def _set_aside(plan: Plan, call: Call, cause: str, what: str) -> Incident:
     incident = _incident(plan, call, cause, what)
     incidents.record(call.query.device, incident)
     _proved.difference_update([use for use in list(_proved) if use[0] is plan.backend])
-    return Caught(incident)
+    return incident

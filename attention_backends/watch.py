@@ -66,6 +66,7 @@ class Watch:
         self.counts: dict[Plan, int] = {}
         self.checkable_calls = 0
         self.suspect = False
+        self.caught_one = False
 
     def flag(self, device: torch.device) -> Flag:
         return self.flags.get(device) or self.flags.setdefault(device, Flag(device))
@@ -87,7 +88,7 @@ class Watch:
             self.checkable_calls += 1
 
     def saw_trouble(self) -> bool:
-        return self.suspect or any(flag.is_up() for flag in self.flags.values())
+        return self.suspect or (bool(self.counts) and any(flag.is_up() for flag in self.flags.values()))
 
 
 class _Current(threading.local):

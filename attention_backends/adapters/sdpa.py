@@ -19,6 +19,8 @@ class Sdpa(Backend):
 
     def run(self, call: Call, tile: Tile | None, overflow: Tensor | None) -> Tensor:
         call = torch_sdpa.prepared(call)
+        if call.grouped and torch_sdpa.needs_too_many_scores(call):
+            call = torch_sdpa.ungrouped(call)  # The fused kernel that takes masks takes no groups.
         if torch_sdpa.needs_too_many_scores(call):
             return run_in_pieces(torch_sdpa.run_prepared, call, torch_sdpa.MAX_SCORES, takes_masks=True)
         return torch_sdpa.run_prepared(call)
