@@ -8,113 +8,22 @@ the online softmax, and so do all of them if the fixed anchor did overflow.
 
 from __future__ import annotations
 
-import triton
 import triton.language as tl
+from triton.language.target_info import is_hip
 
-from .addressing import block_pointers, live_keys, load_block, load_parts, locate_head
+from .addressing import block_pointers, live_keys, load_parts, locate_head
 from .launch import entry_point
-from .masks import load_bias, locate_mask
+from .masks import load_bias, locate_mask, scheduled_tile
 from .narrow import fp16_step
 from .quantize import locate_steps
 from .softmax import accumulate, empty_sums, not_finite, raise_anchor, tile_products, tile_step
+from .sweep import FP8_HEADROOM, load_values, sweep_clear_tiles
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 LOWEST_BIAS = tl.constexpr(-2e38)  # still finite when multiplied by log2(e), which finfo.min is not
-FP8_HEADROOM = tl.constexpr(8.0)  # Weights reach 2^8 and not 1, or FP8 would flush the small ones.
 # fp16 weights overflow 16 bits above the anchor. Where probed scores span more than this, a fixed one is not tried.
 FP16_CALM_SPREAD = tl.constexpr(24.0)
 FEWEST_CLEAR_TILES = tl.constexpr(3)  # Fewer do not repay the probe.
-
-
-@triton.jit
-def load_values(
-    head: tl.tuple,
-    first_key: tl.tensor,
-    wanted: tl.tensor,
-    BLOCK_N: tl.constexpr,
-    SIZE: tl.constexpr,
-    MAIN: tl.constexpr,
-    TAIL: tl.constexpr,
-    TILED: tl.constexpr,
-) -> tl.tuple:
-    if TILED:  # stored transposed, with dead keys already zero
-        columns = (head[0] + first_key.to(tl.int64) * SIZE, BLOCK_N)
-        top = tl.zeros([], tl.int32)
-        v: tl.tuple = (load_block(columns, top, tl.arange(0, MAIN) < SIZE, MAIN, 0, BLOCK_N, BLOCK_N, FLIP=True),)
-        if TAIL:
-            in_head = MAIN + tl.arange(0, TAIL) < SIZE
-            v = (v[0], load_block(columns, top + MAIN, in_head, TAIL, 0, BLOCK_N, BLOCK_N, FLIP=True))
-    else:
-        v = load_parts(head, first_key, wanted, BLOCK_N, SIZE, MAIN, TAIL)
-    return v
-
-
-@triton.jit
-def clear_tile(schedule: tl.tensor, index: tl.tensor) -> tl.tensor:
-    return tl.cast(index, tl.int32) if schedule is None else tl.load(schedule + 2 + index)
-
-
-@triton.jit
-def sweep_clear_tiles(
-    q: tl.tuple,
-    row_scale: tl.tensor,
-    steps: tl.tuple,
-    sources: tl.tuple,
-    key_descriptor: tl.tensor,
-    value_descriptor: tl.tensor,
-    schedule: tl.tensor,
-    anchor: tl.tensor,
-    count: tl.tensor,
-    ONLINE: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    K_SIZE: tl.constexpr,
-    K_MAIN: tl.constexpr,
-    K_TAIL: tl.constexpr,
-    V_SIZE: tl.constexpr,
-    V_MAIN: tl.constexpr,
-    V_TAIL: tl.constexpr,
-    V_TILED: tl.constexpr,
-    REORDER: tl.constexpr,
-) -> tl.tuple:
-    """The hot loop. Returns the sums, their anchor and how many tiles they hold: `count`, or 0 after an overflow."""
-    k_head, v_head, batch, key_head = sources
-    FP8: tl.constexpr = v_head[0].dtype.element_ty.is_fp8()
-    acc, total, _ = empty_sums(anchor.shape[0], V_MAIN, V_TAIL)
-    # Each step is loaded a tile early. Triton would otherwise stage it in shared memory, behind a barrier.
-    next_step = tile_step(steps, clear_tile(schedule, 0))
-    for index in range(count):
-        tile = clear_tile(schedule, index)
-        step = next_step
-        next_step = tile_step(steps, clear_tile(schedule, tl.minimum(index + 1, count - 1)))
-        first_key = tile * BLOCK_N
-        if key_descriptor is None:
-            k = load_parts(k_head, first_key, None, BLOCK_N, K_SIZE, K_MAIN, K_TAIL, FLIP=True)
-        else:
-            k = (key_descriptor.load([batch, key_head, first_key, 0]).reshape(BLOCK_N, K_MAIN).T,)
-        raw, origin, factor = tile_products(q, k, row_scale, steps, step)
-        decay = None
-        if ONLINE:
-            peak = tl.max(raw, 1)
-            anchor, decay = raise_anchor(anchor, (peak - origin) * factor)
-        shift = anchor
-        if q[0].dtype == tl.int8:
-            shift += origin * factor
-        if FP8:
-            shift -= FP8_HEADROOM
-        if value_descriptor is None:
-            v = load_values(v_head, first_key, None, BLOCK_N, V_SIZE, V_MAIN, V_TAIL, V_TILED)
-        elif V_TILED:
-            v = (value_descriptor.load([batch, key_head, tile * V_SIZE, 0]).reshape(V_MAIN, BLOCK_N).T,)
-        else:
-            v = (value_descriptor.load([batch, key_head, first_key, 0]).reshape(BLOCK_N, V_MAIN),)
-        acc, total = accumulate(acc, total, decay, raw * factor[:, None] - shift[:, None], v, REORDER)
-
-    # The anchor's own key weighs 1, unless scores are so large that the fused rounding above lost it.
-    witness = total + not_finite(acc[0])
-    if tl.min(((witness > 0.25) & (witness < 1e30)).to(tl.int32), 0) == 0:
-        acc, total, anchor = empty_sums(anchor.shape[0], V_MAIN, V_TAIL)
-        count = 0
-    return acc, total, anchor, count
 
 
 @entry_point
@@ -168,6 +77,7 @@ def attend(
     V_TILED: tl.constexpr,
     MASK_ROWS: tl.constexpr,
     MASK_ALIGNED: tl.constexpr,
+    MASKED_STAGES: tl.constexpr,
     REORDER: tl.constexpr,
 ) -> None:
     """Query i sees keys up to i + lookahead: 0 is causal, and `key_count` is not. `out` is B,N,H,D."""
@@ -229,7 +139,7 @@ def attend(
             lowest = -anchor
             for probe in tl.range(0, PROBES, num_stages=1):
                 place = tl.minimum(first_query // BLOCK_N + probe - 1, clear_count - 1)
-                tile = clear_tile(schedule, tl.where(probe == 0, 0, place))
+                tile = scheduled_tile(schedule, tl.where(probe == 0, 0, place))
                 k = load_parts(k_head, tile * BLOCK_N, None, BLOCK_N, K_SIZE, K_MAIN, K_TAIL, FLIP=True)
                 raw, origin, factor = tile_products(q, k, row_scale, steps, tile_step(steps, tile))
                 anchor = tl.maximum(anchor, (tl.max(raw, 1) - origin) * factor)
@@ -253,14 +163,17 @@ def attend(
             mask, mask_b, mask_h, mask_m, mask_n, batch, head, first_query, query_count, MASK_ROWS, MASK_ALIGNED
         )
     last_keys = tl.minimum(queries + lookahead, key_count - 1)
-    for index in tl.range(done, visit_count, num_stages=1):
-        tile = clear_tile(None, index)
+    for index in tl.range(done, visit_count, num_stages=MASKED_STAGES):
+        tile = scheduled_tile(None, index)
         if mask is not None:
-            tile = clear_tile(schedule, tl.where(tile < listed_clear, tile, tile_count - 1 + listed_clear - tile))
+            tile = scheduled_tile(schedule, tl.where(tile < listed_clear, tile, tile_count - 1 + listed_clear - tile))
         keys = tile * BLOCK_N + tl.arange(0, BLOCK_N)
         # Dead keys load as zeros, since a weight of 0 would not cancel a NaN.
         wanted = live_keys(live, keys, key_count)
         k = load_parts(k_head, tile * BLOCK_N, wanted, BLOCK_N, K_SIZE, K_MAIN, K_TAIL, FLIP=True)
+        if not is_hip():
+            # V must not reuse K's shared memory: CUDA 12.8's ptxas can then leave V's address register unset.
+            v = load_values(v_head, tile * BLOCK_N, wanted, BLOCK_N, V_SIZE, V_MAIN, V_TAIL, V_TILED)
         raw, origin, factor = tile_products(q, k, row_scale, steps, tile_step(steps, tile))
         scores = (raw - origin) * factor[:, None]
         seen = keys[None, :] <= last_keys[:, None]
@@ -274,7 +187,8 @@ def attend(
         exponents = scores - anchor[:, None]
         if FP8:
             exponents += FP8_HEADROOM
-        v = load_values(v_head, tile * BLOCK_N, wanted, BLOCK_N, V_SIZE, V_MAIN, V_TAIL, V_TILED)
+        if is_hip():  # which has no registers to hold V any earlier
+            v = load_values(v_head, tile * BLOCK_N, wanted, BLOCK_N, V_SIZE, V_MAIN, V_TAIL, V_TILED)
         acc, total = accumulate(acc, total, shrink, exponents, v, REORDER)
 
     unseeing = total == 0

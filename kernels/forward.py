@@ -22,6 +22,7 @@ ROW_ALIGNMENT = 8  # elements, which is 16 bytes
 LONGEST_ROW_STRIDE = 2**31 // 256 - 256  # Offsets inside a tile are 32-bit.
 FAMILIES_WITHOUT_BF16_DOT = ("rdna2",)
 FAMILIES_WITH_DESCRIPTORS = ("hopper", "blackwell")
+X_STAGES = [1]
 NO_MASK_STRIDES = (0,) * 9
 
 
@@ -56,12 +57,14 @@ def forward(
     if INTERPRETING:  # The interpreter's bf16 arithmetic is wrong.
         query, key, value = _without_bf16(query), _without_bf16(key), _without_bf16(value)
         mask = None if mask is None else _without_bf16(mask)
-    tensors = (_aligned(query), _aligned(key), _aligned(value), overflow)
+    if mask is not None:
+        mask = masks.readable(mask, key.shape[2], tile)
+    tensors = (_aligned(query), _aligned(key), _aligned(value), mask, overflow)
     settings = (kernel, causal, scale, tile, gpu)
-    if mask is None and launch is on_device and not INTERPRETING:
+    if launch is on_device and not INTERPRETING and (mask is None or mask.shape[1:3] == (1, 1)):
         out = replay.run(_launch_kernels, settings, tensors)
     else:
-        out = _launch_kernels(*settings, *tensors, launch, mask)
+        out = _launch_kernels(*settings, *tensors, launch)
     if out.shape[3] != value_size:
         out = out[..., :value_size].transpose(1, 2).contiguous().transpose(1, 2)
     return out.to(dtype) if INTERPRETING else out
@@ -76,11 +79,11 @@ def _launch_kernels(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
+    mask: torch.Tensor | None,
     overflow: torch.Tensor | None,
     launch: Launch,
-    mask: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """Without a mask this only allocates and launches, which `replay` relies on."""
+    """Unless the mask differs by head or query, this only allocates and launches, which `replay` relies on."""
     batches, heads, query_count, k_size = query.shape
     _, key_heads, key_count, v_size = value.shape
     out = query.new_empty_strided(
@@ -91,7 +94,7 @@ def _launch_kernels(
     mask_strides: tuple[int, ...] = NO_MASK_STRIDES
     mask_rows, mask_aligned = 0, False
     if mask is not None:
-        mask, strides, mask_rows, mask_aligned, schedules, live = masks.survey(mask, key_heads, key_count, tile, launch)
+        strides, mask_rows, mask_aligned, schedules, live = masks.survey(mask, key_heads, key_count, tile, launch)
         mask_strides = (*strides, *masks.broadcast_strides(schedules)[:3], *masks.live_strides(live))
 
     query_steps = key_steps = value_scales = None
@@ -142,6 +145,7 @@ def _launch_kernels(
         "V_TILED": bool(tile_keys),
         "MASK_ROWS": mask_rows,
         "MASK_ALIGNED": mask_aligned,
+        "MASKED_STAGES": X_STAGES[0] if mask_rows > 1 else 1,
         "REORDER": reorder,
     }
     options: dict[str, Any] = {"num_warps": tile.warps, "num_stages": tile.stages}
@@ -149,8 +153,6 @@ def _launch_kernels(
         options["waves_per_eu"] = tile.waves_per_eu
     else:
         options["maxnreg"] = tile.max_registers or None
-        if mask is not None:  # Reading the schedule takes half of the pipeline, so this keeps as many tiles in flight.
-            options["num_stages"] = 2 * tile.stages - 1
 
     programs = batches * heads * -(-query_count // tile.block_m)
     flops_per_program = 2 * tile.block_m * key_count * (k_size + v_size)

@@ -14,6 +14,7 @@ from .tile import Tile
 # A bias this far below its row's largest hides the key. fp16's lowest value, -65504, has to count.
 HIDING_GAP = tl.constexpr(60000.0)
 VECTOR = tl.constexpr(8)
+LONGEST_RUN = tl.constexpr(256)
 SURVEY_ELEMENTS = 4096  # read per step
 
 
@@ -56,6 +57,19 @@ def load_bias(mask_rows: tl.tuple, keys: tl.tensor, key_count: tl.tensor, ALIGNE
     else:
         bias = tl.where(exists[None, :], entries.to(tl.float32), float("-inf"))
     return bias
+
+
+@triton.jit
+def scheduled_tile(schedule: tl.tensor, index: tl.tensor) -> tl.tensor:
+    return tl.cast(index, tl.int32) if schedule is None else tl.load(schedule + 2 + index)
+
+
+@triton.jit
+def run_length(schedule: tl.tensor, start: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """How many of the clear tiles from place `start` on follow each other without a gap."""
+    ahead = tl.arange(0, LONGEST_RUN)
+    tiles = tl.load(schedule + 2 + start + ahead, mask=start + ahead < count, other=-1)
+    return tl.sum((tiles == scheduled_tile(schedule, start) + ahead).to(tl.int32), 0)
 
 
 @entry_point
@@ -119,7 +133,6 @@ def survey_mask(
 
 
 class Survey(NamedTuple):
-    mask: torch.Tensor
     strides: tuple[int, ...]  # 0 where it is broadcast
     rows: int  # mask rows per block of queries: 1 when all queries share one
     aligned: bool
@@ -131,8 +144,8 @@ def broadcast_strides(tensor: torch.Tensor) -> tuple[int, ...]:
     return tuple(stride if size > 1 else 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
 
 
-def survey(mask: torch.Tensor, key_heads: int, key_count: int, tile: Tile, launch: Launch) -> Survey:
-    """Survey a 4-D mask, reading each stored element and not each broadcast one."""
+def readable(mask: torch.Tensor, key_count: int, tile: Tile) -> torch.Tensor:
+    """A 4-D mask in a type that kernels load, with each broadcast dimension shrunk to 1."""
     if 0 in mask.stride():
         mask = mask[tuple(slice(None) if stride else slice(1) for stride in mask.stride())]
     if mask.dtype == torch.bool:
@@ -141,6 +154,10 @@ def survey(mask: torch.Tensor, key_heads: int, key_count: int, tile: Tile, launc
         mask = mask.float()
     if mask.stride(2) * tile.block_m + mask.stride(3) * key_count >= 2**31:  # Offsets in a block are 32-bit.
         mask = mask.contiguous()
+    return mask
+
+
+def survey(mask: torch.Tensor, key_heads: int, key_count: int, tile: Tile, launch: Launch) -> Survey:
     batches, heads, query_count, _ = mask.shape
     strides = broadcast_strides(mask)
     rows = tile.block_m if query_count > 1 else 1
@@ -159,7 +176,7 @@ def survey(mask: torch.Tensor, key_heads: int, key_count: int, tile: Tile, launc
     )
     if heads > key_heads:  # A key lives if any head of its group sees it.
         live = live.unflatten(1, (key_heads, -1)).amax(2)
-    return Survey(mask, strides, rows, aligned, schedules, live)
+    return Survey(strides, rows, aligned, schedules, live)
 
 
 def live_strides(live: torch.Tensor | None) -> tuple[int, ...]:

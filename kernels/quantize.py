@@ -102,13 +102,12 @@ def sample_statistics(
         keys = first + spread_samples(span)
     wanted = live_keys(live, keys, key_count)
     key, key_n = locate_head(key, key_b, key_h, key_n, batch, head)
-    samples = tl.load(key + keys[:, None] * key_n + channels[None, :], mask=in_head, other=0.0)
-    mean, key_spread = channel_moments(samples.to(tl.float32), wanted, SIZE, True)
-
+    key_samples = tl.load(key + keys[:, None] * key_n + channels[None, :], mask=in_head, other=0.0)
     query, query_n = locate_head(query, query_b, query_h, query_n, batch, head * group)
     rows = spread_samples(query_count) * query_n + (tl.arange(0, SAMPLES) % group).to(tl.int64) * (query_h // 8 * 8)
-    samples = tl.load(query + rows[:, None] + channels[None, :], mask=in_head, other=0.0)
-    _, query_spread = channel_moments(samples.to(tl.float32), tl.full([SAMPLES], True, tl.int1), SIZE, False)
+    query_samples = tl.load(query + rows[:, None] + channels[None, :], mask=in_head, other=0.0)
+    mean, key_spread = channel_moments(key_samples.to(tl.float32), wanted, SIZE, True)
+    _, query_spread = channel_moments(query_samples.to(tl.float32), tl.full([SAMPLES], True, tl.int1), SIZE, False)
 
     # Fixed, irregular signs keep the rotation from gathering a smooth vector into one channel.
     signs = 1.0 - 2.0 * (((channels * channels * 40503 + channels * 12347) >> 11) & 1).to(tl.float32)
@@ -246,11 +245,11 @@ def quantize_rows(
     """Quantise BLOCK_N rows: a tile of keys, or, after a key head's last tile, rows of its queries."""
     tile_count = tl.cdiv(key_count, BLOCK_N)
     query_blocks = tl.cdiv(query_count, BLOCK_N)
-    programs_per_head = tile_count + group * query_blocks
-    plane = tl.program_id(0) // programs_per_head
-    index = tl.program_id(0) % programs_per_head
-    batch = plane // key_heads
-    head = plane % key_heads
+    programs_per_batch = (tile_count + group * query_blocks) * key_heads
+    batch = tl.program_id(0) // programs_per_batch
+    index = tl.program_id(0) % programs_per_batch // key_heads
+    head = tl.program_id(0) % key_heads  # Heads lie side by side in memory, so they run side by side.
+    plane = batch * key_heads + head
     statistics += plane.to(tl.int64) * (3 * WIDTH)
 
     if index < tile_count:

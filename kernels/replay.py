@@ -5,7 +5,6 @@ A model makes the same few calls at every step, and a small model's step is boun
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -70,9 +69,9 @@ def run(function: Callable[..., torch.Tensor], settings: tuple[Any, ...], inputs
 
 
 def _rebased(descriptor: TensorDescriptor, base: torch.Tensor | None) -> TensorDescriptor:
-    descriptor = copy.copy(descriptor)
-    descriptor.base = base
-    return descriptor
+    copy = object.__new__(TensorDescriptor)  # The constructor would check everything again.
+    copy.__dict__.update(descriptor.__dict__, base=base)
+    return copy
 
 
 def _record(

@@ -4,7 +4,7 @@ import random
 import pytest
 import torch
 
-from attention_pack.kernels import launch, replay
+from attention_pack.kernels import config, launch, replay
 from attention_pack.kernels.addressing import split_head
 from attention_pack.kernels.attention import attend
 from attention_pack.kernels.tile import Tile
@@ -31,11 +31,12 @@ def assert_right(kernel, out, q, k, v, **options):
         (80, torch.float16),
         (128, torch.bfloat16),
         (160, torch.float16),
+        (192, torch.bfloat16),
         (256, torch.bfloat16),
     ],
 )
 def test_head_sizes(device, kernel, size, dtype):
-    inputs = normal(device, 70, 420, size, dtype=dtype)
+    inputs = normal(device, 70, 511, size, heads=1, dtype=dtype)  # The last tile is all but full.
     before = [tensor.clone() for tensor in inputs]
     assert_right(kernel, run(kernel, *inputs), *inputs)
     assert all(map(torch.equal, inputs, before))
@@ -91,7 +92,7 @@ def test_views(device, kernel):
 
 @every_kernel
 def test_values_of_another_size(device, kernel):
-    q, k, v = normal(device, 30, 400)
+    q, k, v = normal(device, 30, 511)
     assert_right(kernel, run(kernel, q, k, v[..., :24]), q, k, v[..., :24])
 
 
@@ -143,23 +144,36 @@ def test_nan_in_an_input_raises_the_flag(device, kernel, operand):
 
 @pytest.mark.gpu
 @every_kernel
+@pytest.mark.parametrize("size", [40, 64, 80, 128, 160, 256])
+def test_every_tile_of_this_gpus_ladders(device, kernel, size):
+    gpu = detect(device)
+    tiles = {tile for keys in (1, None) for tile in config.ladder(gpu.family, kernel, size, keys)}
+    inputs = normal(device, 300, 1023, size, dtype=torch.float16 if size % 128 else torch.bfloat16)
+    for tile in tiles:
+        assert_right(kernel, run(kernel, *inputs, tile=tile), *inputs)
+
+
+@pytest.mark.gpu
+@every_kernel
 def test_new_lengths_compile_nothing(device, kernel):
     run(kernel, *normal(device, 100, 100))
     compiled = len(launch._compiled), sum(len(cache[0]) for cache in attend.device_caches.values())
-    for queries, keys, heads in [(1, 1, 1), (16, 77, 3), (1024, 1024, 16), (999, 4097, 1)]:
+    for queries, keys, heads in [(1, 1, 1), (16, 77, 3), (1024, 1024, 16), (4097, 999, 1)]:
         run(kernel, *normal(device, queries, keys, heads=heads))
     assert (len(launch._compiled), sum(len(cache[0]) for cache in attend.device_caches.values())) == compiled
 
 
 @pytest.mark.gpu
 @every_kernel
-def test_a_replayed_call_uses_its_own_tensors(device, kernel, monkeypatch):
-    q, _, _ = normal(device, 500, 500)
-    first = run(kernel, q, q, q)
+@pytest.mark.parametrize("masked", [False, True])
+def test_a_replayed_call_uses_its_own_tensors(device, kernel, masked, monkeypatch):
+    masks = [(torch.arange(3000, device=device) < kept).view(1, 1, 1, -1) if masked else None for kept in (9, 2000)]
+    q, _, _ = normal(device, 3000, 3000)
+    first = run(kernel, q, q, q, masks[0])
     kept = first.clone()
     monkeypatch.setattr(replay, "_record", None)
-    inputs = normal(device, 500, 500, seed=1)
-    assert_right(kernel, run(kernel, *inputs), *inputs)
+    inputs = normal(device, 3000, 3000, seed=1)
+    assert_right(kernel, run(kernel, *inputs, masks[1]), *inputs, attn_mask=masks[1])
     assert torch.equal(first, kept)
 
 

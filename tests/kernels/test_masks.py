@@ -82,6 +82,6 @@ def test_a_row_of_the_lowest_float_averages_the_values(device, kernel, dtype):
 
 def test_hidden_tiles_are_never_scheduled(device):
     keep = key_padding(device, 640, slice(64, 200), slice(512, 576))
-    schedule = masks.survey(keep, 1, 640, Tile(64, 64, 4, 1), on_device).schedules.flatten().tolist()
+    schedule = masks.survey(keep.to(torch.int8), 1, 640, Tile(64, 64, 4, 1), on_device).schedules.flatten().tolist()
     assert schedule[:5] == [3, 1, 1, 2, 8]
     assert schedule[-1] == 3

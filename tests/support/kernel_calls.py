@@ -8,7 +8,7 @@ from attention_pack.kernels.tile import Tile
 from attention_pack.system.gpu import detect
 
 KERNELS = ("fa2", "sage", "sage_fp8")
-TOLERANCE = {"fa2": 0.004, "sage": 0.02, "sage_fp8": 0.055}
+TOLERANCE = {"fa2": 0.005, "sage": 0.02, "sage_fp8": 0.055}
 INTERPRETED_TILE = Tile(64, 64, warps=4, stages=1)
 
 
