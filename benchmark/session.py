@@ -129,9 +129,10 @@ class Session:
     def _call(self, function: str, limit: float, **arguments: Any) -> Any:
         pending = self._thread.submit(self._worker.call, function, limit, **arguments)
         try:
-            self.checkpoint()
-            while not wait([pending], POLL_SECONDS).done:
-                self.checkpoint()
+            done = False
+            while not done:
+                done = bool(wait([pending], POLL_SECONDS).done)
+                self.checkpoint()  # Also at the end: Ctrl+C ends the child too, which is no fault of the contender.
             return pending.result()
         except BaseException:
             abort(self._worker, pending)

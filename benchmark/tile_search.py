@@ -10,7 +10,7 @@ from ..kernels.tile import CHOICES, Tile
 from ..system.gpu import Gpu
 
 # BLOCK_M, BLOCK_N and warps. The same for every GPU: what does not fit is found out by the compiler.
-SPREAD = ((64, 64, 4), (128, 64, 8), (64, 32, 4), (128, 128, 8), (128, 32, 4), (64, 16, 4))
+SPREAD = ((64, 64, 4), (128, 64, 8), (64, 32, 4), (128, 128, 8), (64, 128, 4), (128, 64, 4), (128, 32, 4), (64, 16, 4))
 RIVALS = 2  # Only the neighbours of this many of the fastest tiles are tried,
 RIVAL_MARGIN = 1.05  # and only of those this close to the best.
 MOST_STAGES = 5
@@ -34,6 +34,8 @@ def candidates(
     for tile in ranked[:RIVALS]:
         if times[tile] <= RIVAL_MARGIN * times[ranked[0]]:
             proposals += neighbours(tile, gpu)
+    # Sizes that lost with the first settings may win with the best one's, and need not be its neighbours.
+    proposals += [replace(best, block_m=m, block_n=n, warps=warps) for best in ranked[:1] for m, n, warps in SPREAD]
     worthwhile = (tile for tile in proposals if _is_plausible(tile, head_size))
     return [tile for tile in dict.fromkeys([*ladder, *worthwhile]) if tile not in tried]
 

@@ -128,8 +128,9 @@ class Tuner:
                     continue
                 if not compiling:
                     return True
-                wait(compiling, POLL_SECONDS, FIRST_COMPLETED)
-                if ready := next((future for future in compiling if future.done()), None):
+                done = wait(compiling, POLL_SECONDS, FIRST_COMPLETED).done
+                self._checkpoint()
+                if ready := next((future for future in compiling if future in done), None):
                     search, tile = compiling.pop(ready)
                     if fault := ready.result():
                         self._record(search, tile, fault=fault)

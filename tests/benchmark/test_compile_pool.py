@@ -1,0 +1,42 @@
+from dataclasses import replace
+
+import pytest
+
+from attention_pack.benchmark.compile_pool import CompilePool
+from attention_pack.benchmark.session import Contender, Session
+from attention_pack.benchmark.shapes import NAMED_SHAPES
+from attention_pack.kernels.tile import Tile
+from attention_pack.system.gpu import named
+
+TILE = Tile(32, 16, 2, 1)
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    return tmp_path
+
+
+def test_it_compiles_for_a_radeon_and_turns_down_what_does_not_fit(cache):
+    with CompilePool(replace(named("gfx1100"), shared_memory=9 * 1024), jobs=1) as pool:
+        assert pool.submit(NAMED_SHAPES["sdxl"], "fa2", TILE, flagged=True).result() is None
+        assert len(list(cache.glob("*/*.hsaco"))) == 1
+        large = pool.submit(NAMED_SHAPES["sdxl"], "fa2", Tile(128, 32, 8, 1), flagged=True)
+        assert not pool.has_room
+        assert "of shared memory, and this GPU has 9" in large.result()
+
+
+def test_leaving_ends_the_compilers(cache):
+    with CompilePool(named("gfx1100"), jobs=1) as pool:
+        pending = pool.submit(NAMED_SHAPES["flux"], "sage", TILE, flagged=True)
+    assert "the process died" in pending.result()
+
+
+@pytest.mark.gpu
+def test_a_launch_finds_in_the_cache_what_the_pool_compiled(cache):
+    shape = NAMED_SHAPES["sdxl-mid"]
+    with Session() as session, CompilePool(session.machine.gpu, jobs=1) as pool:
+        assert pool.submit(shape, "sage", TILE, flagged=True).result() is None
+        compiled = set(cache.glob("*/*.ttir"))
+        assert session.examine(shape, Contender("sage_triton", TILE), 120)["error"] < 0.03
+    assert set(cache.glob("*/*.ttir")) == compiled != set()
