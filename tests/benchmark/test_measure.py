@@ -13,6 +13,7 @@ from attention_pack.benchmark.shapes import NAMED_SHAPES, parse_shapes
 from attention_pack.benchmark.workload import Inputs
 from attention_pack.system.errors import UserError
 from attention_pack.system.gpu import named
+from support.planted_faults import plant_fixture  # noqa: F401
 
 SMALL = "1x2x24x40x64"
 

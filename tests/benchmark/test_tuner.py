@@ -18,6 +18,7 @@ from attention_pack.kernels import config
 from attention_pack.kernels.tile import Tile
 from attention_pack.system.errors import UserError
 from attention_pack.system.gpu import named
+from support.planted_faults import plant_fixture  # noqa: F401
 
 CPU = torch.device("cpu")
 (SHAPE,) = parse_shapes(["1x1x16x16x32"])

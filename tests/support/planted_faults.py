@@ -1,3 +1,5 @@
+"""Makes real backends misbehave in the child processes of the benchmark and the tuner."""
+
 import json
 import os
 from collections import namedtuple
@@ -8,8 +10,8 @@ import pytest
 Launch = namedtuple("Launch", "backend tile strides pid")
 
 
-@pytest.fixture
-def plant(monkeypatch, tmp_path):
+@pytest.fixture(name="plant")
+def plant_fixture(monkeypatch, tmp_path):
     """Plants faults in the child processes to come. Returns a function that lists the calls they have made."""
     log = tmp_path / "launches.jsonl"
     folders = [str(Path(__file__).with_name("planted")), os.environ.get("PYTHONPATH")]

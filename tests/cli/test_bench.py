@@ -1,0 +1,46 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from attention_pack.cli import main
+from support.locations import ROOT
+from support.planted_faults import plant_fixture  # noqa: F401
+
+
+def test_with_nothing_installed_and_no_variable_set_it_runs_the_kernels_and_says_there_is_no_gpu(tmp_path):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, ROOT, "bench", "--json", "--device", "cpu", "--seconds", "0.01"]
+    command += ["--shapes", "sdxl-cross", "--backends", "fa2_triton"]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, env=environment, check=True)
+    report = json.loads(done.stdout)
+    assert "No NVIDIA or AMD GPU" in report["notes"][0]
+    assert {row["backend"]: row["status"] for row in report["cases"][0]["rows"]} == {"sdpa": "ok", "fa2_triton": "ok"}
+
+
+def test_a_wrong_output_is_shown_as_wrong_and_fails_the_command(plant, capsys):
+    plant({"fa2_triton": "zeros"})
+    assert main(["bench", "--device", "cpu", "--shapes", "flux", "--backends", "fa2_triton", "--seconds", "0.01"]) == 1
+    row = next(line for line in capsys.readouterr().out.splitlines() if "fa2_triton" in line)
+    assert row.startswith("-  fa2_triton")
+    assert "WRONG: it returned zeros" in row
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        (["--shapes", "flx"], "is not a shape"),
+        (["--shapes", ""], "No shape was given"),
+        (["--backends", "sage"], "no backend 'sage'"),
+        (["--capture", __file__], "not a safetensors file"),
+        (["--device", "cuda:99"], "no device 'cuda:99'"),
+        (["--json", "--markdown"], "either"),
+    ],
+)
+def test_bad_input_gets_one_line(words, said, capsys):
+    assert main(["bench", *words]) == 2
+    printed = capsys.readouterr()
+    assert said in printed.err
+    assert printed.out == ""

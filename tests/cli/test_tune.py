@@ -1,0 +1,62 @@
+import json
+import signal
+
+import pytest
+import torch
+
+from attention_pack.attention_backends import incidents, tuned_tiles
+from attention_pack.benchmark import captures
+from attention_pack.benchmark.workload import Inputs
+from attention_pack.cli import main
+from attention_pack.cli.progress import ProgressLine
+
+CPU = torch.device("cpu")
+
+
+def tune(capsys, *words):
+    code = main(["tune", "--json", "--device", "cpu", *map(str, words)])
+    return code, json.loads(capsys.readouterr().out)
+
+
+def test_tune_on_a_capture_then_export_reset_and_import(tmp_path, capsys):
+    query, key, value = torch.randn(3, 1, 1, 16, 32, generator=torch.Generator().manual_seed(0)).half()
+    captures.write(tmp_path / "mine.safetensors", Inputs(query, key, value), "", 2**20)
+
+    code, report = tune(capsys, "--capture", tmp_path, "--backends", "fa2_triton", "--budget", 600)
+    assert (code, report["version"], report["state"]) == (0, 1, "done")
+    assert [(winner["shape"], winner["backend"]) for winner in report["tiles"]] == [("mine", "fa2_triton")]
+    (tile,) = tuned_tiles.ladder(CPU, "fa2", 32, 16)
+
+    tune(capsys, "--export", tmp_path / "card.toml")
+    tune(capsys, "--reset")
+    assert tuned_tiles.ladder(CPU, "fa2", 32, 16) == ()
+    tune(capsys, "--import", tmp_path / "card.toml")
+    assert tuned_tiles.ladder(CPU, "fa2", 32, 16)[0] == tile
+
+
+def test_ctrl_c_ends_it_with_a_report(capsys, monkeypatch):
+    monkeypatch.setattr(ProgressLine, "__call__", lambda *_: signal.raise_signal(signal.SIGINT))
+    code, report = tune(capsys)
+    assert (code, report["state"]) == (130, "cancelled")
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_restore_brings_back_one_backend_or_all(capsys):
+    for name in ("fa2_triton", "sage_triton", "sage_triton_fp8"):
+        incidents.record(CPU, incidents.Incident(name, incidents.WRONG, "returned zeros"))
+    assert tune(capsys, "--restore", "sage_triton") == (0, {"restored": 1})
+    assert tune(capsys, "--restore") == (0, {"restored": 2})
+    assert incidents.standing(CPU) == []
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        (["--backends", "sdpa"], "no tiles to search"),
+        (["--restore", "x"], "no backend"),
+        (["--budget", "-1"], "budget"),
+    ],
+)
+def test_bad_input_gets_one_line(words, said, capsys):
+    assert main(["tune", *words]) == 2
+    assert said in capsys.readouterr().err
