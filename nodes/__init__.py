@@ -15,8 +15,9 @@ class AttentionPackExtension(ComfyExtension):
             add_routes(server)
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
+        from .benchmark import AttentionPackBenchmark
         from .capture import AttentionPackCapture
         from .doctor import AttentionPackDoctor
         from .selector import AttentionPackSelector
 
-        return [AttentionPackSelector, AttentionPackCapture, AttentionPackDoctor]
+        return [AttentionPackSelector, AttentionPackBenchmark, AttentionPackCapture, AttentionPackDoctor]

@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import re
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-
-import comfy.ldm.modules.attention as comfy_attention
 
 from ..attention_backends.call import Call
 from ..attention_backends.dispatch import attend
 from ..attention_backends.plan import Request
 from .calls import AttentionFunction, ObservedCall, Observer, host_for, run_on
 from .selection import Selection
+
+Guard = Callable[[Callable[[], Any]], Any]  # runs a forward pass, and again if it went wrong
 
 
 class Evaluation:
@@ -39,12 +38,13 @@ class Evaluation:
         self.uncovered_calls = 0
 
     @contextlib.contextmanager
-    def as_current(self) -> Iterator[None]:
-        outer, current.evaluation = current.evaluation, self
+    def as_current(self, guard: Guard | None) -> Iterator[None]:
+        outer = current.evaluation, current.guard
+        current.evaluation, current.guard = self, guard
         try:
             yield
         finally:
-            current.evaluation = outer
+            current.evaluation, current.guard = outer
 
     def attend(
         self,
@@ -93,42 +93,7 @@ def _requests(selection: Selection) -> list[list[Request]]:
 
 class _Current(threading.local):
     evaluation: Evaluation | None = None
+    guard: Guard | None = None
 
 
 current = _Current()  # per thread, since ComfyUI evaluates on each of several GPUs in a thread of its own
-
-_NAMESPACE = re.sub(r"\W", "_", f"nodes_{__name__}", flags=re.ASCII)
-# A replayed CUDA graph would run no Python, and so neither the step range nor the guard.
-_OUTSIDE_CUDA_GRAPHS: dict[str, Any] = {"tags": [torch.Tag.cudagraph_unsafe]} if torch.__version__ >= "2.8" else {}
-
-
-# ComfyUI's compile node drops every guard on transformer_options, so one graph serves all selections and steps.
-# The op therefore holds nothing of a selection, and looks up the current evaluation each time it runs.
-@torch.library.custom_op(f"{_NAMESPACE}::attention", mutates_args=(), **_OUTSIDE_CUDA_GRAPHS)
-def attend_in_graph(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None,
-    scale: float | None,
-    full_precision: bool,
-    upcast: bool,
-    function_name: str,
-) -> Tensor:
-    """Returns contiguous B, N, H, D."""
-    options: dict[str, Any] = {"_inside_attn_wrapper": True, "enable_gqa": query.shape[1] != key.shape[1]}
-    if scale is not None:
-        options["scale"] = scale
-    if full_precision:
-        options["low_precision_attention"] = False
-    if upcast:
-        options["attn_precision"] = torch.float32
-    function = getattr(comfy_attention, function_name, comfy_attention.optimized_attention)
-    evaluation = current.evaluation or Evaluation()
-    return evaluation.attend(function, query, key, value, mask, options).transpose(1, 2).contiguous()
-
-
-@attend_in_graph.register_fake
-def _(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Tensor:
-    batch, heads, queries, _head_size = query.shape
-    return query.new_empty(batch, queries, heads, value.shape[3])

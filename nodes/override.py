@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from .calls import AttentionFunction, four_dimensional, split_heads
-from .evaluation import Evaluation, attend_in_graph, current, needs_full_precision
+from .compiled import attend_in_graph
+from .evaluation import Evaluation, current, needs_full_precision
 
 HOOK = "optimized_attention_override"
 # A node that chains the override it found brings a call here twice. This keyword marks the first time, which only

@@ -1,4 +1,4 @@
-"""Where the guard can repeat a forward pass, and what has to be put back before it does."""
+"""What has to be put back before the guard repeats a forward pass."""
 
 from __future__ import annotations
 
@@ -9,16 +9,6 @@ from typing import Any
 from torch import Tensor
 
 CACHE_KEY = "easycache"
-
-
-def has_inner_wrappers(diffusion_model: Any) -> bool:
-    """Whether a DIFFUSION_MODEL wrapper would run, and outside a compiled graph.
-
-    The innermost of those is the best place for a redo: EasyCache and every other wrapper see one good pass.
-    """
-    code = getattr(diffusion_model.forward, "__code__", None)
-    compiled_in_place = getattr(diffusion_model, "_compiled_call_impl", None)
-    return code is not None and "DIFFUSION_MODEL" in code.co_names and not compiled_in_place
 
 
 def repeatable(forward: Callable[[], Any], *states: dict[str, Any] | None) -> Callable[[], Any]:

@@ -10,15 +10,17 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
+from torch.compiler import is_compiling
 
-from comfy.patcher_extension import WrappersMP, add_wrapper_with_key, copy_nested_dicts
+from comfy.patcher_extension import WrappersMP, add_wrapper_with_key
 
 from ..attention_backends.call import Call
 from ..attention_backends.names import HOST
 from ..attention_backends.run import Run
 from . import events, redo, report
 from .calls import Observer
-from .evaluation import Evaluation
+from .compiled import with_current_graph
+from .evaluation import current
 from .hook import Hook
 from .override import HOOK
 from .selection import Choice
@@ -35,7 +37,7 @@ class Sampling:
         self.guard = Run(self._tell, self._keep_call)
         self.uncovered_calls: Counter[str] = Counter()
         self.winners: dict[int, object] = {}  # by step
-        self.inner_wrapper_bypassed = False
+        self.guards_within = False  # whether _diffusion_model is known to run
         self._mutex = threading.Lock()
 
     @contextlib.contextmanager
@@ -44,6 +46,9 @@ class Sampling:
         # A lambda survives the deep copies that some samplers make of the options.
         wrapper = lambda *args, **kwargs: self._apply_model(*args, **kwargs)  # noqa: E731
         add_wrapper_with_key(WrappersMP.APPLY_MODEL, WRAPPER_KEY, wrapper, model_options, is_model_options=True)
+        add_wrapper_with_key(
+            WrappersMP.DIFFUSION_MODEL, WRAPPER_KEY, _diffusion_model, model_options, is_model_options=True
+        )
         finished = False
         try:
             yield
@@ -69,44 +74,30 @@ class Sampling:
         hook = self.hook.beside(options.get(HOOK))
         options[HOOK] = hook.override
         step = step_of(options.get("sigmas", t), options.get("sample_sigmas"))
+        first = not self.winners
         self.winners[step] = hook.winner(step)
         evaluation = hook.evaluation(step)
         evaluation.observers, evaluation.run = self.observers, self
-        forward = functools.partial(executor, x, t, c_concat, c_crossattn, control, options, **conditioning)
+        forward: Callable[[], Any] = functools.partial(
+            executor, x, t, c_concat, c_crossattn, control, options, **conditioning
+        )
 
-        with evaluation.as_current():
-            if evaluation.requests is None:
-                out = forward()
-            elif redo.has_inner_wrappers(executor.class_obj.diffusion_model) and not self.inner_wrapper_bypassed:
-                out = self._guarded_within(forward, options, evaluation, x, control)
-            else:
-                states = vars(evaluation), control, redo.cache_state(options)
-                out = self.guard.evaluate(redo.repeatable(forward, *states), x.device)
-        with self._mutex:
-            self.uncovered_calls[report.OTHER_NODE if evaluation.replacement else HOST] += evaluation.uncovered_calls
-        return out
-
-    def _guarded_within(
-        self,
-        forward: Callable[[], Any],
-        options: dict[str, Any],
-        evaluation: Evaluation,
-        x: Tensor,
-        control: dict[str, Any] | None,
-    ) -> Any:
-        reached = False
-
-        def guarded(executor: Any, *args: Any, **kwargs: Any) -> Any:
-            nonlocal reached
-            reached = True
-            inner = functools.partial(executor, *args, **kwargs)
+        def guarded_within(inner: Callable[[], Any]) -> Any:
+            self.guards_within = True
             return self.guard.evaluate(redo.repeatable(inner, vars(evaluation), control), x.device)
 
-        options["wrappers"] = copy_nested_dicts(options.get("wrappers", {}))
-        add_wrapper_with_key(WrappersMP.DIFFUSION_MODEL, WRAPPER_KEY, guarded, options)
-        out = forward()
-        if evaluation.calls and not reached:  # Another wrapper runs the blocks by itself.
-            self.inner_wrapper_bypassed = True
+        with evaluation.as_current(guarded_within if evaluation.requests else None):
+            if self.guards_within:
+                out = forward()
+            else:
+                forward = redo.repeatable(forward, vars(evaluation), control, redo.cache_state(options))
+                if evaluation.requests:
+                    forward = functools.partial(self.guard.evaluate, forward, x.device)
+                out = (
+                    with_current_graph(forward, executor.class_obj.diffusion_model, evaluation) if first else forward()
+                )
+        with self._mutex:
+            self.uncovered_calls[report.OTHER_NODE if evaluation.replacement else HOST] += evaluation.uncovered_calls
         return out
 
     def _tell(self, message: str, backend: str | None) -> None:
@@ -118,6 +109,17 @@ class Sampling:
 
             if path := keep_caught_call(call, backend):
                 self.guard.notes.append(f"The call that {backend} failed on is in the output folder, as {path}.")
+
+
+def _diffusion_model(executor: Any, *args: Any, **kwargs: Any) -> Any:
+    """The best place for a redo, since EasyCache and all other wrappers then see one good pass.
+
+    Some models have no such wrappers, and a compiled graph cannot hold a redo. So until this has run once,
+    `_apply_model` guards from further out.
+    """
+    if is_compiling() or current.guard is None:
+        return executor(*args, **kwargs)
+    return current.guard(functools.partial(executor, *args, **kwargs))
 
 
 def step_of(sigma: Tensor, schedule: Tensor | None) -> int:

@@ -1,14 +1,20 @@
 """A UNet, a Flux and a Wan small enough for Triton's interpreter, with stand-ins for a VAE and a text encoder."""
 
+import atexit
 import functools
+import gc
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
-from .random_models import RandomModel, Recipe, build, conditioning, flux_config, sample, unet_config
+import comfy.controlnet
+import comfy.ops
+from comfy.cldm.cldm import ControlNet
 
-__all__ = ["CALLS_PER_EVALUATION", "RECIPES", "TinyClip", "sample", "tiny"]
+from .random_models import RandomModel, Recipe, build, conditioning, fill_randomly, flux_config, sample, unet_config
+
+__all__ = ["CALLS_PER_EVALUATION", "RECIPES", "TinyClip", "controlled_unet", "sample", "tiny"]
 
 # Every head is 64 wide, which all backends take.
 RECIPES = {
@@ -81,3 +87,21 @@ class TinyModel(RandomModel):
 def tiny(kind, dtype=torch.float16):
     """Shared between callers: patch clones only."""
     return TinyModel(**vars(build(RECIPES[kind], dtype)), vae=TinyVae())
+
+
+@atexit.register
+def _free_models():
+    """A ModelPatcher that lives until the modules are gone prints an error."""
+    tiny.cache_clear()
+    gc.collect()
+
+
+def controlled_unet():
+    """The tiny UNet, with a ControlNet of its own size on both conditionings."""
+    built = tiny("unet")
+    device, config = built.model.load_device, dict(built.model.model.model_config.unet_config)
+    network = ControlNet(**config, hint_channels=3, device=device, operations=comfy.ops.disable_weight_init)
+    control = comfy.controlnet.ControlNet(fill_randomly(network, device, seed=3), load_device=device)
+    control.set_cond_hint(torch.rand(1, 3, 96, 96, generator=torch.Generator().manual_seed(4)))
+    positive, negative = ([[text, {"control": control}]] for [[text, _]] in (built.positive, built.negative))
+    return replace(built, positive=positive, negative=negative)

@@ -1,0 +1,66 @@
+"""The selector under torch.compile: one opaque op in the graph.
+
+ComfyUI's compile node drops every guard on transformer_options, so one graph serves all selections and steps, and
+even runs with no selector. The op therefore holds nothing of a selection, and looks up the current evaluation.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import comfy.ldm.modules.attention as comfy_attention
+
+from .evaluation import Evaluation, current
+
+_NAMESPACE = re.sub(r"\W", "_", f"nodes_{__name__}", flags=re.ASCII)
+# A replayed CUDA graph would run no Python, and so neither the step range nor the guard.
+_OUTSIDE_CUDA_GRAPHS: dict[str, Any] = {"tags": [torch.Tag.cudagraph_unsafe]} if torch.__version__ >= "2.8" else {}
+_never_call_the_override: set[type] = set()
+
+
+@torch.library.custom_op(f"{_NAMESPACE}::attention", mutates_args=(), **_OUTSIDE_CUDA_GRAPHS)
+def attend_in_graph(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    scale: float | None,
+    full_precision: bool,
+    upcast: bool,
+    function_name: str,
+) -> Tensor:
+    """Returns contiguous B, N, H, D."""
+    options: dict[str, Any] = {"_inside_attn_wrapper": True, "enable_gqa": query.shape[1] != key.shape[1]}
+    if scale is not None:
+        options["scale"] = scale
+    if full_precision:
+        options["low_precision_attention"] = False
+    if upcast:
+        options["attn_precision"] = torch.float32
+    function = getattr(comfy_attention, function_name, comfy_attention.optimized_attention)
+    evaluation = current.evaluation or Evaluation()
+    return evaluation.attend(function, query, key, value, mask, options).transpose(1, 2).contiguous()
+
+
+@attend_in_graph.register_fake
+def _(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Tensor:
+    batch, heads, queries, _head_size = query.shape
+    return query.new_empty(batch, queries, heads, value.shape[3])
+
+
+def with_current_graph(forward: Callable[[], Any], model: Any, evaluation: Evaluation) -> Any:
+    """Runs a repeatable `forward`. A graph from before the selector was added lacks the op, and is compiled anew."""
+    out = forward()
+    compiled = [module for module in model.modules() if hasattr(module, "_orig_mod")] if not evaluation.calls else []
+    if not compiled or evaluation.uncovered_calls or (kind := type(compiled[0]._orig_mod)) in _never_call_the_override:
+        return out
+    torch.compiler.reset()
+    out = forward()
+    if not evaluation.calls:
+        _never_call_the_override.add(kind)
+    return out

@@ -1,0 +1,1 @@
+import support.comfyui  # noqa: F401

@@ -1,0 +1,154 @@
+"""The selector's inputs, on ComfyUI's own models and samplers."""
+
+import pytest
+import torch
+
+from attention_pack.attention_backends.names import BACKEND_NAMES
+from attention_pack.attention_backends.registry import BACKENDS
+from attention_pack.kernels.tile import Tile
+from attention_pack.nodes import report
+from attention_pack.nodes.patch import observe
+from attention_pack.nodes.sampling import step_of
+from attention_pack.nodes.selector import AttentionPackSelector
+from attention_pack.system.errors import UserError
+from support.prompts import relative_error
+from support.selecting import Selected, unpatched
+from support.tiny_models import CALLS_PER_EVALUATION, RECIPES, controlled_unet, sample, tiny
+
+import comfy.ldm.modules.attention
+import comfy.sd
+from comfy.patcher_extension import WrappersMP
+
+CLOSE = 5e-3
+
+
+def test_inputs_keep_their_names_and_order_since_saved_workflows_go_by_position():
+    inputs = AttentionPackSelector.INPUT_TYPES()
+    assert list(inputs["required"]) == ["model", "backend"]
+    assert list(inputs["optional"]) == [
+        *("cross_backend", "start_step", "end_step", "strict"),
+        *("block_m", "block_n", "warps", "stages", "waves_per_eu", "keep_caught_call"),
+    ]
+    assert inputs["required"]["backend"][1]["options"] == list(BACKEND_NAMES)
+
+
+@pytest.mark.parametrize("kind", RECIPES)
+def test_attention_matters_to_the_small_models(kind):
+    """Otherwise a matching latent would prove nothing."""
+    zeroed = observe(tiny(kind).model, lambda _, proceed: proceed() * 0)
+    assert relative_error(sample(tiny(kind), zeroed), unpatched(kind)) > 10 * CLOSE
+
+
+def test_only_the_clone_changes_and_two_clones_can_differ():
+    built, default = tiny("flux"), comfy.ldm.modules.attention.optimized_attention
+    before = sample(built)
+    first, second = Selected(built.model, "fa2_triton"), Selected(built.model, "sdpa_math")
+    assert first.sample(built).calls == {"fa2_triton": 4}
+    assert second.sample(built).calls == {"sdpa_math": 4}
+    assert first.sample(built).calls == {"fa2_triton": 4}
+    assert torch.equal(sample(built), before)
+    assert (len(first.reports), len(second.reports)) == (2, 1)
+    assert (built.model.model_options, built.model.wrappers) == ({"transformer_options": {}}, {})
+    assert comfy.ldm.modules.attention.optimized_attention is default
+
+
+def test_cross_attention_can_have_its_own_backend():
+    built = tiny("wan")
+    sampled = Selected(built.model, "fa2_triton", cross_backend="sdpa").sample(built)
+    assert sampled.calls == {"fa2_triton": 2, "sdpa": 2}
+    assert relative_error(sampled.latent, unpatched("wan")) < CLOSE
+
+
+def test_steps_outside_the_range_run_exactly_as_without_the_node():
+    built, selected, plain = tiny("flux"), [], []
+    sampled = Selected(built.model, "sage_triton", start_step=2, end_step=3).sample(
+        built, steps=4, callback=lambda step, denoised, *_: selected.append(denoised)
+    )
+    sample(built, steps=4, callback=lambda step, denoised, *_: plain.append(denoised))
+    assert sampled.calls == {"comfyui": 6, "sage_triton": 2}
+    assert [torch.equal(*pair) for pair in zip(selected, plain, strict=True)] == [True, True, False, False]
+
+
+@pytest.mark.parametrize(
+    ("sampler", "steps_seen"), [("euler", [0, 1, 2]), ("heun", [0, 1, 1, 2, 2]), ("dpmpp_sde", [0, 0, 1, 1, 2])]
+)
+def test_the_step_follows_the_noise_level_and_not_the_count_of_evaluations(sampler, steps_seen):
+    built, seen = tiny("unet"), []
+    model = observe(built.model, lambda call, proceed: (call.index or seen.append(call.step), proceed())[1])
+    sample(built, model, steps=3, sampler=sampler)
+    assert seen == steps_seen
+
+
+@pytest.mark.parametrize("levels", [[14.6, 3.0, 0.5, 0.0], [1e-4, 0.5, 3.0, 14.6]])
+@pytest.mark.parametrize("rounding", [1 - 1e-6, 1, 1 + 1e-6])
+def test_each_sigma_of_a_schedule_is_its_own_step_in_either_direction(levels, rounding):
+    schedule = torch.tensor(levels)
+    assert [step_of(sigma * rounding, schedule) for sigma in schedule] == [0, 1, 2, 2]
+
+
+def test_a_range_past_the_last_step_is_pointed_out():
+    built = tiny("flux")
+    sampled = Selected(built.model, "sdpa", start_step=5).sample(built)
+    assert sampled.calls == {"comfyui": 4}
+    assert "cover none of this sampler's 2 steps" in sampled.notes[0]
+
+
+def test_of_two_selectors_the_later_wins_where_it_covers():
+    built = tiny("flux")
+    first = Selected(built.model, "sdpa")
+    assert Selected(first.model, "sdpa_math", start_step=1).sample(built, steps=3).calls == {"sdpa_math": 4, "sdpa": 2}
+    assert first.reports[-1]["notes"] == []
+    assert Selected(first.model, "sdpa_math").sample(built).calls == {"sdpa_math": 4}
+    assert first.reports[-1]["notes"] == [report.OVERRULED]
+
+
+def test_a_hand_set_tile_reaches_the_kernel(monkeypatch):
+    built, tiles, run = tiny("flux"), [], BACKENDS["fa2_triton"].run
+    monkeypatch.setattr(BACKENDS["fa2_triton"], "run", lambda *args: (tiles.append(args[1]), run(*args))[1])
+    [model] = AttentionPackSelector.execute(built.model, "fa2_triton", block_m=64, block_n=32, warps=4, stages=1).args
+    assert relative_error(sample(built, model), unpatched("flux")) < CLOSE
+    assert tiles == [Tile(64, 32, 4, 1)] * 4
+
+
+def test_an_unknown_name_over_a_link_is_refused_before_sampling():
+    with pytest.raises(UserError, match="There is no backend 'sage'"):
+        AttentionPackSelector.execute(tiny("flux").model, "auto", cross_backend="sage")
+
+
+def test_a_model_that_never_calls_the_override_is_pointed_out():
+    def without_options(executor, *args, **kwargs):
+        return executor(*args[:-1], {}, **kwargs)
+
+    built = tiny("flux")
+    model = built.model.clone()
+    model.add_wrapper(WrappersMP.DIFFUSION_MODEL, without_options)
+    sampled = Selected(model, "fa2_triton").sample(built)
+    assert (sampled.calls, sampled.notes) == ({}, [report.NO_CALLS])
+
+
+@pytest.mark.parametrize("lora_first", [True, False])
+def test_a_lora_applies_in_either_order(lora_first):
+    def with_lora(model):
+        generator = torch.Generator().manual_seed(0)
+        lora = {
+            "diffusion_model.double_blocks.0.img_attn.qkv.lora_up.weight": torch.randn(384, 4, generator=generator),
+            "diffusion_model.double_blocks.0.img_attn.qkv.lora_down.weight": torch.randn(4, 128, generator=generator),
+        }
+        return comfy.sd.load_lora_for_models(model, None, lora, 0.05, 0)[0]
+
+    built, plain = tiny("flux"), unpatched("flux")
+    expected = sample(built, with_lora(built.model))
+    selected = Selected(with_lora(built.model) if lora_first else built.model, "fa2_triton")
+    sampled = selected.sample(built, None if lora_first else with_lora(selected.model))
+    assert sampled.calls == {"fa2_triton": 4}
+    assert relative_error(sampled.latent, expected) < CLOSE
+    assert relative_error(expected, plain) > 10 * CLOSE
+
+
+def test_a_controlnet_applies():
+    built = controlled_unet()
+    expected = sample(built)
+    sampled = Selected(built.model, "fa2_triton").sample(built)
+    assert sampled.calls == {"fa2_triton": 2 * CALLS_PER_EVALUATION["unet"]}
+    assert relative_error(sampled.latent, expected) < CLOSE
+    assert relative_error(expected, unpatched("unet")) > 10 * CLOSE

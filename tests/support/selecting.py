@@ -1,0 +1,35 @@
+"""The selector and sampling in this process, for the tests of nodes/."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+
+from attention_pack.nodes.patch import patch_model
+from attention_pack.nodes.selection import Selection
+
+from .tiny_models import sample, tiny
+
+
+class Sampled(NamedTuple):
+    latent: torch.Tensor
+    calls: dict
+    notes: list
+
+
+class Selected:
+    """A patched model, and the reports of its selector."""
+
+    def __init__(self, model, backend, **options):
+        self.reports = []
+        self.model = patch_model(model, Selection(backend, **options), on_report=self.reports.append)
+
+    def sample(self, built, model=None, **options):
+        """`model` is a clone of `self.model` that later nodes have patched."""
+        latent = sample(built, model or self.model, **options)
+        return Sampled(latent, self.reports[-1]["calls"], self.reports[-1]["notes"])
+
+
+@functools.cache
+def unpatched(kind, **options):
+    return sample(tiny(kind), **options)
