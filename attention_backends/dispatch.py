@@ -164,10 +164,11 @@ def _explain(plan: Plan, device: torch.device, watch: Watch | None) -> None:
     """Tell the user what led to this plan."""
     for incident in incidents.take_untold(device):
         _explained.add(incident.backend)
-        stays = incident.backend == plan.backend.name and plan.tile
-        sequel = f"It goes on with the tile {plan.tile}" if stays else f"It is set aside, and {plan.backend.name} runs"
-        way_back = "" if stays else f" {incident.way_back}"
-        message = f"{incident.backend} {incident.happening}. {sequel}.{way_back}"
+        if incident.backend == plan.backend.name and plan.tile:
+            sequel = f"It goes on with the tile {plan.tile}."
+        else:
+            sequel = f"It is set aside, and the work goes on with {plan.backend.name}. {incident.way_back}"
+        message = f"{incident.backend} {incident.happening}. {sequel}"
         if watch:
             watch.tell(message, incident.backend)
         else:

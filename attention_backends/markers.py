@@ -26,7 +26,6 @@ def marking(folder: Path, note: dict[str, Any]) -> Iterator[None]:
         # A worker is killed on Cancel and on a time limit, and its parent sees its crashes anyway.
         if child.SERVE_FLAG not in sys.argv:
             with contextlib.suppress(OSError):  # A read-only folder costs the marker, not the launch.
-                path.parent.mkdir(parents=True, exist_ok=True)
                 held.enter_context(_owning(path))
                 state.write_atomically(path, json.dumps({"version": state.FORMAT_VERSION, "note": note}))
         yield
@@ -45,16 +44,13 @@ def left_by_the_dead(folder: Path) -> Iterator[Any]:
 
 @contextlib.contextmanager
 def _owning(path: Path) -> Iterator[None]:
-    from filelock import FileLock  # comes with torch
-
-    lock = FileLock(path.with_suffix(".lock"), timeout=0)
-    lock.acquire()
-    try:
-        yield
-    finally:
-        _remove(path)
-        lock.release()
-        _remove(Path(lock.lock_file))
+    lock = path.with_suffix(".lock")
+    with contextlib.ExitStack() as last, state.locked(lock, timeout=0):
+        last.callback(_remove, lock)  # once it is released
+        try:
+            yield
+        finally:
+            _remove(path)
 
 
 def _remove(path: Path) -> None:

@@ -22,18 +22,17 @@ MAX_SCORES = 1 << 26
 _switches = threading.Lock()  # sdpa_kernel saves and restores process-wide flags.
 
 
-def prepared(call: Call) -> Call:
-    """The same call in the form that PyTorch's fused kernels take."""
+def prepared(call: Call, fused: bool = True) -> Call:
+    """The same call in a form that PyTorch takes. Its fused GPU kernels want a mask in the query's dtype."""
     query, key, value, mask = call[:4]
-    if query.is_cuda:
+    fused = fused and query.is_cuda
+    if fused:
         query, key, value = aligned(query), aligned(key), aligned(value)
     if mask is None:
         return Call(query, key, value, None, *call[4:])
     mask = compact(with_causal_mask(call).mask if call.causal else mask)  # type: ignore[arg-type]
-    if mask.is_floating_point() and (query.is_cuda or mask.dtype not in (query.dtype, torch.float32)):
-        mask = additive_in(query.dtype, mask)
-    elif mask.is_floating_point() and query.dtype == torch.float64:
-        mask = mask.double()
+    if mask.is_floating_point() and (fused or mask.dtype != query.dtype):
+        mask = additive_in(query.dtype if fused else torch.promote_types(query.dtype, torch.float32), mask)
     mask = mask.expand(-1, -1, -1, key.shape[2])
     if mask.stride(3) != 1 or mask.data_ptr() % 16:
         mask = mask.clone(memory_format=torch.contiguous_format)
@@ -62,10 +61,11 @@ def needs_too_many_scores(call: Call) -> bool:
     """Whether no fused kernel takes the call, and it is too large for the math kernel to do at once."""
     if call.pairs <= MAX_SCORES:
         return False
-    if call.query.device.type not in ("cpu", "cuda"):
-        return True
     query, key, value, mask, causal = call[:5]
-    choice = torch._fused_sdp_choice(query, key, value, mask, call.dropout, causal, enable_gqa=call.grouped)
+    try:
+        choice = torch._fused_sdp_choice(query, key, value, mask, call.dropout, causal, enable_gqa=call.grouped)
+    except RuntimeError:  # This kind of device has no fused kernel to choose.
+        return True
     return choice == int(SDPBackend.MATH)
 
 

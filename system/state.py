@@ -57,6 +57,23 @@ def write_atomically(path: Path, text: str) -> None:
             time.sleep(0.02)
 
 
+@contextlib.contextmanager
+def locked(path: Path, timeout: float) -> Iterator[None]:
+    """Hold a lock that the system frees if this process dies. Raises OSError where it cannot be had."""
+    from filelock import FileLock  # comes with torch
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(path, timeout=timeout)
+    try:
+        lock.acquire()
+    except NotImplementedError:
+        raise OSError("its file system has no locks") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
 class Store(Generic[Entry]):
     """One file of named entries, shared between processes. Where it cannot be written, changes last in memory.
 
@@ -84,12 +101,12 @@ class Store(Generic[Entry]):
             return self._entries
 
     def put(self, key: str, entry: Any) -> None:
-        self._parse(entry)
+        self._validate(entry)
         self._change(lambda _: {key: entry})
 
     def put_first(self, key: str, entry: Any) -> Entry:
         """Store the entry unless another process got there first, and return the one that stands."""
-        self._parse(entry)
+        self._validate(entry)
         with self._mutex:
             self._change(lambda entries: {} if key in entries else {key: entry})
             return self._entries[key]
@@ -97,6 +114,9 @@ class Store(Generic[Entry]):
     def remove(self, keys: Iterable[str]) -> None:
         if removals := dict.fromkeys(keys):
             self._change(lambda _: removals)
+
+    def _validate(self, entry: Any) -> None:
+        self._parse(json.loads(json.dumps(entry, allow_nan=False)))
 
     def _change(self, changes: Callable[[Mapping[str, Entry]], dict[str, Any]]) -> None:
         with self._mutex, contextlib.ExitStack() as held:
@@ -122,13 +142,10 @@ class Store(Generic[Entry]):
 
     @contextlib.contextmanager
     def _file_lock(self) -> Iterator[None]:
-        from filelock import FileLock  # comes with torch
-
         if self._locked:
             yield
             return
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{self.path}.lock", timeout=LOCK_SECONDS):
+        with locked(Path(f"{self.path}.lock"), LOCK_SECONDS):
             self._locked = True
             try:
                 yield

@@ -27,7 +27,7 @@ class SdpaMath(Backend):
 
 
 def _run_whole(call: Call) -> Tensor:
-    return torch_sdpa.run_forced(SDPBackend.MATH, torch_sdpa.prepared(call))
+    return torch_sdpa.run_forced(SDPBackend.MATH, torch_sdpa.prepared(call, fused=False))
 
 
 BACKEND = SdpaMath()
