@@ -6,6 +6,7 @@ even runs with no selector. The op therefore holds nothing of a selection, and l
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Callable
 from typing import Any
@@ -17,14 +18,21 @@ import comfy.ldm.modules.attention as comfy_attention
 
 from .evaluation import Evaluation, current
 
-_NAMESPACE = re.sub(r"\W", "_", f"nodes_{__name__}", flags=re.ASCII)
-# A replayed CUDA graph would run no Python, and so neither the step range nor the guard.
-_OUTSIDE_CUDA_GRAPHS: dict[str, Any] = {"tags": [torch.Tag.cudagraph_unsafe]} if torch.__version__ >= "2.8" else {}
 _never_call_the_override: set[type] = set()
 
 
-@torch.library.custom_op(f"{_NAMESPACE}::attention", mutates_args=(), **_OUTSIDE_CUDA_GRAPHS)
-def attend_in_graph(
+@functools.cache
+def graph_op() -> Callable[..., Tensor]:
+    """Registered on first use: that takes a tenth of a second, which ComfyUI's start is spared."""
+    namespace = re.sub(r"\W", "_", f"nodes_{__name__}", flags=re.ASCII)
+    # A replayed CUDA graph would run no Python, and so neither the step range nor the guard.
+    tags: dict[str, Any] = {"tags": [torch.Tag.cudagraph_unsafe]} if torch.__version__ >= "2.8" else {}
+    op = torch.library.custom_op(f"{namespace}::attention", _attend, mutates_args=(), **tags)
+    op.register_fake(_output_like)
+    return op
+
+
+def _attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -47,8 +55,7 @@ def attend_in_graph(
     return evaluation.attend(function, query, key, value, mask, options).transpose(1, 2).contiguous()
 
 
-@attend_in_graph.register_fake
-def _(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Tensor:
+def _output_like(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Tensor:
     batch, heads, queries, _head_size = query.shape
     return query.new_empty(batch, queries, heads, value.shape[3])
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from .calls import AttentionFunction, four_dimensional, split_heads
-from .compiled import attend_in_graph
+from .compiled import graph_op
 from .evaluation import Evaluation, current, needs_full_precision
 
 HOOK = "optimized_attention_override"
@@ -22,6 +22,7 @@ Override = Callable[..., Tensor]
 
 def make_override(idle: Evaluation) -> Override:
     """`idle` serves the calls that reach the hook from outside a forward pass of the model."""
+    attend_in_graph = graph_op()
 
     def attention_pack_override(
         func: AttentionFunction,
