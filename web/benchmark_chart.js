@@ -5,17 +5,21 @@ import { bar, button, element, facts, fill, fold, markedLine, note } from "./dom
 import * as format from "./format.js";
 
 const REPORT_VERSION = 1;
+const PRECISIONS = ["full", "int8", "fp8"];
+const AS_CONNECTED = "comfyui";
 
+// A row's field, its label and tooltip, and its format.
 const COLUMNS = {
   shapes: [
-    ["Per call", "Time of one attention call", (row) => format.duration(row.seconds)],
-    ["Error", "Relative error against a float32 reference", (row) => format.relativeError(row.error)],
+    ["seconds", "Per call", "Time of one attention call", format.duration],
+    ["error", "Error", "Relative error against a float32 reference", format.relativeError],
+    ["peak_bytes", "Memory", "Peak GPU memory of one call, beyond its inputs", format.memory],
   ],
   model: [
-    ["Per step", "Time of one sampling step, after warm-up", (row) => format.duration(row.seconds)],
-    ["Error", "How far the final latent is from sdpa's", (row) => format.relativeError(row.error)],
-    ["Memory", "Peak GPU memory", (row) => format.memory(row.peak_bytes)],
-    ["Attention", "The share of a step spent in attention", (row) => format.share(row.attention_share)],
+    ["seconds", "Per step", "Time of one sampling step, after warm-up", format.duration],
+    ["error", "Error", "How far the final latent is from sdpa's", format.relativeError],
+    ["peak_bytes", "Memory", "Peak GPU memory", format.memory],
+    ["attention_share", "Attention", "The share of a step spent in attention", format.share],
   ],
 };
 
@@ -42,38 +46,52 @@ function verdict({ winner, cases }) {
     .sort((a, b) => a - b)
     .map(format.speedup);
   const range = [...new Set([gains[0], gains.at(-1)])].join(" to ");
-  const why = winner === "sdpa" || !gains.length ? "" : `${range} the speed of sdpa`;
+  const why = [
+    cases.length > 1 && `best across ${cases.length} shapes`,
+    winner !== "sdpa" && range && `${range} the speed of sdpa`,
+  ];
   return element(
     "div.ap-verdict",
     {},
     element("span", {}, "Pick ", element("strong", {}, winner)),
-    element("span.ap-muted", {}, why),
+    element("span.ap-muted", {}, why.filter(Boolean).join(", ")),
   );
 }
 
-function caseTabs({ kind, cases }) {
+function caseTabs({ kind, cases, winner, lowest_precision }) {
   const shown = element("div.ap-stack");
   const tabs = cases.map(({ name, description }, index) => button(name, description, () => select(index)));
   function select(chosen) {
     tabs.forEach((tab, index) => (tab.ariaPressed = String(index === chosen)));
-    fill(shown, note(cases[chosen].description), table(cases[chosen], COLUMNS[kind]));
+    const { description, rows } = cases[chosen];
+    fill(shown, note(description), table(rows, winner, COLUMNS[kind]), passedOver(rows, lowest_precision));
   }
   if (cases.length > 0) select(0);
   return [cases.length > 1 && element("div.ap-tabs", {}, tabs), shown];
 }
 
-function table({ rows, winner }, columns) {
+/** Why the longest bar is not the winner's. */
+function passedOver(rows, lowestPrecision) {
+  const fastest = rows.find((row) => row.rank === 1);
+  if (fastest?.backend === AS_CONNECTED) return note("The model is fastest as it is connected, with no selector added.");
+  if (PRECISIONS.indexOf(fastest?.precision) <= PRECISIONS.indexOf(lowestPrecision)) return null;
+  return note(`${fastest.backend} is fastest, but cannot win while lowest_precision is ${lowestPrecision}.`);
+}
+
+function table(rows, winner, allColumns) {
+  const columns = allColumns.filter(([field]) => rows.some((row) => Number.isFinite(row[field])));
   const fastest = Math.min(...rows.map((row) => row.seconds).filter((seconds) => seconds > 0));
   const head = element(
     "tr",
     {},
     element("th", {}, "Backend"),
     element("th", { colSpan: 2, title: "A longer bar is faster" }, "Speed against sdpa"),
-    columns.map(([label, title]) => element("th.ap-number", { title }, label)),
+    columns.map(([, label, title]) => element("th.ap-number", { title }, label)),
   );
   const body = rows.map((row) => {
     const cells = row.status === "ok" ? measuredCells(row, fastest, columns) : refusedCell(row, columns);
     const line = element("tr", {}, nameCell(row), cells);
+    line.dataset.backend = row.backend;
     line.classList.toggle("ap-winner", row.backend === winner);
     line.classList.toggle("ap-quantized", row.precision !== "full");
     return line;
@@ -81,11 +99,11 @@ function table({ rows, winner }, columns) {
   return element("table.ap-chart", {}, element("thead", {}, head), element("tbody", {}, body));
 }
 
-function nameCell({ backend, precision, fallbacks, ran }) {
+function nameCell({ backend, precision, fallbacks, ran, tile, detail }) {
   const others = (ran ?? []).filter((name) => name !== backend);
   return element(
     "th",
-    { scope: "row" },
+    { scope: "row", title: [tile, detail].filter(Boolean).join("\n") },
     backend,
     precision !== "full" && element("span.ap-tag", { title: "Quantised: trades some precision for speed" }, precision),
     others.length > 0 && element("div.ap-aside", {}, `ran ${ran.join(", ")}`),
@@ -97,7 +115,7 @@ function measuredCells(row, fastest, columns) {
   return [
     element("td.ap-bar-cell", {}, bar(fastest / row.seconds)),
     element("td.ap-number.ap-speedup", {}, format.speedup(row.speedup)),
-    columns.map(([, , text]) => element("td.ap-number", {}, text(row))),
+    columns.map(([field, , , text]) => element("td.ap-number", {}, text(row[field]))),
   ];
 }
 
@@ -113,5 +131,6 @@ function footer({ created, machine, files }) {
     const href = api.apiURL(`/view?${new URLSearchParams({ filename, subfolder, type: "output" })}`);
     return element("a", { href, download: filename, title: filename }, filename.endsWith(".md") ? "Markdown" : "JSON");
   });
-  return element("div.ap-footer", {}, element("span", {}, [machine.GPU, when].filter(Boolean).join(" · ")), links);
+  const gpu = machine.GPU === "none" ? "No GPU" : machine.GPU;
+  return element("div.ap-footer", {}, element("span", {}, `${gpu} · ${when}`), links);
 }

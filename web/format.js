@@ -9,7 +9,7 @@ export const duration = measured((seconds) => {
   return seconds >= 0.0009995 ? `${digits(seconds * 1e3, 3)} ms` : `${digits(seconds * 1e6, 3)} µs`;
 });
 
-export const speedup = measured((factor) => `${factor.toFixed(2)}×`);
+export const speedup = measured((factor) => (factor < 0.01 ? "<0.01×" : `${factor.toFixed(2)}×`));
 
 export const share = measured((fraction) => `${Math.round(100 * fraction)}%`);
 

@@ -11,8 +11,8 @@ const redraws = new Set();
  * `draw()` gives the content, or undefined to leave what is there, with its open folds and chosen tab.
  */
 export function addDisplay(node, width, draw) {
-  const content = element("div.ap-root.ap-card.ap-stack");
-  const frame = element("div.ap-frame", {}, content);
+  const content = element("div.ap-card.ap-stack");
+  const frame = element("div.ap-root.ap-frame", {}, content);
   let height = 0;
 
   const widget = node.addDOMWidget("attention_pack_display", "attention_pack_display", frame, {

@@ -9,6 +9,10 @@ import { machine, unwatchMachine, watchMachine } from "./server.js";
 
 const WIDTH = 340;
 const BACKEND_INPUTS = ["backend", "cross_backend"];
+const CALLERS = new Map([
+  ["comfyui", "ComfyUI's own attention"],
+  ["another node", "Another node's attention"],
+]);
 
 export function setUpSelector(node) {
   const list = element("div.ap-stack.ap-scroll");
@@ -66,7 +70,7 @@ function lastRun({ calls, notes }) {
       element(
         "div.ap-spread",
         {},
-        element("strong", {}, backend === "comfyui" ? "ComfyUI's own attention" : backend),
+        element("strong", {}, CALLERS.get(backend) ?? backend),
         element("span.ap-number", {}, format.counted(number, "call")),
       ),
       bar(number / total),
