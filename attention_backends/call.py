@@ -43,7 +43,10 @@ class Call(NamedTuple):
 
     @property
     def needs_gradients(self) -> bool:
-        return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in self[:4])
+        if not torch.is_grad_enabled():
+            return False
+        of_mask = self.mask is not None and self.mask.requires_grad
+        return self.query.requires_grad or self.key.requires_grad or self.value.requires_grad or of_mask
 
     @property
     def masking(self) -> str:

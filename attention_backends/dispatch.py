@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from time import monotonic
 from typing import Any
 
 import torch
@@ -17,7 +19,8 @@ from .validation import check_call
 from .watch import Watch, current
 
 MAX_PLANS = 1024
-CHECK_EVERY = 500  # calls of one shape, outside a sampling run
+# Outside a sampling run, a shape is checked again after this many calls, if this much time has passed too.
+CHECK_EVERY, CHECK_SECONDS = 100, 10.0
 BAD_INPUTS = (
     "Attention was given NaN or inf, so attention is not the cause of a black image. "
     "Look at the model's precision (try bf16 in place of fp16), its LoRAs and its other patches."
@@ -25,6 +28,7 @@ BAD_INPUTS = (
 
 _plans: dict[tuple[Any, ...], Plan] = {}
 _explained: set[str] = set()  # the backends whose incidents this process has reported
+_turns = itertools.count()
 _grounds: dict[torch.device, tuple[Any, ...]] = {}  # the stored state that each device's plans were made from
 
 
@@ -34,14 +38,14 @@ def attend(request: Request, call: Call) -> Tensor:
     plan = _plans.get(signature)
     watch = current.watch
     if plan is None:
-        return _attend_guarded(request, call, signature, watch, always_check=False)
+        return _attend_guarded(request, call, signature, watch)
     flag = overflow = None
     if watch is None:
         plan.uses += 1
-        if not plan.uses % CHECK_EVERY:
-            return _attend_guarded(request, call, signature, None, always_check=True)
+        if not plan.uses % CHECK_EVERY and monotonic() - plan.checked_at >= CHECK_SECONDS:
+            return _attend_guarded(request, call, signature, None, plan)
     elif watch.careful or _capturing(call):
-        return _attend_guarded(request, call, signature, watch, always_check=True)
+        return _attend_guarded(request, call, signature, watch, plan)
     else:
         flag = watch.flag(signature[0])
         overflow = flag.overflow
@@ -57,7 +61,7 @@ def attend(request: Request, call: Call) -> Tensor:
         if watch and flag:
             watch.observe(plan, call, out, flag)
         return out
-    return _attend_guarded(request, call, signature, watch, always_check=True)
+    return _attend_guarded(request, call, signature, watch)
 
 
 def planned(request: Request, call: Call) -> Plan | None:
@@ -103,43 +107,59 @@ def _signature(request: Request, call: Call) -> tuple[Any, ...]:
 
 
 def _attend_guarded(
-    request: Request, call: Call, signature: tuple[Any, ...], watch: Watch | None, always_check: bool
+    request: Request, call: Call, signature: tuple[Any, ...], watch: Watch | None, plan: Plan | None = None
 ) -> Tensor:
+    """Check `plan` again, or without one find a plan that passes."""
     check_call(call)
     device = call.query.device
     if not call.query.numel() or not call.key.numel() or not call.value.numel():
         return torch.nn.functional.scaled_dot_product_attention(*call[:3], enable_gqa=call.grouped)
     if _capturing(call):  # A CUDA graph cannot wait for a check, and would outlive the flag.
-        plan = _plans.get(signature) or choice.choose(request, call, may_race=False)
+        plan = plan or choice.choose(request, call, may_race=False)
         if watch:
             watch.count(plan)
         return plan.launch(call)
 
     overflow = watch.flag(device).overflow if watch else None
+    known, turn = plan, watch.turn if watch else next(_turns)
     while True:
+        if plan is None:
+            plan = _choose(request, call, overflow)
+            if trial.is_proved(plan, call):
+                _adopt(plan, call, signature, watch)
+                return attend(request, call)
         try:
-            plan = choice.choose(request, call, overflow)
-        except choice.Refused:
-            incidents.take_untold(device, request.backend)  # The error tells them.
-            raise
-        if not (always_check or (watch and watch.careful)) and trial.is_proved(plan, call):
-            _explain(plan, device, watch)
-            _keep(plan, signature)
-            return attend(request, call)
-        try:
-            out, bad_inputs = trial.attempt(plan, call, overflow, watch.turn if watch else _turn(signature))
+            out, bad_inputs = trial.attempt(plan, call, overflow, turn)
             break
         except trial.Caught as caught:
             _after_catch(caught.incident, call, watch)
+            plan = None
 
-    _explain(plan, device, watch)
-    if trial.is_proved(plan, call):
-        _keep(plan, signature)
+    plan.checked_at = monotonic()
+    if plan is not known:
+        _adopt(plan, call, signature, watch)
     if watch:
         watch.count(plan)
     if bad_inputs:
         _report_bad_inputs(watch)
     return out
+
+
+def _choose(request: Request, call: Call, overflow: Tensor | None) -> Plan:
+    try:
+        return choice.choose(request, call, overflow)
+    except choice.Refused:
+        incidents.take_untold(call.query.device, request.backend)  # The error tells them.
+        raise
+
+
+def _adopt(plan: Plan, call: Call, signature: tuple[Any, ...], watch: Watch | None) -> None:
+    _explain(plan, call.query.device, watch)
+    refresh(call.query.device)
+    if len(_plans) >= MAX_PLANS:
+        _plans.clear()
+    if trial.is_proved(plan, call):
+        _plans[signature] = plan
 
 
 def _capturing(call: Call) -> bool:
@@ -153,11 +173,6 @@ def _report_bad_inputs(watch: Watch | None) -> None:
         watch.tell(BAD_INPUTS, None)
     else:  # An earlier, unchecked call may have spoiled them.
         watch.suspect = True
-
-
-def _turn(signature: tuple[Any, ...]) -> int:
-    plan = _plans.get(signature)
-    return plan.uses // CHECK_EVERY if plan else 0
 
 
 def _explain(plan: Plan, device: torch.device, watch: Watch | None) -> None:
@@ -175,15 +190,6 @@ def _explain(plan: Plan, device: torch.device, watch: Watch | None) -> None:
             log_once(message)
     if plan.note and plan.avoids not in _explained:
         log_once(plan.note)
-
-
-def _keep(plan: Plan, signature: tuple[Any, ...]) -> None:
-    if earlier := _plans.get(signature):
-        plan.uses = earlier.uses
-    refresh(signature[0])
-    if len(_plans) >= MAX_PLANS:
-        _plans.clear()
-    _plans[signature] = plan
 
 
 def _after_catch(incident: Incident, call: Call, watch: Watch | None) -> None:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from time import monotonic
 from typing import NamedTuple
 
 from torch import Tensor
@@ -36,6 +37,7 @@ class Plan:
     note: str = ""  # why this is not what was asked for
     avoids: str | None = None  # the backend whose incident the note is about
     uses: int = 0
+    checked_at: float = field(default_factory=monotonic)
 
     def launch(self, call: Call, overflow: Tensor | None = None) -> Tensor:
         if self.max_pairs is None:

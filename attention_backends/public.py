@@ -57,8 +57,8 @@ def attention(
             query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )
 
-    device_type = query.device.type
-    if device_type in ("cuda", "cpu") and torch.is_autocast_enabled(device_type):
+    device_type = "cuda" if query.is_cuda else "cpu"
+    if torch.is_autocast_enabled(device_type):
         dtype = torch.get_autocast_dtype(device_type)
         query, key, value = (x if x.dtype == torch.float64 else x.to(dtype) for x in (query, key, value))
     if scale is not None and scale <= 0:  # Most kernels take the maximum before they scale.
@@ -76,9 +76,10 @@ def attention(
 
 def _only_for_pytorch(tensors: tuple[Any, ...], dropout_p: float) -> str | None:
     for tensor in tensors:
-        if not isinstance(tensor, Tensor):
+        plain = type(tensor) is Tensor
+        if not plain and not isinstance(tensor, Tensor):
             raise UserError(f"query, key, value and attn_mask must be tensors, and one is {type(tensor).__name__}.")
-        if type(tensor).__name__ == "CausalBias" or tensor.is_nested or tensor.is_meta:
+        if (not plain and type(tensor).__name__ == "CausalBias") or tensor.is_nested or tensor.is_meta:
             return "it takes only ordinary, dense tensors"
     if is_compiling() and (dropout_p or (torch.is_grad_enabled() and any(x.requires_grad for x in tensors))):
         return "under torch.compile it has neither dropout nor gradients"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import statistics
 from collections.abc import Sequence
 from time import perf_counter
 
@@ -15,9 +14,9 @@ from .measurements import Bucket
 from .plan import Plan, pairs_per_launch, plan_for
 
 BUDGET_SECONDS = 2.0  # which leaves a second of the promised three for the first launches and their checks
-ROUNDS = 7
+ROUNDS = 11
 SAMPLE_SECONDS = 0.005  # Shorter calls are queued several at a time, as a model queues them.
-MOST_REPEATS = 32
+MOST_REPEATS = 64
 LAUNCH_SHARE = 6  # The slice is this part of the longest launch: some 15 ms at a GPU's full rate.
 SAFETY = 1.5  # A sample is started only if it would end in time though it took this much longer than the last.
 
@@ -68,8 +67,8 @@ def _race(plans: list[Plan], sample: Call, overflow: Tensor | None) -> dict[str,
                 plans.remove(plan)
                 continue
             slowest = max(slowest, times[plan][-1])
-    # The first sample was of a single launch, so it counts only where there is no other.
-    return {plan.backend.name: statistics.median(times[plan][1:] or times[plan]) for plan in plans if times[plan]}
+    # Whatever else the machine does can only add time.
+    return {plan.backend.name: min(times[plan]) for plan in plans if times[plan]}
 
 
 def slice_of(call: Call) -> Call:

@@ -14,8 +14,11 @@ def as_four_dimensional(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, grouped: bool
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None, tuple[int, ...]]:
     """The tensors, as views where that can be, and the result's dimensions ahead of its last two."""
-    leading = tuple(query.shape[:-2])
-    if len(leading) != 2 or key.shape[:-2] != leading or value.shape[:-2] != leading:
+    leading: tuple[int, ...] = ()
+    q, k, v = query.shape, key.shape, value.shape
+    if len(q) == len(k) == len(v) == 4 and q[0] == k[0] == v[0] and q[1] == k[1] == v[1]:
+        leading = q[0], q[1]
+    else:
         query, key, value, leading = _broadcast(query, key, value, grouped)
     if mask is not None and (mask.ndim != 4 or len(leading) != 2):
         scores = (*leading, query.shape[2], key.shape[2])

@@ -151,13 +151,14 @@ def test_the_rotating_check_comes_to_every_layer_and_head(tap):
     assert errors[-1] < 0.002
 
 
-def test_outside_a_run_a_call_is_checked_now_and_then(tap):
+def test_outside_a_run_a_call_is_checked_now_and_then(tap, monkeypatch):
     launches, call = tap("sdpa_flash"), normal_call()
     attention(*call[:3], backend="sdpa_flash")
     launches.fault = zeros
-    outputs = [attention(*call[:3], backend="sdpa_flash") for _ in range(dispatch.CHECK_EVERY + 1)]
-    assert not outputs[0].any()
-    assert relative_error(outputs[-1], right_output(call)) < 0.002
+    for seconds, is_caught in ((torch.inf, False), (0, True)):
+        monkeypatch.setattr(dispatch, "CHECK_SECONDS", seconds)
+        outputs = [attention(*call[:3], backend="sdpa_flash") for _ in range(dispatch.CHECK_EVERY)]
+        assert (relative_error(outputs[-1], right_output(call)) < 0.002) == is_caught
 
 
 @pytest.mark.parametrize("backend", ["fa2_triton", "sdpa"])
