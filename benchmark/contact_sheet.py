@@ -17,7 +17,7 @@ COLUMNS = 4
 GAP, LINE = 10, 22
 FULL_SCALE = 0.25  # the difference that is drawn brightest; fixed, so that sheets can be compared
 BACKGROUND, TEXT, MUTED = (28, 28, 30), (240, 240, 240), (170, 170, 175)
-HEAT = {"black": "black", "mid": "#e4572e", "white": "#fff7b2"}
+WARM, HOT = "#e4572e", "#fff7b2"
 
 
 def contact_sheet(case: Case, images: Mapping[str, torch.Tensor]) -> torch.Tensor:
@@ -43,7 +43,7 @@ def contact_sheet(case: Case, images: Mapping[str, torch.Tensor]) -> torch.Tenso
         difference = image - _displayable(images[BASELINE])
         _write(draw, left, top, _likeness(difference), MUTED)
         heat = _picture((difference.abs().amax(-1) / FULL_SCALE).clamp(max=1).sqrt(), size)
-        sheet.paste(ImageOps.colorize(heat, **HEAT), (left, top + LINE))
+        sheet.paste(ImageOps.colorize(heat, "black", HOT, mid=WARM), (left, top + LINE))
     legend = f"Maps: black is equal to {BASELINE}, brightest is {FULL_SCALE:.0%} off."
     _write(draw, GAP, sheet.height - LINE - GAP // 2, legend, MUTED)
     return torch.from_numpy(np.array(sheet)).float().div(255)[None]

@@ -47,6 +47,10 @@ class Journal:
             self._store.remove([f"{topic} | {tile}"])
             raise
 
+    def retry(self, topic: str) -> None:
+        """Forget a search's trials, but for those that may have taken the machine down."""
+        self._store.remove([f"{topic} | {tile}" for tile, entry in self.trials(topic).items() if entry.fault != DIED])
+
     def conclusion(self, topic: str) -> dict[str, Any]:
         entry = self._store.entries().get(topic)
         return entry.result if entry else {}

@@ -95,7 +95,7 @@ class Stage:
         if tile:  # With the flag, since that is the variant of the kernel that a model uses.
             return functools.partial(direct.prepare(backend, self.call, tile).launch, self.call, self.overflow)
         query, key, value, mask, causal, scale = self.inputs
-        options = {"scale": scale, "enable_gqa": self.call.grouped, "backend": backend, "strict": True}
+        options: dict[str, Any] = {"scale": scale, "enable_gqa": self.call.grouped, "backend": backend, "strict": True}
         return functools.partial(attention, query, key, value, mask, 0.0, causal, **options)
 
     def judge(self, out: Tensor, precision: str) -> float:

@@ -184,8 +184,10 @@ class Tuner:
         times = {tile: entry.seconds for tile, entry in trials.items() if entry.seconds}
         finalists = sorted(times, key=times.__getitem__)[:FINALISTS]
         if not finalists:
-            if trials:
-                self.report.faults.append(f"No tile of {search.backend} has worked on {search.workload.name}.")
+            if trials:  # The likely cause is the set-up or a full GPU, which the user can mend.
+                why = next(iter(trials.values())).fault
+                self.report.faults.append(f"No tile of {search.backend} worked on {search.workload.name} ({why}).")
+                self._journal.retry(search.topic)
             return
         self.report.doing = f"{search.backend} on {search.workload.name}: the final"
         defending = [search.in_use] if search.in_use in times or search.in_use not in trials else []
@@ -219,9 +221,8 @@ class Tuner:
         self.report.doing = f"all backends on {workload.name}"
         rows = {Contender(each.name): Row(each.name, each.precision) for each in field}
         race(self._session, workload, rows, FINAL_SECONDS, COMPILE_AND_HANG_SECONDS)
-        for row in rows.values():
-            if row.status not in (OK, UNSUPPORTED):
-                self.report.faults.append(f"{row.backend} on {workload.name}: {row.status}: {row.detail}")
+        failures = [row for row in rows.values() if row.status not in (OK, UNSUPPORTED)]
+        self.report.faults += [f"{row.backend} on {workload.name}: {row.status}: {row.detail}" for row in failures]
         if seconds := {row.backend: row.seconds for row in rows.values() if row.seconds}:
             planes = asked.batch * asked.heads
             bucket = Bucket.around(asked.dtype, asked.head_size, asked.masking, planes, asked.queries, asked.keys)
@@ -229,7 +230,8 @@ class Tuner:
             fastest_first = sorted(seconds, key=seconds.__getitem__)
             exact = next((name for name in fastest_first if machine.precisions[name] == "full"), None)
             self.report.backends.append(winner := BackendWinner(workload.name, exact, fastest_first[0]))
-            self._journal.conclude(topic, {"grounds": grounds, "winner": vars(winner)})
+            if not failures:
+                self._journal.conclude(topic, {"grounds": grounds, "winner": vars(winner)})
 
     def _elapsed(self) -> float:
         return 0.0 if self._begun is None else monotonic() - self._begun

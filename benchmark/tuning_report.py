@@ -69,6 +69,8 @@ class TuningReport:
         work += f", after {self.resumed} in earlier runs" * bool(self.resumed)
         if self.state != DONE:
             return f"{work}. What was found is kept: tune again to go on from here."
+        if self.faults:
+            return f"{work}. Not everything worked: `attention-pack doctor` looks for the cause."
         if self.resumed and not self.tried:
             return "This GPU is tuned already. `attention-pack tune --fresh` measures everything again."
         return f"{work}. The winners are in use from the next sampling run."

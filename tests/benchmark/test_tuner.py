@@ -1,5 +1,6 @@
 import shutil
 import threading
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -9,7 +10,9 @@ import torch
 from attention_pack.attention_backends import measurements, status, stores, tuned_tiles
 from attention_pack.attention_backends.call import Call
 from attention_pack.attention_backends.registry import BACKENDS
+from attention_pack.benchmark import tile_search
 from attention_pack.benchmark import tuner as tuner_module
+from attention_pack.benchmark.compile_pool import CompilePool
 from attention_pack.benchmark.journal import DIED, Journal
 from attention_pack.benchmark.searches import lightened
 from attention_pack.benchmark.shapes import NAMED_SHAPES, parse_shapes
@@ -62,6 +65,15 @@ def test_bad_tiles_cost_one_candidate_each_and_the_winner_is_used(plant, monkeyp
     assert (again.state, again.tried, again.winners, len(launches())) == ("done", 0, report.winners, made)
 
 
+def test_a_broken_set_up_is_reported_and_tried_again_next_time(plant):
+    plant({"fa2_triton": "raises"})
+    report = tuner().run()
+    assert "No tile of fa2_triton worked" in report.faults[0]
+    assert "a planted failure" in report.faults[0]
+    assert list(next(iter(measurements.tuned(CPU).entries().values())).seconds) == ["sdpa"]
+    assert Journal(CPU).trials(TOPIC) == tuned_tiles.saved(CPU) == {}
+
+
 def test_a_cancelled_run_resumes_and_a_budget_ends_it(plant):
     launches = plant({})
     first = tuner(lambda *_: first.report.tried >= 3 and first.cancel())
@@ -83,6 +95,21 @@ def test_starting_from_another_family_hides_this_ones_config(plant):
     blind = tuner(lambda *_: blind.report.tried and blind.cancel(), start_from="unknown")
     blind.run()
     assert launches()[0].tile == str(config.ladder("unknown", "fa2", 32, 16)[0]) != str(IN_USE)
+
+
+def test_only_tiles_that_compile_and_fit_are_launched(plant, monkeypatch):
+    ladder = (Tile(16, 128, 1, 1), Tile(16, 16, 1, 1))
+    small_radeon = replace(named("gfx1100"), shared_memory=4096)
+    monkeypatch.setattr(tuner_module, "can_compile_for", lambda _: True)
+    monkeypatch.setattr(tuner_module, "CompilePool", lambda _, jobs: CompilePool(small_radeon, jobs))
+    monkeypatch.setattr(tile_search, "candidates", lambda _, __, tried, *___: [t for t in ladder if t not in tried])
+    launches = plant({})
+
+    report = tuner(jobs=2).run()
+
+    assert (report.state, report.tried, report.tiles[0].tile) == ("done", 2, str(ladder[1]))
+    assert "shared memory" in report.rejected[0]
+    assert str(ladder[0]) not in {launch.tile for launch in launches()}
 
 
 def test_two_tuners_do_not_share_a_gpu():

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from attention_pack.attention_backends import incidents, tuned_tiles
+from attention_pack.attention_backends.registry import BACKENDS
 from attention_pack.benchmark import captures
 from attention_pack.benchmark.workload import Inputs
 from attention_pack.cli import main
@@ -43,7 +44,7 @@ def test_ctrl_c_ends_it_with_a_report(capsys, monkeypatch):
 
 def test_restore_brings_back_one_backend_or_all(capsys):
     for name in ("fa2_triton", "sage_triton", "sage_triton_fp8"):
-        incidents.record(CPU, incidents.Incident(name, incidents.WRONG, "returned zeros"))
+        incidents.record(CPU, incidents.Incident(name, incidents.WRONG, "returned zeros", BACKENDS[name].build()))
     assert tune(capsys, "--restore", "sage_triton") == (0, {"restored": 1})
     assert tune(capsys, "--restore") == (0, {"restored": 2})
     assert incidents.standing(CPU) == []
