@@ -76,14 +76,21 @@ def attention(
 
 def _only_for_pytorch(tensors: tuple[Any, ...], dropout_p: float) -> str | None:
     for tensor in tensors:
-        plain = type(tensor) is Tensor
-        if not plain and not isinstance(tensor, Tensor):
-            raise UserError(f"query, key, value and attn_mask must be tensors, and one is {type(tensor).__name__}.")
-        if (not plain and type(tensor).__name__ == "CausalBias") or tensor.is_nested or tensor.is_meta:
+        if (type(tensor) is not Tensor and _is_special(tensor)) or tensor.is_nested or tensor.is_meta:
             return "it takes only ordinary, dense tensors"
+    if not is_compiling() and torch._C._are_functorch_transforms_active():
+        return "it does not work inside vmap and the other torch.func transforms"
     if is_compiling() and (dropout_p or (torch.is_grad_enabled() and any(x.requires_grad for x in tensors))):
         return "under torch.compile it has neither dropout nor gradients"
     return None
+
+
+def _is_special(tensor: Any) -> bool:
+    """Whether it is of a subclass that gives SDPA a meaning of its own. While tracing, ordinary ones are fakes."""
+    if not isinstance(tensor, Tensor):
+        raise UserError(f"query, key, value and attn_mask must be tensors, and one is {type(tensor).__name__}.")
+    name = type(tensor).__name__
+    return name != "Parameter" and not (is_compiling() and name in ("FakeTensor", "FunctionalTensor"))
 
 
 # A clone and a wheel can both be loaded, and a second op of one name would replace the first.

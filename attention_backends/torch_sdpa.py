@@ -66,7 +66,7 @@ def needs_too_many_scores(call: Call) -> bool:
         choice = torch._fused_sdp_choice(query, key, value, mask, call.dropout, causal, enable_gqa=call.grouped)
     except RuntimeError:  # This kind of device has no fused kernel to choose.
         return True
-    return choice == int(SDPBackend.MATH)
+    return choice == SDPBackend.MATH.value
 
 
 class FusedSdpa(Backend):
@@ -89,8 +89,9 @@ class FusedSdpa(Backend):
         if (reasons := super().refusals(call)) or not call.query.is_cuda:
             return reasons
         ready = self._prepared(call)
-        if self.can_use(SDPAParams(*ready[:4], ready.dropout, ready.causal, ready.grouped)):
-            return []
+        with torch.cuda.device(call.query.device):  # PyTorch answers for the current GPU.
+            if self.can_use(SDPAParams(*ready[:4], ready.dropout, ready.causal, ready.grouped)):
+                return []
         hint = "; `attention-pack doctor` shows whether AOTriton is switched off" if torch.version.hip else ""
         return [f"PyTorch has no such kernel for {call.kind} on this GPU{hint}"]
 

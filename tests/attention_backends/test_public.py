@@ -135,6 +135,12 @@ def test_special_tensors_go_to_pytorch():
         attention(query, key, value, bias, backend="fa2_triton", strict=True)
 
 
+def test_it_works_inside_vmap():
+    query = normal_call(dtype=torch.float32).query
+    out = torch.vmap(lambda x: attention(x, x, x, backend="fa2_triton"))(query)
+    torch.testing.assert_close(out, F.scaled_dot_product_attention(query, query, query))
+
+
 def ones(*shape, **options):
     return torch.ones(shape, **options)
 
