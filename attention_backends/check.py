@@ -50,6 +50,11 @@ class Reference:
         with torch.no_grad(), torch.autocast("cuda" if call.query.is_cuda else "cpu", enabled=False):
             self.samples = [self._sample(*place) for place in places]
 
+    @property
+    def is_finite(self) -> bool:
+        """Whether there is a right answer to compare with."""
+        return math.isfinite(torch.stack([sample.size for sample in self.samples]).amax().item())
+
     def error_on_device(self, out: Tensor) -> Tensor:
         """The worst head's relative error, without waiting for the GPU."""
         rows = [out.detach()[sample.batch, sample.head, sample.rows] for sample in self.samples]

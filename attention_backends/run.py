@@ -19,6 +19,10 @@ from .watch import Watch, current
 Result = TypeVar("Result")
 
 SPOT_STRIDE = 1009  # a prime, so that the spot checks come to every layer in turn
+NO_CULPRIT = (
+    "One evaluation looked wrong and was redone, and then no call was at fault. "
+    "The rest of this run was checked call by call, which is slower."
+)
 _turns = itertools.count()  # goes on from run to run, so that short runs do not all check the same layers
 
 
@@ -64,6 +68,8 @@ class Run:
             result, watch = self._watched(forward, device, turn, careful=True)
             # With no culprit the flag would rise again, and checking each call costs less than redoing.
             self._careful = not (had_culprit or watch.caught_one)
+            if self._careful and None not in self._told:
+                self.notes.append(NO_CULPRIT)
         else:
             self._checkable_calls = max(watch.checkable_calls, 1)
         self._add_up(watch)

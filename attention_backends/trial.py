@@ -65,14 +65,18 @@ def attempt(plan: Plan, call: Call, overflow: Tensor | None, turn: int = 0) -> O
         raise Caught(_set_aside(plan, call, OVERFLOW, "returned NaN or inf for finite inputs"))
     if is_checkable(plan, call):
         reference = check.Reference(call, turn)
-        error_size = reference.error(out)
-        if not math.isfinite(error_size):  # The output is finite, so it is the reference that cannot be had.
+        if not reference.is_finite:
             return Outcome(out)
-        if not reference.allows(error_size, backend.precision):
-            what = "returned zeros" if check.peak(out) == 0 else f"returned wrong values, off by {error_size:.0%}"
-            raise Caught(_set_aside(plan, call, WRONG, what))
+        if not reference.allows(error_size := reference.error(out), backend.precision):
+            raise Caught(_set_aside(plan, call, WRONG, _describe_wrong(out, error_size)))
     _proved.add(_first_use(plan, call))
     return Outcome(out)
+
+
+def _describe_wrong(out: Tensor, error: float) -> str:
+    if check.peak(out) == 0:
+        return "returned zeros"
+    return f"returned wrong values, off by {error:.0%}" if error < 10 else "returned wrong values, far too large"
 
 
 def is_checkable(plan: Plan, call: Call) -> bool:

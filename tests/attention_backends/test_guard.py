@@ -15,7 +15,7 @@ from attention_pack.attention_backends.dispatch import attend
 from attention_pack.attention_backends.host import Host
 from attention_pack.attention_backends.plan import Request
 from attention_pack.attention_backends.registry import BACKENDS
-from attention_pack.attention_backends.run import Run
+from attention_pack.attention_backends.run import NO_CULPRIT, Run
 from attention_pack.kernels.tile import Tile
 from support.calls import noise, normal_call, one_nan, raises, right_output, zeros
 from support.hard_inputs import hard_input, relative_error
@@ -76,6 +76,22 @@ def test_a_fault_from_step_3_on_costs_one_redo_and_one_message(fault, cause, dev
     assert sampling.passes == (6 if fault is raises else 7)
     assert sampling.run.calls["sdpa_flash"] == sampling.run.fallbacks == 3 * LAYERS
     assert sampling.run.calls.total() == 6 * LAYERS
+
+
+def test_garbage_too_large_to_square_is_caught(tap):
+    tap("sdpa_flash", lambda out, tile: out * 1e30)
+    call = normal_call(dtype=torch.bfloat16)
+    assert relative_error(attention(*call[:3], backend="sdpa_flash"), right_output(call)) < 0.01
+    assert "far too large" in status.set_aside(CPU)[0]["message"]
+
+
+def test_a_fault_that_comes_and_goes_is_caught_when_it_returns(tap):
+    launches, sampling = tap("sdpa_flash"), Sampling(Request("sdpa_flash"))
+    launches.fault = lambda out, tile: one_nan(out, tile) if len(launches.calls) in (2, 8) else out
+    assert sampling.step() < 0.002
+    assert (sampling.run.notes, sampling.messages) == ([NO_CULPRIT], [])
+    assert sampling.step() < 0.002
+    assert (sampling.run.redone, [backend for _, backend in sampling.messages]) == (1, ["sdpa_flash"])
 
 
 def test_a_bundled_kernel_raises_the_flag_itself(device, monkeypatch):
