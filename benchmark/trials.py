@@ -16,12 +16,9 @@ import torch
 from torch import Tensor
 
 from ..attention_backends import attention, check, direct, dispatch, incidents, status, trial
-from ..attention_backends.backend import Unsupported
 from ..attention_backends.bundled import Bundled
 from ..attention_backends.call import Call
-from ..attention_backends.choice import Refused
 from ..attention_backends.names import BACKEND_NAMES
-from ..attention_backends.outside import describe_error
 from ..attention_backends.plan import Request
 from ..attention_backends.registry import BACKENDS
 from ..kernels import config
@@ -31,7 +28,8 @@ from ..system.errors import UserError
 from . import patched_sage
 from .lineup import PATCHED_SAGE, precision_of
 from .machine import find_device, machine_details, unavailable
-from .report import FAILED, OUT_OF_MEMORY, UNSUPPORTED, WRONG
+from .rejections import as_rejection
+from .report import UNSUPPORTED, WRONG
 from .session import Rejected
 from .workload import Inputs, Workload
 
@@ -125,7 +123,7 @@ def _trial(function: Callable[..., dict[str, Any]]) -> Callable[..., dict[str, A
                 _stage = Stage(Workload(**workload))
             return function(_stage, backend, Tile(**tile) if tile else None, **arguments)
         except Exception as error:
-            rejection = _as_rejection(error, backend)
+            rejection = as_rejection(error, backend, _stage.call if _stage else None)
             answer = {"rejected": rejection.status, "detail": rejection.detail, "error": rejection.error}
         return {**answer, "restart": not _device_survived()}
 
@@ -186,31 +184,6 @@ def _allocated(when: str) -> int:
     """Without the allocator's rounding, where it keeps count of that."""
     counts = torch.cuda.memory_stats()
     return counts.get(f"requested_bytes.all.{when}") or counts[f"allocated_bytes.all.{when}"]
-
-
-def _as_rejection(error: Exception, backend: str) -> Rejected:
-    if isinstance(error, Rejected):
-        return error
-    if trial.is_out_of_memory(error):
-        return Rejected(OUT_OF_MEMORY, "the GPU has too little free memory for this backend on this shape")
-    if isinstance(error, Refused) and _stage:
-        return _why_refused(backend, _stage.call)
-    if isinstance(error, Unsupported):
-        return Rejected(UNSUPPORTED, str(error))
-    return Rejected(FAILED, describe_error(error))
-
-
-def _why_refused(backend: str, call: Call) -> Rejected:
-    try:
-        incident = incidents.against(backend, direct.prepare(backend, call).tile, call)
-    except Unsupported as reason:
-        return Rejected(UNSUPPORTED, str(reason))
-    return rejection_for(incident) if incident else Rejected(UNSUPPORTED, "it does not take this call")
-
-
-def rejection_for(incident: incidents.Incident) -> Rejected:
-    wrong = incident.cause in (incidents.WRONG, incidents.OVERFLOW)
-    return Rejected(WRONG if wrong else FAILED, f"it {incident.happening}" + ", and is set aside" * incident.lasting)
 
 
 def _device_survived() -> bool:

@@ -21,13 +21,12 @@ import comfy.sample
 from ..attention_backends import incidents
 from ..attention_backends.names import AUTO_NAMES, HOST
 from ..attention_backends.outside import describe_error
-from ..attention_backends.trial import is_out_of_memory
 from ..benchmark import machine
 from ..benchmark.contact_sheet import contact_sheet
 from ..benchmark.lineup import PATCHED_SAGE, precision_of
-from ..benchmark.report import BASELINE, FAILED, OUT_OF_MEMORY, UNSUPPORTED, WRONG, Case, Report, Row
+from ..benchmark.rejections import as_rejection, rejection_for
+from ..benchmark.report import BASELINE, FAILED, UNSUPPORTED, WRONG, Case, Report, Row
 from ..benchmark.session import Rejected
-from ..benchmark.trials import rejection_for
 from ..system.errors import UserError
 from .benchmark_clock import StepClock
 from .calls import host_for
@@ -118,16 +117,13 @@ def measure_model(
 def _sample_row(row: Row, sampling: Sampling, advance: Callable[[int], None]) -> list[Tensor] | None:
     try:
         return _sample(row, sampling, advance)
-    except Rejected as rejection:
-        row.reject(rejection.status, rejection.detail)
     except (comfy.model_management.InterruptProcessingException, NoAttention):
         raise
     except Exception as error:
-        if is_out_of_memory(error):
-            row.reject(OUT_OF_MEMORY, "the model does not fit with this backend")
-        else:
+        rejection = as_rejection(error, row.backend, None)
+        row.reject(rejection.status, rejection.detail)
+        if rejection is not error and rejection.status == FAILED:
             log.warning("Attention Pack: sampling with %s failed", row.backend, exc_info=True)
-            row.reject(FAILED, describe_error(error))
     return None
 
 
