@@ -11,6 +11,7 @@ from pathlib import Path
 from .programs import ask
 
 PCI_VENDORS = {"1002": "amd", "10de": "nvidia"}
+NVIDIA_SMI = "nvidia-smi"
 DISPLAY_OR_ACCELERATOR = ("0x03", "0x12")
 WINDOWS_QUERY = (
     "[Console]::OutputEncoding = [Text.Encoding]::UTF8; "
@@ -65,14 +66,14 @@ def from_windows_query(text: str) -> list[Adapter]:
         return []
     adapters = []
     for entry in listed if isinstance(listed, list) else [listed]:  # PowerShell unwraps a list of one.
-        match = re.search(r"ven_(\w{4})", str(entry.get("PNPDeviceID")).lower())
+        match = isinstance(entry, dict) and re.search(r"ven_(\w{4})", str(entry.get("PNPDeviceID")).lower())
         if vendor := PCI_VENDORS.get(match[1] if match else ""):
             adapters.append(Adapter(vendor, entry.get("Name") or vendor, entry.get("DriverVersion") or ""))
     return adapters
 
 
 def _from_nvidia_smi() -> list[Adapter]:
-    answer = ask(["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"])
+    answer = ask([NVIDIA_SMI, "--query-gpu=name,driver_version", "--format=csv,noheader"])
     rows = re.findall(r"^(.+), (\d[\d.]+)$", answer.text, re.MULTILINE) if answer.ok else []
     return [Adapter("nvidia", name, driver) for name, driver in rows]
 

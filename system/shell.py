@@ -72,6 +72,9 @@ class Shell:
     def join(self, *parts: str) -> str:
         return str((PureWindowsPath if self.windows else PurePosixPath)(*parts))
 
+    def parent(self, path: str) -> str:
+        return str((PureWindowsPath if self.windows else PurePosixPath)(path).parent)
+
     def _split(self, word: str) -> list[tuple[str, bool]]:
         """Pieces of the word, each marked True if it is a variable to expand."""
         home, user = self._variables()

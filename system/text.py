@@ -69,7 +69,7 @@ def _decode_log(data: bytes) -> str:
     try:
         text = data.decode()
     except UnicodeDecodeError:  # Each tool that wrote to the log chose its own encoding.
-        text = "\n".join(map(_decode_narrow, data.split(b"\n")))
+        text = "\n".join(line.decode() if line.isascii() else _decode_narrow(line) for line in data.split(b"\n"))
     return _tidy(text).replace("\ufeff", "")
 
 

@@ -42,7 +42,7 @@ def start_triton(on_gpu: bool) -> None:
     triton = importlib.import_module("triton")
     importlib.import_module("triton.language")
     if on_gpu:
-        with _output_in_errors():
+        with output_in_errors():
             triton.runtime.driver.active.get_current_target()  # compiles Triton's C helper
 
 
@@ -53,7 +53,7 @@ def load_flash_extension() -> None:
 
 
 @contextlib.contextmanager
-def _output_in_errors() -> Iterator[None]:
+def output_in_errors() -> Iterator[None]:
     """Triton's error says only that the compiler failed. Why, the compiler printed."""
     saved = {stream: os.dup(stream) for stream in (1, 2)}
     with tempfile.TemporaryFile() as output:

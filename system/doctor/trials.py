@@ -66,7 +66,7 @@ def run_trials(snapshot: Snapshot, runner: Runner) -> Trials:
     if snapshot.torch is None:
         return Trials()
     trials = _try_packages(snapshot, runner)
-    return trials if trials.torch_error else _try_backends(snapshot, trials, runner)
+    return trials if trials.torch_error else try_backends(snapshot, trials, runner)
 
 
 def find_gpus(runner: Runner) -> Trials:
@@ -103,7 +103,7 @@ def _try_packages(snapshot: Snapshot, runner: Runner) -> Trials:
     return trials
 
 
-def _try_backends(snapshot: Snapshot, trials: Trials, runner: Runner) -> Trials:
+def try_backends(snapshot: Snapshot, trials: Trials, runner: Runner) -> Trials:
     with Worker() as worker:
         try:
             names = runner.call(worker, "backends", f"{PROOFS}:backend_names")

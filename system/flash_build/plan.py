@@ -69,7 +69,7 @@ def make_plan(request: Request, snapshot: Snapshot) -> Plan:
     # MSVC's folder is first, so that link.exe is Microsoft's: flash-attention writes its response file for no other.
     path = [msvc.tools] if msvc else []
     if sdk and sdk.root != "/usr":
-        path += [*([os.path.dirname(sdk.clang)] if sdk.clang else []), snapshot.shell.join(sdk.root, "bin")]
+        path += [*([snapshot.shell.parent(sdk.clang)] if sdk.clang else []), snapshot.shell.join(sdk.root, "bin")]
     variables |= _composable_kernel_variables(request, snapshot)
     return Plan(variables, (*dict.fromkeys(path), *scripts), msvc.vcvars if msvc else None, _steps(request, snapshot))
 
@@ -89,7 +89,7 @@ def _composable_kernel_variables(request: Request, snapshot: Snapshot) -> dict[s
         if sdk.device_libraries:  # With ROCM_PATH set, clang looks for them in the wrong place.
             variables["HIP_DEVICE_LIB_PATH"] = sdk.device_libraries
         if sdk.clang and snapshot.windows:
-            variables["HIP_CLANG_PATH"] = os.path.dirname(sdk.clang)
+            variables["HIP_CLANG_PATH"] = snapshot.shell.parent(sdk.clang)
     if snapshot.windows:
         variables |= {"CC": "clang-cl", "CXX": "clang-cl", "DISTUTILS_USE_SDK": "1"}
     return variables

@@ -51,7 +51,7 @@ def check_results(wheels: Sequence[Path], backend: str, device: str) -> float:
             function = "system.flash_build.wheel_check:compare_with_reference"
             return float(worker.call(function, CHECK_SECONDS, folder=folder, backend=backend, device=device))
         except ChildError as error:
-            raise BadWheel(str(error)) from None
+            raise BadWheel(str(error).splitlines()[0].removeprefix("BadWheel: ")) from None
 
 
 def compare_with_reference(folder: str, backend: str, device: str) -> float:

@@ -117,7 +117,7 @@ OUT_OF_MEMORY = Fault(
         Sign("Killed signal terminated program"),
         Sign("unable to execute command: Killed"),
         Sign("LLVM ERROR: out of memory"),
-        Sign("C1060"),
+        Sign("error C1060"),
     ),
 )
 TWO_PROMPTS = Fault(

@@ -20,7 +20,7 @@ PYTHON_HEADERS = Fault(
     (
         Sign("Python.h", NOT_FOUND),
         Sign("Failed to find Python libs"),
-        Sign("python3", rf"python3\d+t?\.lib.*(?:{NOT_FOUND})|LNK1104"),
+        Sign("python3", rf"^(?=.*python3\d+t?\.lib).*({NOT_FOUND})"),
     ),
 )
 BAD_CC = Fault(
