@@ -65,6 +65,7 @@ def attend(
     key_count: tl.int32,
     lookahead: tl.int32,
     scale: tl.float32,
+    watched: tl.int32,
     first_program: tl.int32,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -77,7 +78,6 @@ def attend(
     V_TILED: tl.constexpr,
     MASK_ROWS: tl.constexpr,
     MASK_ALIGNED: tl.constexpr,
-    MASKED_STAGES: tl.constexpr,
     REORDER: tl.constexpr,
 ) -> None:
     """Query i sees keys up to i + lookahead: 0 is causal, and `key_count` is not. `out` is B,N,H,D."""
@@ -163,7 +163,7 @@ def attend(
             mask, mask_b, mask_h, mask_m, mask_n, batch, head, first_query, query_count, MASK_ROWS, MASK_ALIGNED
         )
     last_keys = tl.minimum(queries + lookahead, key_count - 1)
-    for index in tl.range(done, visit_count, num_stages=MASKED_STAGES):
+    for index in tl.range(done, visit_count, num_stages=1):
         tile = scheduled_tile(None, index)
         if mask is not None:
             tile = scheduled_tile(schedule, tl.where(tile < listed_clear, tile, tile_count - 1 + listed_clear - tile))
@@ -210,5 +210,4 @@ def attend(
         pointers = block_pointers(out_head, first_query, BLOCK_M, part * V_MAIN, acc[part].shape[1])
         stored = (queries < query_count)[:, None] & (channels < V_SIZE)[None, :]
         tl.store(pointers, result.to(out.dtype.element_ty), mask=stored)
-    if overflow is not None:
-        tl.store(overflow + queries * 0, 1, mask=(spoiled != 0) & (queries < query_count))
+    tl.store(overflow + queries * 0, 1, mask=(spoiled != 0) & (queries < query_count) & (watched != 0))

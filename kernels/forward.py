@@ -22,7 +22,6 @@ ROW_ALIGNMENT = 8  # elements, which is 16 bytes
 LONGEST_ROW_STRIDE = 2**31 // 256 - 256  # Offsets inside a tile are 32-bit.
 FAMILIES_WITHOUT_BF16_DOT = ("rdna2",)
 FAMILIES_WITH_DESCRIPTORS = ("hopper", "blackwell")
-X_STAGES = [1]
 NO_MASK_STRIDES = (0,) * 9
 
 
@@ -127,11 +126,12 @@ def _launch_kernels(
         else:
             value_descriptor = _describe(value, tile.block_n, v_main)
 
+    watched = overflow is not None  # Without a flag the kernel gets a stand-in, which saves compiling it twice.
     arguments = (
         query, key, value, out, key_descriptor, value_descriptor, query_steps, key_steps, value_scales,
-        mask, schedules, live, overflow,
+        mask, schedules, live, overflow if watched else out.view(torch.int32),
         *query.stride()[:3], *key.stride()[:3], *value.stride()[:3], *mask_strides,
-        heads, heads // key_heads, query_count, key_count, 0 if causal else key_count, float(scale),
+        heads, heads // key_heads, query_count, key_count, 0 if causal else key_count, float(scale), int(watched),
     )  # fmt: skip
     constants = {
         "BLOCK_M": tile.block_m,
@@ -145,7 +145,6 @@ def _launch_kernels(
         "V_TILED": bool(tile_keys),
         "MASK_ROWS": mask_rows,
         "MASK_ALIGNED": mask_aligned,
-        "MASKED_STAGES": X_STAGES[0] if mask_rows > 1 else 1,
         "REORDER": reorder,
     }
     options: dict[str, Any] = {"num_warps": tile.warps, "num_stages": tile.stages}

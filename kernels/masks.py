@@ -51,7 +51,12 @@ def load_bias(mask_rows: tl.tuple, keys: tl.tensor, key_count: tl.tensor, ALIGNE
     else:
         exists = keys < key_count
         offsets = keys * stride_n
-    entries = tl.load(corner + (row_offsets[:, None] + offsets[None, :]), mask=exists[None, :], other=0)
+    # Adding a dimension keeps the load's layout from spreading, or Triton computes the softmax once in each.
+    if row_offsets.shape[0] == 1:
+        entries = tl.load(corner + offsets, mask=exists, other=0)[None, :]
+    else:
+        entries = tl.load(corner + (row_offsets[:, None] + offsets[None, :]), mask=exists[None, :], other=0)
+        entries = entries[:, :, None].reshape(entries.shape)
     if corner.dtype.element_ty.is_int():
         bias = tl.where(entries != 0, 0.0, float("-inf"))
     else:

@@ -140,6 +140,7 @@ def test_nan_in_an_input_raises_the_flag(device, kernel, operand):
     out = run(kernel, *inputs, overflow=flag)
     assert flag.item() == 1
     assert not out.isfinite().all()
+    torch.testing.assert_close(run(kernel, *inputs), out, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.gpu
