@@ -55,10 +55,12 @@ def test_with_no_triton_and_no_gpu_it_loads_and_sdpa_serves(base, tmp_path):
     with start_server(base, {"PYTHONPATH": str(tmp_path)}, folder=FOLDER) as server:
         offered = server.get("/object_info/AttentionPackSelector")["AttentionPackSelector"]["input"]["required"]
         unpatched = server.run(sampling_prompt("flux"))
-        result = server.run(sampling_prompt("flux", {"backend": "sage_triton"}))
+        results = [server.run(sampling_prompt("flux", {"backend": name})) for name in ("sdpa", "sage_triton", "auto")]
 
     assert "sage_triton" in offered["backend"][1]["options"]
-    [report] = result.of("attention_pack.ran")
-    assert report["calls"] == {"sdpa": 4}
-    assert "Triton" in report["notes"][0]
-    assert relative_error(latent_of(result), latent_of(unpatched)) < 5e-3
+    sdpa, sage, auto = (result.of("attention_pack.ran")[0] for result in results)
+    assert sdpa["calls"] == {"sdpa": 4}
+    assert sage["calls"] == {"comfyui": 4}  # On a CPU, fallback ends at ComfyUI's own attention.
+    assert "Triton" in sage["notes"][0]
+    assert auto["calls"] in (sdpa["calls"], sage["calls"])
+    assert all(relative_error(latent_of(result), latent_of(unpatched)) < 5e-3 for result in results)

@@ -1,5 +1,9 @@
 """The selector's inputs, on ComfyUI's own models and samplers."""
 
+import dataclasses
+import gc
+import weakref
+
 import pytest
 import torch
 
@@ -152,3 +156,25 @@ def test_a_controlnet_applies():
     assert sampled.calls == {"fa2_triton": 2 * CALLS_PER_EVALUATION["unet"]}
     assert relative_error(sampled.latent, expected) < CLOSE
     assert relative_error(expected, unpatched("unet")) > 10 * CLOSE
+
+
+def test_runs_at_changing_sizes_keep_no_tensor_and_no_run_alive():
+    tensors, runs = [], []
+
+    def remember(call, proceed):
+        out = proceed()
+        tensors.extend(weakref.ref(tensor) for tensor in (call.query, call.key, call.value, out))
+        runs.append(weakref.ref(call.run))
+        return out
+
+    selected = Selected(observe(tiny("wan").model, remember), "auto")
+    gc.disable()  # A tensor in a reference cycle would hold its GPU memory for many steps.
+    try:
+        for width in range(2, 42, 2):
+            selected.sample(dataclasses.replace(tiny("wan"), latent={"samples": torch.zeros(1, 16, 1, 4, width)}))
+        assert len(tensors) == 20 * 4 * 4
+        assert not any(tensor() is not None for tensor in tensors)
+    finally:
+        gc.enable()
+    gc.collect()
+    assert not any(run() for run in runs)
