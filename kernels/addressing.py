@@ -88,9 +88,9 @@ def live_keys(live: tl.tensor, keys: tl.tensor, key_count: tl.tensor) -> tl.tens
     return wanted
 
 
-def split_head(size: int, smallest: int, in_parts: bool = True) -> tuple[int, int]:
+def split_head(size: int, smallest: int, in_parts: bool = True, halved: bool = False) -> tuple[int, int]:
     """The widths of a head's main and tail parts, each at least `smallest`. A tail of 0 is none."""
     whole = max(1 << (size - 1).bit_length(), smallest)
     main = whole // 2
     tail = max(1 << (size - main - 1).bit_length(), smallest)
-    return (main, tail) if in_parts and tail < main else (whole, 0)
+    return (main, tail) if in_parts and (tail < main or (halved and tail == main)) else (whole, 0)

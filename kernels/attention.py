@@ -16,7 +16,7 @@ from .launch import entry_point
 from .masks import load_bias, locate_mask, scheduled_tile
 from .narrow import fp16_step
 from .quantize import locate_steps
-from .softmax import accumulate, empty_sums, not_finite, raise_anchor, tile_products, tile_step
+from .softmax import accumulate, empty_sums, not_finite, raise_anchor, row_totals, tile_products, tile_step
 from .sweep import FP8_HEADROOM, load_values, sweep_clear_tiles
 
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -129,7 +129,7 @@ def attend(
         live += batch.to(tl.int64) * live_b + key_head.to(tl.int64) * live_h
     clear_count = tl.where(clear_count < FEWEST_CLEAR_TILES, 0, clear_count)
 
-    acc, total, anchor = empty_sums(BLOCK_M, V_MAIN, V_TAIL)
+    acc, total, anchor = empty_sums(BLOCK_M, BLOCK_N, V_MAIN, V_TAIL)
     sources = (k_head, v_head, batch, key_head)
     done = 0
     if not FP8:  # noqa: SIM102 (decided at compile time). FP8 has no range to spare.
@@ -170,6 +170,8 @@ def attend(
         keys = tile * BLOCK_N + tl.arange(0, BLOCK_N)
         # Dead keys load as zeros, since a weight of 0 would not cancel a NaN.
         wanted = live_keys(live, keys, key_count)
+        if mask is not None and is_hip():  # Loaded after the product, it would impose its layout on the softmax.
+            bias = load_bias(mask_rows, keys, key_count, MASK_ALIGNED)
         k = load_parts(k_head, tile * BLOCK_N, wanted, BLOCK_N, K_SIZE, K_MAIN, K_TAIL, FLIP=True)
         if not is_hip():
             # V must not reuse K's shared memory: CUDA 12.8's ptxas can then leave V's address register unset.
@@ -178,7 +180,8 @@ def attend(
         scores = (raw - origin) * factor[:, None]
         seen = keys[None, :] <= last_keys[:, None]
         if mask is not None:
-            bias = load_bias(mask_rows, keys, key_count, MASK_ALIGNED)
+            if not is_hip():
+                bias = load_bias(mask_rows, keys, key_count, MASK_ALIGNED)
             seen &= bias != float("-inf")
             if not mask.dtype.element_ty.is_int():
                 scores += tl.where(bias < LOWEST_BIAS, LOWEST_BIAS, bias) * LOG2_E
@@ -191,6 +194,7 @@ def attend(
             v = load_values(v_head, tile * BLOCK_N, wanted, BLOCK_N, V_SIZE, V_MAIN, V_TAIL, V_TILED)
         acc, total = accumulate(acc, total, shrink, exponents, v, REORDER)
 
+    total = row_totals(total)
     unseeing = total == 0
     share = 1.0 / tl.where(unseeing, 1.0, total)
     out_head = (out + (batch.to(tl.int64) * query_count * heads + head) * V_SIZE, heads * V_SIZE)

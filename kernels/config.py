@@ -78,11 +78,12 @@ def ladder(family: str, kernel: str, head_size: int, keys: int | None = None) ->
 
 def pinned_32x16(gpu: Gpu, head_size: int) -> tuple[Tile, ...]:
     """The tuning that Radeon users patch into sageattention: the usual waves_per_eu first, then the other."""
-    ladder(gpu.family, "sage", head_size)  # Raises where the kernel cannot run at all.
+    last = ladder(gpu.family, "sage", head_size)[-1]  # Raises where the kernel cannot run at all.
     if gpu.vendor != "amd":
         return (Tile(32, 16, warps=2, stages=1),)
-    hints = (4, 3) if head_size <= 64 else (3, 4)
-    return tuple(Tile(32, 16, warps=2, stages=1, waves_per_eu=hint) for hint in hints)
+    # The patch says nothing on how V is stored or the head is split, so those follow the family's smallest tile.
+    tile = Tile(32, 16, warps=2, stages=1, transposed_v=last.transposed_v, halved_head=last.halved_head)
+    return tuple(dataclasses.replace(tile, waves_per_eu=hint) for hint in ((4, 3) if head_size <= 64 else (3, 4)))
 
 
 @functools.cache

@@ -116,8 +116,8 @@ def _launch_kernels(
 
     # A descriptor fills a head up with zeros by itself, which measured faster than a head in two parts.
     described = tile.descriptors and gpu.family in FAMILIES_WITH_DESCRIPTORS
-    k_main, k_tail = split_head(k_size, 16 if kernel == "fa2" else DOT_DEPTH, in_parts=not described)
-    v_main, v_tail = split_head(v_size, 16, in_parts=not described)
+    k_main, k_tail = split_head(k_size, 16 if kernel == "fa2" else DOT_DEPTH, not described, tile.halved_head)
+    v_main, v_tail = split_head(v_size, 16, not described, tile.halved_head)
     key_descriptor = value_descriptor = None
     if described:
         key_descriptor = _describe(key, tile.block_n, k_main)

@@ -4,20 +4,41 @@ from __future__ import annotations
 
 import triton
 import triton.language as tl
-from triton.language.target_info import is_hip
+from triton.language.target_info import current_target, is_hip
 
 from .narrow import in_operand_order, rounded_to
-from .quantize import load_own_steps
+from .quantize import load_own_steps, own_steps_marker
 
 # An integer sum that starts at the bits of 1.5 · 2^23 is that float plus the sum, with no conversion.
 ORIGIN = tl.constexpr(12582912.0)
 ORIGIN_BITS = tl.constexpr(0x4B400000)
 
 
+@triton.constexpr_function
+def is_rdna2() -> bool:
+    """There a thread multiplies a few queries by a few keys on its own, and a row of scores spans the warps."""
+    target = current_target()
+    return target is not None and str(target.arch).startswith("gfx10")
+
+
+@triton.jit
+def multiply_add(a: tl.tensor, b: tl.tensor, sums: tl.tensor) -> tl.tensor:
+    # On RDNA2, neighbouring lanes would read rows of K or V that all start in one bank of shared memory.
+    # In the transposed product they read the same row.
+    SUMS: tl.constexpr = sums.dtype
+    return tl.dot(b.T, a.T, sums.T, out_dtype=SUMS).T if is_rdna2() else tl.dot(a, b, sums, out_dtype=SUMS)
+
+
 @triton.jit
 def tile_step(steps: tl.tuple, tile: tl.tensor) -> tl.tensor:
     """What one unit of a tile's INT8 keys is worth."""
-    return tl.full([], 1.0, tl.float32) if steps is None else tl.load(steps[1] + tile)
+    if steps is None:
+        step = tl.full([], 1.0, tl.float32)
+    elif is_rdna2():  # With so few scores to a thread, a step per key costs less than the choice.
+        step = own_steps_marker(tile)
+    else:
+        step = tl.load(steps[1] + tile)
+    return step
 
 
 @triton.jit
@@ -28,10 +49,10 @@ def tile_products(q: tl.tuple, k: tl.tuple, row_scale: tl.tensor, steps: tl.tupl
     if q[0].dtype == tl.int8:
         sums = tl.full([BLOCK_M, BLOCK_N], ORIGIN_BITS, tl.int32)
         for part in tl.static_range(len(q)):
-            sums = tl.dot(q[part], k[part], sums, out_dtype=tl.int32)
+            sums = multiply_add(q[part], k[part], sums)
         raw = sums.to(tl.float32, bitcast=True)
         origin = tl.full([], ORIGIN, tl.float32)
-        if step < 0:  # Keys of very different sizes were each given their own step.
+        if is_rdna2() or step < 0:  # Keys of very different sizes were each given their own step.
             raw = (raw - origin) * load_own_steps(steps, step, BLOCK_N)[None, :]
             origin = tl.zeros([], tl.float32)
             step = tl.full([], 1.0, tl.float32)
@@ -42,7 +63,7 @@ def tile_products(q: tl.tuple, k: tl.tuple, row_scale: tl.tensor, steps: tl.tupl
     else:
         raw = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
         for part in tl.static_range(len(q)):
-            raw = tl.dot(q[part], k[part], raw)
+            raw = multiply_add(q[part], k[part], raw)
         origin = tl.zeros([], tl.float32)
         factor = row_scale
     return raw, origin, factor
@@ -51,12 +72,12 @@ def tile_products(q: tl.tuple, k: tl.tuple, row_scale: tl.tensor, steps: tl.tupl
 @triton.jit
 def add_product(acc: tl.tensor, decay: tl.tensor, weights: tl.tensor, v: tl.tensor) -> tl.tensor:
     if decay is None:
-        acc = tl.dot(weights, v, acc)
-    elif v.dtype.is_fp8():
+        acc = multiply_add(weights, v, acc)
+    elif v.dtype.is_fp8() and not is_hip():
         # Hopper adds FP8 products in few bits, so each tile is summed apart and joined in float32.
         acc = tl.fma(acc, decay[:, None], tl.dot(weights, v))
     else:
-        acc = tl.dot(weights, v, acc * decay[:, None])
+        acc = multiply_add(weights, v, acc * decay[:, None])
     return acc
 
 
@@ -67,8 +88,11 @@ def accumulate(
     """Add one tile's weights and weighted values, after shrinking the sums by `decay` unless that is None."""
     weights = tl.exp2(exponents)
     if decay is not None:
-        total *= decay
-    if is_hip() and v[0].dtype == tl.bfloat16:
+        total *= decay[:, None] if is_rdna2() else decay
+    if is_rdna2():
+        total += weights
+        weights = weights.to(v[0].dtype)
+    elif is_hip() and v[0].dtype == tl.bfloat16:
         # A Radeon takes five instructions to round to bf16. Cutting is as accurate if the total is cut alike.
         bits = weights.to(tl.int32, bitcast=True)
         total += tl.sum((bits & -0x10000).to(tl.float32, bitcast=True), 1)
@@ -97,12 +121,19 @@ def raise_anchor(anchor: tl.tensor, tile_peak: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def empty_sums(BLOCK_M: tl.constexpr, MAIN: tl.constexpr, TAIL: tl.constexpr) -> tl.tuple:
+def empty_sums(BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, MAIN: tl.constexpr, TAIL: tl.constexpr) -> tl.tuple:
     acc: tl.tuple = (tl.zeros([BLOCK_M, MAIN], tl.float32),)
     if TAIL:
         acc = (acc[0], tl.zeros([BLOCK_M, TAIL], tl.float32))
+    total = tl.zeros([BLOCK_M, BLOCK_N] if is_rdna2() else [BLOCK_M], tl.float32)
     # The anchor starts below every score but stays finite, so that a fully masked row gives 0 and not NaN.
-    return acc, tl.zeros([BLOCK_M], tl.float32), tl.full([BLOCK_M], -3.4e38, tl.float32)
+    return acc, total, tl.full([BLOCK_M], -3.4e38, tl.float32)
+
+
+@triton.jit
+def row_totals(total: tl.tensor) -> tl.tensor:
+    """RDNA2 keeps a total per column of the tile, since summing a row takes four barriers."""
+    return tl.sum(total, 1) if is_rdna2() else total
 
 
 @triton.jit

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from .addressing import load_block, load_parts
 from .masks import run_length, scheduled_tile
-from .softmax import accumulate, empty_sums, not_finite, raise_anchor, tile_products, tile_step
+from .softmax import accumulate, empty_sums, not_finite, raise_anchor, row_totals, tile_products, tile_step
 
 FP8_HEADROOM = tl.constexpr(8.0)  # Weights reach 2^8 and not 1, or FP8 would flush the small ones.
 
@@ -115,7 +115,7 @@ def sweep_clear_tiles(
     REORDER: tl.constexpr,
 ) -> tl.tuple:
     """Returns the sums, their anchor and how many tiles they hold: `count`, or 0 after an overflow."""
-    acc, total, _ = empty_sums(anchor.shape[0], V_MAIN, V_TAIL)
+    acc, total, _ = empty_sums(anchor.shape[0], BLOCK_N, V_MAIN, V_TAIL)
     sums = (acc, total, anchor)
     start = tl.zeros([], tl.int32)
     if schedule is None:
@@ -136,8 +136,8 @@ def sweep_clear_tiles(
     acc, total, anchor = sums
 
     # The anchor's own key weighs 1, unless scores are so large that the fused rounding above lost it.
-    witness = total + not_finite(acc[0])
+    witness = row_totals(total) + not_finite(acc[0])
     if tl.min(((witness > 0.25) & (witness < 1e30)).to(tl.int32), 0) == 0:
-        acc, total, anchor = empty_sums(anchor.shape[0], V_MAIN, V_TAIL)
+        acc, total, anchor = empty_sums(anchor.shape[0], BLOCK_N, V_MAIN, V_TAIL)
         count = 0
     return acc, total, anchor, count

@@ -15,6 +15,7 @@ CHOICES: dict[str, tuple[int, ...]] = {
     "max_registers": (0, 96, 128, 168),
     "descriptors": (False, True),
     "transposed_v": (False, True),
+    "halved_head": (False, True),
 }
 
 
@@ -28,6 +29,7 @@ class Tile:
     descriptors: bool = False  # load K and V through tensor descriptors (Hopper and later)
     transposed_v: bool = False  # copy V with each tile transposed, for GPUs that cannot transpose as they load
     max_registers: int = 0  # NVIDIA's cap per thread, so that more programs run at once; 0 is none
+    halved_head: bool = False  # multiply half of a head's channels at a time, which takes fewer registers
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
@@ -50,4 +52,6 @@ class Tile:
             parts.append("descriptors")
         if self.transposed_v:
             parts.append("transposed V")
+        if self.halved_head:
+            parts.append("halved head")
         return ", ".join(parts)
