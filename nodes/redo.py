@@ -1,8 +1,11 @@
-"""What has to be put back before the guard repeats a forward pass."""
+"""What has to be put back before the guard repeats a forward pass.
+
+A UNet empties ControlNet's lists, EasyCache updates its fields, and autoregressive models and other packs keep
+counters in transformer_options. Objects of other classes, and the contents of large tensors, are left as they are.
+"""
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -11,16 +14,18 @@ from torch import Tensor
 CACHE_KEY = "easycache"
 
 
-def repeatable(forward: Callable[[], Any], *states: dict[str, Any] | None) -> Callable[[], Any]:
-    """`forward`, made to start each time from `states` as they are now."""
-    saved = [(state, _copied(state)) for state in states if state]
+def repeatable(forward: Callable[[], Any], *states: Any) -> Callable[[], Any]:
+    """`forward`, made to start each time from `states` as they are now: dicts and lists, nested to any depth."""
+    saved: dict[int, tuple[Any, Any]] = {}
+    for state in states:
+        _save(state, saved)
     started = False
 
     def from_the_start() -> Any:
         nonlocal started
         if started:
-            for state, snapshot in saved:
-                state.update(_copied(snapshot))
+            for state, snapshot in saved.values():
+                _restore(state, snapshot)
         started = True
         return forward()
 
@@ -32,12 +37,21 @@ def cache_state(transformer_options: dict[str, Any]) -> dict[str, Any] | None:
     return getattr(transformer_options.get(CACHE_KEY), "__dict__", None)
 
 
-def _copied(state: dict[str, Any]) -> dict[str, Any]:
-    # A UNet empties ControlNet's lists, and EasyCache adds to a scalar in place. Large tensors are only ever replaced.
-    return {name: _copy_of(value) for name, value in state.items()}
+def _save(state: Any, saved: dict[int, tuple[Any, Any]]) -> None:
+    if isinstance(state, Tensor) and not state.ndim:  # EasyCache adds to one in place.
+        saved[id(state)] = state, state.clone()
+    elif isinstance(state, (dict, list)) and id(state) not in saved:
+        saved[id(state)] = state, state.copy()
+        for value in list(state.values() if isinstance(state, dict) else state):
+            _save(value, saved)
 
 
-def _copy_of(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return value if value.ndim else value.clone()
-    return copy.copy(value) if isinstance(value, (list, dict)) else value
+def _restore(state: Any, snapshot: Any) -> None:
+    if isinstance(state, Tensor):
+        state.detach().copy_(snapshot)
+    elif isinstance(state, list):
+        state[:] = snapshot
+    else:
+        for added in state.keys() - snapshot.keys():
+            del state[added]
+        state.update(snapshot)

@@ -82,15 +82,17 @@ class Sampling:
             executor, x, t, c_concat, c_crossattn, control, options, **conditioning
         )
 
+        states = vars(evaluation), control, options
+
         def guarded_within(inner: Callable[[], Any]) -> Any:
             self.guards_within = True
-            return self.guard.evaluate(redo.repeatable(inner, vars(evaluation), control), x.device)
+            return self.guard.evaluate(redo.repeatable(inner, *states), x.device)
 
         with evaluation.as_current(guarded_within if evaluation.requests else None):
             if self.guards_within:
                 out = forward()
             else:
-                forward = redo.repeatable(forward, vars(evaluation), control, redo.cache_state(options))
+                forward = redo.repeatable(forward, *states, redo.cache_state(options))
                 if evaluation.requests:
                     forward = functools.partial(self.guard.evaluate, forward, x.device)
                 out = (

@@ -134,6 +134,34 @@ def test_a_redo_keeps_the_controlnet(messages):
     assert relative_error(sampled.latent, sample(built)) < CLOSE
 
 
+@pytest.mark.usefixtures("either_place")
+def test_a_redo_rewinds_what_a_block_keeps_in_the_options(messages):
+    def counting_block(inputs, extra):
+        [cache] = inputs["transformer_options"]["caches"]
+        cache["end"] = cache.get("end", 0) + 1
+        ends.append(cache["end"])
+        return extra["original_block"](inputs)
+
+    built, ends = tiny("wan"), []
+    model = misbehaving(built.model, "sdpa", "nan", from_step=1)
+    model.model_options["transformer_options"]["caches"] = [{}]
+    model.set_model_patch_replace(counting_block, "dit", "double_block", 0)
+    Selected(model, "sdpa").sample(built, steps=3)
+    assert len(messages) == 1
+    assert ends == [1, 2, 2, 3]
+
+
+def test_launches_that_are_split_for_the_watchdog_give_the_same_latent(monkeypatch, messages):
+    built, budgets = tiny("flux"), []
+    whole = Selected(built.model, "fa2_triton").sample(built)
+    monkeypatch.setattr("attention_pack.kernels.forward.flops_per_launch", lambda _: budgets.append(1) or 1)
+    split = Selected(built.model, "fa2_triton").sample(built)
+    assert budgets
+    assert split.calls == {"fa2_triton": 4}
+    assert torch.equal(split.latent, whole.latent)
+    assert not messages
+
+
 def test_bad_inputs_are_not_laid_at_attentions_door(messages, device):
     built = tiny("unet")
     model = built.model.clone()
