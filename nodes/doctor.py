@@ -53,6 +53,7 @@ class AttentionPackDoctor(io.ComfyNode):
 
     @classmethod
     def execute(cls, shell: str = "auto", time_limit: int = DEFAULT_SECONDS) -> io.NodeOutput:
+        comfy.model_management.soft_empty_cache()  # The child processes need some of the GPU's memory.
         runner = Runner(time_limit, lambda step: comfy.model_management.throw_exception_if_processing_interrupted())
         report = examine_machine(current_shell(shell), runner, __version__, in_comfyui=True)
         logger.info("%s", report["text"])

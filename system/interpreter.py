@@ -17,6 +17,7 @@ class Interpreter:
     executable: str
     version: str
     kind: str  # "portable", "Desktop", "venv", "conda" or "system"
+    base: str = ""  # the installation, where include and libs belong; a venv only points there
     headers: bool = True
     libs: bool = True  # python3XX.lib, which only Windows links against
     pip: bool = True
@@ -49,6 +50,7 @@ def current_interpreter(windows: bool) -> Interpreter:
         executable=str(executable),
         version=platform.python_version(),
         kind="portable" if path_file else kind_of(Path(sys.prefix), Path(sys.base_prefix)),
+        base=sys.base_prefix,
         headers=Path(sysconfig.get_path("include"), "Python.h").is_file(),
         libs=not windows or any(any(root.glob(library)) for root in roots),
         pip=packages.module_path("pip") is not None,

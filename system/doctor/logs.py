@@ -63,5 +63,6 @@ def _matches(block: str, sign: Sign) -> Iterator[tuple[int, str]]:
         rest = block[position : position + CONTEXT].partition("\n")[0]
         if re.search(sign.beside, before + rest):
             cut = "..." if len(before) > QUOTE_LENGTH // 2 else ""
-            yield position, cut + (before[-QUOTE_LENGTH // 2 :] + rest)[:QUOTE_LENGTH].strip()
+            quote = (before[-QUOTE_LENGTH // 2 :] + rest)[:QUOTE_LENGTH]
+            yield position, cut + "".join(letter if letter.isprintable() else " " for letter in quote).strip()
         position = block.find(sign.words, position + len(rest))

@@ -106,7 +106,7 @@ def add_python_headers(snapshot: Snapshot) -> list[str]:
     shell, python = snapshot.shell, snapshot.python
     if not snapshot.windows:
         return _linux_package(snapshot, "headers")
-    folder = shell.parent(python.executable)
+    folder = python.base
     archive = shell.join(folder, "python-headers.zip")
     return [
         shell.command("curl.exe", "-fL", "-o", archive, PYTHON_PACKAGE + python.version),

@@ -88,8 +88,7 @@ def check_machine(request: Request, snapshot: Snapshot, free_disk: int) -> Itera
         commands = remedies.install_radeon_torch(snapshot, request.archs[0] if request.archs else None)
         yield NOT_ROCM.found(snapshot, f"torch {snapshot.torch.version}", commands)
     if missing := [name for name in COMMON_PACKAGES + BUILD_PACKAGES[request.backend] if name not in snapshot.packages]:
-        python = snapshot.python
-        get_pip = [] if python.pip or python.uv else [snapshot.shell.command(*python.start, "-m", "ensurepip")]
+        get_pip = [] if snapshot.python.pip or snapshot.python.uv else toolchain.NO_PIP.remedy(snapshot)
         yield NO_PACKAGES.found(snapshot, ", ".join(missing), [*get_pip, remedies.install(snapshot, *missing)])
     if "git" not in snapshot.programs:
         yield NO_GIT.found(snapshot)

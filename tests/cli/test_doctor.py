@@ -10,6 +10,7 @@ import yaml
 
 from attention_pack.attention_backends.names import ADAPTER_NAMES
 from attention_pack.cli import main
+from attention_pack.system.doctor.faults import FAULTS
 from support.locations import ROOT
 from support.machines import lay_out
 
@@ -95,3 +96,8 @@ def test_on_a_gpu_our_kernels_work_and_a_broken_compiler_is_named():
     code, output = doctor("--json", CC="no-such-compiler")
     assert code == 1
     assert {"compiler-variable", "triton-broken"} <= {finding["id"] for finding in json.loads(output)["findings"]}
+
+
+def test_the_manual_lists_every_fault():
+    manual = (ROOT / "docs/doctor.md").read_text(encoding="utf-8")
+    assert [fault.id for fault in FAULTS if f"`{fault.id}`" not in manual] == []

@@ -64,6 +64,14 @@ NO_KERNELS = Fault(
         Sign("is not compatible with the current PyTorch installation"),
     ),
 )
+FULL = Fault(
+    "gpu-memory-full",
+    "The GPU's memory is full",
+    "Loaded models or other programs hold it, or an attention without a fused kernel asked for all its scores at once.",
+    "Unload the models, close other programs that use the GPU, and try again. For large images, choose auto in the "
+    "selector.",
+    signs=(Sign("out of memory. Tried to allocate"), Sign("error: out of memory")),
+)
 HIDDEN = Fault(
     "gpu-hidden",
     "A variable hides the GPU from torch",
@@ -123,6 +131,8 @@ def check(snapshot: Snapshot) -> Iterator[Finding]:
         if card:
             command = snapshot.shell.set("HIP_VISIBLE_DEVICES" if snapshot.rocm else "CUDA_VISIBLE_DEVICES", str(card))
             yield INTEGRATED_FIRST.found(snapshot, f"{trials.gpus[0].name}, then {trials.gpus[card].name}", [command])
+        elif "out of memory" in trials.kernel_error or "ALLOC_FAILED" in trials.kernel_error:
+            yield FULL.found(snapshot, trials.kernel_error.splitlines()[0])
         elif trials.kernel_error:
             yield NO_KERNELS.found(snapshot, f"torch on {trials.gpus[0].arch}: {trials.kernel_error}")
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from .. import remedies
-from ..findings import WARNING, Fault, Finding, Sign
+from ..findings import NOTE, WARNING, Fault, Finding, Sign
 from ..snapshot import Snapshot
 
 OLDEST_VC_RUNTIME = (14, 42)  # what triton-windows' README asks for
@@ -62,6 +62,15 @@ VC_RUNTIME = Fault(
     (Sign("DLL load failed while importing libtriton"), Sign("Microsoft Visual C++ Redistributable is not installed")),
     WARNING,
 )
+NO_PIP = Fault(
+    "pip-missing",
+    "This Python has no pip",
+    "uv makes environments without it, and uv itself is not on PATH.",
+    "Add it before any command in this report that uses it.",
+    lambda snapshot: [snapshot.shell.command(*snapshot.python.start, "-m", "ensurepip")],
+    (Sign("No module named pip"),),
+    NOTE,
+)
 OLD_SETUPTOOLS = Fault(
     "setuptools-old",
     "setuptools is too old for this Python",
@@ -73,6 +82,8 @@ OLD_SETUPTOOLS = Fault(
 
 
 def check(snapshot: Snapshot) -> Iterator[Finding]:
+    if not snapshot.python.pip and not snapshot.python.uv:
+        yield NO_PIP.found(snapshot)
     if snapshot.torch is None or not (snapshot.gpu or snapshot.adapters):
         return
     for library in snapshot.windows_tools.runtime if snapshot.windows_tools else ():

@@ -55,6 +55,8 @@ BROKEN = [
         f"{LINUX_PIP} install --index-url https://download.pytorch.org/whl/cu130 torch torchvision torchaudio",
     ),
     ("no-kernels-for-gpu", radeon(trials={"kernel_error": "HIP error: invalid device function"}), RADEON_TORCH),
+    ("gpu-memory-full", radeon(trials={"kernel_error": "HIP error: out of memory"}), None),
+    ("pip-missing", linux(python={"pip": False}), "python -m ensurepip"),
     ("gpu-hidden", radeon(environment={"HIP_VISIBLE_DEVICES": "1"}, trials=BLIND), 'set "HIP_VISIBLE_DEVICES="'),
     ("gpu-no-access", linux(kfd_denied=True, trials=BLIND), 'sudo usermod -aG render,video "$(id -un)"'),
     ("gpu-driver", radeon(trials=Trials(no_gpu_reason="No HIP GPUs are available")), RADEON_TORCH),

@@ -72,6 +72,10 @@ def test_a_fault_is_named_once_and_a_note_becomes_a_warning(tmp_path):
     ]
 
 
+def test_a_logs_control_codes_do_not_reach_the_terminal():
+    assert sightings(["\x1b]0;title\aNo module named 'triton'"])[0].line == "]0;title No module named 'triton'"
+
+
 def test_a_line_of_megabytes_is_quoted_briefly():
     (sighting,) = sightings(["a.obj " * 500_000 + "[WinError 206] too long " + "b.obj " * 500_000])
     assert "WinError 206" in sighting.line

@@ -1,5 +1,8 @@
 """What a build would do, and what stops it, on snapshots."""
 
+import os
+import subprocess
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,6 +15,7 @@ from attention_pack.system.flash_build.plan import PINNED_REVISION, make_plan
 from attention_pack.system.flash_build.request import GIB, Request, choose_archs, fitting_jobs
 from attention_pack.system.gpu import named
 from attention_pack.system.packages import TorchBuild
+from attention_pack.system.shell import current_shell
 from support.machines import DEVEL, MSVC, RADEON_LINUX, RADEON_WINDOWS, changed, lay_out
 
 CK = Request("ck", ("gfx1201",), Path("/build"), "run", jobs=6)
@@ -115,6 +119,16 @@ def test_a_card_that_cannot_be_built_for_is_refused(arch, cause):
 def test_each_backend_is_stopped_only_by_what_it_needs(changes, ck, triton):
     snapshot = changed(RADEON_WINDOWS, **changes)
     assert (blockers(CK, snapshot), blockers(TRITON, snapshot)) == (ck, triton)
+
+
+def test_the_command_for_the_portable_python_adds_the_generators_folder(tmp_path):
+    path_file = lay_out(tmp_path, {"python312._pth": ".\nimport site"}) / "python312._pth"
+    python = {"executable": sys.executable, "path_file": str(path_file)}
+    snapshot = changed(RADEON_LINUX, python=python, shell=current_shell("cmd" if os.name == "nt" else "sh"))
+    subprocess.run(list(preflight.check_machine(CK, snapshot, 100 * GIB))[-1].commands[0], shell=True, check=True)
+    lines = path_file.read_text().splitlines()
+    assert lines[:2] == [".", "import site"]
+    assert "build-embedded-path" not in blockers(CK, changed(snapshot, python={"search_path": tuple(lines)}))
 
 
 def test_the_folder_needs_room_and_a_plain_name():
