@@ -55,12 +55,15 @@ class CompilePool:
     def has_room(self) -> bool:
         return self._idle() is not None
 
-    def submit(self, workload: Workload, kernel: str, tile: Tile, flagged: bool) -> Future[str | None]:
-        """Needs room. The result is why the tile cannot be used, or None. A model's calls are `flagged` on overflow."""
+    def submit(self, workload: Workload, kernel: str, tile: Tile | None) -> Future[str | None]:
+        """Needs room. The result is why the tile cannot be used, or None.
+
+        `kernel` is a bundled one; or, with no tile, a backend that runs sageattention 1.0.6.
+        """
         worker = self._idle()
         assert worker is not None
-        arguments = {"workload": asdict(workload), "kernel": kernel, "tile": asdict(tile), "gpu": asdict(self._gpu)}
-        self._busy[worker] = self._threads.submit(self._compile, worker, {**arguments, "flagged": flagged})
+        arguments = {"workload": asdict(workload), "kernel": kernel, "tile": tile and asdict(tile)}
+        self._busy[worker] = self._threads.submit(self._compile, worker, {**arguments, "gpu": asdict(self._gpu)})
         return self._busy[worker]
 
     def _idle(self) -> Worker | None:
@@ -77,9 +80,7 @@ class CompilePool:
             return f"compiling failed: {error}"
 
 
-def compile_tile(
-    workload: dict[str, Any], kernel: str, tile: dict[str, Any], gpu: dict[str, Any], flagged: bool
-) -> str | None:
+def compile_tile(workload: dict[str, Any], kernel: str, tile: dict[str, Any] | None, gpu: dict[str, Any]) -> str | None:
     """The child's side."""
     import torch
 
@@ -88,12 +89,14 @@ def compile_tile(
     prepare_triton()
     from ..kernels.forward import forward
     from ..kernels.verify_target import Compiler
+    from . import patched_sage
 
-    target = Gpu(**gpu)
+    target, inputs = Gpu(**gpu), Workload(**workload).inputs(torch.device("meta"))
+    if tile is None:
+        patched_sage.compile_ahead(kernel, inputs, target)
+        return None
     compiler = Compiler(target)
-    query, key, value, mask, causal, scale = Workload(**workload).inputs(torch.device("meta"))
-    overflow = torch.empty(1, dtype=torch.int32, device="meta") if flagged else None
-    forward(kernel, query, key, value, mask, causal, scale or 1.0, Tile(**tile), target, overflow, compiler)
+    forward(kernel, *inputs[:5], inputs.scale or 1.0, Tile(**tile), target, launch=compiler)
     shared = max(each.metadata.shared for each in compiler.kernels)
     if shared > target.shared_memory:
         return f"needs {shared // 1024} KiB of shared memory, and this GPU has {target.shared_memory // 1024}"

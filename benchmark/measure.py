@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from typing import Any
 
 from ..system.errors import UserError
 from .compile_pool import CompilePool, can_compile_for, default_jobs
+from .lineup import PATCHED_SAGE
 from .report import Case, Report, Row
 from .session import NO_GPU_NOTE, POLL_SECONDS, Checkpoint, Contender, Session
 from .timing import race
@@ -14,6 +16,7 @@ from .workload import Workload
 
 DEFAULT_SHAPES = "sd15, sdxl, flux"
 DEFAULT_SECONDS, MOST_SECONDS = 0.3, 60.0
+INTERRUPTED = "Interrupted"
 ALLOWANCE_SECONDS = 240  # for one backend's first call; auto may have several kernels to compile
 
 Progress = Callable[[float, str], None]  # the share that is done, and what is going on
@@ -29,7 +32,10 @@ def measure(
     checkpoint: Checkpoint = lambda: None,
     jobs: int | None = None,
 ) -> Report:
-    """Time each backend for about `seconds` on each workload. With `jobs` 1 nothing is compiled ahead."""
+    """Time each backend for about `seconds` on each workload. With `jobs` 1 nothing is compiled ahead.
+
+    After Ctrl+C, the report holds the workloads that were finished.
+    """
     if not workloads:
         raise UserError(f"No shape was given. Try {DEFAULT_SHAPES}.")
     if not 0 < seconds <= MOST_SECONDS:
@@ -40,40 +46,49 @@ def measure(
         workloads = session.fitted(workloads)
         present = [name for name in backends if name not in machine.unavailable]
         notes = [] if machine.has_gpu else [NO_GPU_NOTE]
-        jobs = default_jobs() if jobs is None else jobs
-        if jobs > 1 and can_compile_for(machine.gpu):
-            progress(0, "compiling")
-            if _compile_ahead(session, workloads, present, jobs):
-                notes.append("The bundled kernels were compiled ahead, which their warm-up does not include.")
-        cases = []
-        for index, workload in enumerate(workloads):
+        cases: list[Case] = []
 
-            def advance(share: float, index: int = index) -> None:
-                progress((index + share) / len(workloads), workloads[index].name)
+        def advance(share: float, doing: str) -> None:
+            progress((len(cases) + share) / len(workloads), f"{workloads[len(cases)].name}: {doing}")
 
-            advance(0)
-            rows = {Contender(name): Row(name, machine.precisions[name]) for name in present}
-            race(session, workload, rows, seconds, ALLOWANCE_SECONDS, advance)
-            cases.append(Case(workload.name, workload.describe(), list(rows.values()), workload.sizes()))
+        try:
+            jobs = default_jobs() if jobs is None else jobs
+            if jobs > 1 and can_compile_for(machine.gpu):
+                progress(0, "compiling")
+                if _compile_ahead(session, workloads, present, jobs):
+                    notes.append("Triton's kernels were compiled ahead, which their warm-up does not include.")
+            for workload in workloads:
+                rows = {Contender(name): Row(name, machine.precisions[name]) for name in present}
+                race(session, workload, rows, seconds, ALLOWANCE_SECONDS, advance)
+                cases.append(Case(workload.name, workload.describe(), list(rows.values()), workload.sizes()))
+        except KeyboardInterrupt:
+            if not cases:
+                raise
+            notes.append(f"{INTERRUPTED} after {len(cases)} of {len(workloads)} shapes.")
     unavailable = {name: machine.unavailable[name] for name in backends if name not in present}
     return Report("shapes", machine.details, cases, unavailable, notes, lowest_precision)
 
 
 def _compile_ahead(session: Session, workloads: Sequence[Workload], backends: Sequence[str], jobs: int) -> bool:
     """Only to save time: whatever fails here fails again in its own row, where it is reported."""
-    variants = {
-        (kernel, tile, workload.dtype, workload.head_size, bool(workload.key_padding), workload.capture): workload
-        for workload in workloads
-        for kernel, tile in session.first_tiles(workload, backends)
-    }
+    variants: dict[tuple[Any, ...], Workload] = {}
+    has_sage_1 = PATCHED_SAGE not in session.machine.unavailable
+    peers = [name for name in ("sageattention", PATCHED_SAGE) if name in backends and has_sage_1]
+    for workload in workloads:
+        kind = workload.dtype, workload.head_size, workload.masking, workload.capture
+        for kernel, tile in session.first_tiles(workload, backends):
+            variants[kernel, tile, kind] = workload
+        if workload.masking == "unmasked":
+            variants.update({(peer, None, workload): workload for peer in peers})
     if len(variants) < 3:  # Starting the compilers would take longer.
         return False
     pending: set[Future[str | None]] = set()
     with CompilePool(session.machine.gpu, min(jobs, len(variants))) as pool:
         while variants or pending:
             while variants and pool.has_room:
-                (kernel, tile, *_), workload = variants.popitem()
-                pending.add(pool.submit(workload, kernel, tile, flagged=False))
+                kernel, tile, _ = first = next(iter(variants))
+                workload = variants.pop(first)
+                pending.add(pool.submit(workload, kernel, tile))
             session.checkpoint()
             pending = wait(pending, POLL_SECONDS, FIRST_COMPLETED).not_done
     return True

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -12,7 +13,8 @@ import torch
 from ..attention_backends.backend import Unsupported
 from ..kernels.config import pinned_32x16
 from ..kernels.tile import Tile
-from ..system import gpu, packages
+from ..system import packages
+from ..system.gpu import Gpu
 from .lineup import PATCHED_SAGE
 from .workload import Inputs
 
@@ -24,7 +26,7 @@ def unavailable() -> dict[str, str]:
     return {} if found == VERSION else {PATCHED_SAGE: f"it needs sageattention {VERSION}, not {found or 'none'}"}
 
 
-def prepare(inputs: Inputs) -> Callable[[], torch.Tensor]:
+def prepare(inputs: Inputs, gpu: Gpu) -> Callable[[], torch.Tensor]:
     head_size = inputs.query.shape[3]
     if inputs.mask is not None or inputs.causal:
         raise Unsupported("it takes no mask")
@@ -32,8 +34,34 @@ def prepare(inputs: Inputs) -> Callable[[], torch.Tensor]:
         raise Unsupported(f"it takes head sizes 64 and 128, not {head_size}")
     quantizer = importlib.import_module("sageattention.quant_per_block").per_block_int8
     kernel = importlib.import_module("sageattention.attn_qk_int8_per_block")._attn_fwd
-    tile = pinned_32x16(gpu.detect(inputs.query.device), head_size)[0]
+    tile = pinned_32x16(gpu, head_size)[0]
     return functools.partial(_run, quantizer, kernel, tile, inputs)
+
+
+def compile_ahead(backend: str, inputs: Inputs, gpu: Gpu) -> None:
+    """Patched or not, it compiles anew for each number of heads. Takes meta tensors, in a process of its own."""
+    launch = prepare(inputs, gpu)
+    with _only_compiling(gpu):
+        if backend == PATCHED_SAGE:
+            launch()
+        else:
+            core = importlib.import_module("sageattention.core")
+            q, q_steps, k, k_steps = core.per_block_int8(inputs.query, inputs.key)
+            core.attn_false(q, k, inputs.value.half(), q_steps, k_steps, output_dtype=inputs.query.dtype)
+
+
+@contextlib.contextmanager
+def _only_compiling(gpu: Gpu) -> Iterator[None]:
+    from ..kernels.verify_target import pretending
+
+    kernel_class = importlib.import_module("triton").JITFunction
+    run = kernel_class.run
+    kernel_class.run = lambda *arguments, **options: run(*arguments, **{**options, "warmup": True})
+    try:
+        with pretending(gpu):
+            yield
+    finally:
+        kernel_class.run = run
 
 
 def _run(quantizer: Callable[..., Any], kernel: Any, tile: Tile, inputs: Inputs) -> torch.Tensor:

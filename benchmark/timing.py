@@ -25,12 +25,13 @@ def race(
     rows: Mapping[Contender, Row],
     seconds: float,
     allowance: float,
-    advance: Callable[[float], None] = lambda share: None,
+    advance: Callable[[float, str], None] = lambda share, doing: None,
 ) -> None:
     """Fill in each contender's row, timing it for about `seconds`. `allowance` is the time limit for compiling."""
     limit = time_limit(workload, allowance + seconds)
     findings = {}
-    for done, (contender, row) in enumerate(rows.items(), 1):
+    for done, (contender, row) in enumerate(rows.items()):
+        advance(done / len(rows) / 2, f"checking {row.backend}")
         try:
             findings[contender] = found = session.examine(workload, contender, limit)
             row.set_error(found["error"])
@@ -38,7 +39,6 @@ def race(
             row.tile, row.detail = found["tile"], found["detail"]
         except Rejected as rejection:
             _reject(row, rejection)
-        advance(done / len(rows) / 2)
 
     plans = {each: _plan(found["seconds"], seconds, session.machine.has_gpu) for each, found in findings.items()}
     samples: dict[Contender, list[float]] = {each: [] for each in plans}
@@ -52,7 +52,7 @@ def race(
                     samples[contender].append(session.time(workload, contender, calls, limit))
                 except Rejected as rejection:
                     _reject(rows[contender], rejection)
-        advance((1 + (number + 1) / MOST_ROUNDS) / 2)
+        advance((1 + (number + 1) / MOST_ROUNDS) / 2, "timing")
 
     for contender, times in samples.items():
         if (row := rows[contender]).status == OK:

@@ -89,8 +89,8 @@ class Stage:
 
     def runner(self, backend: str, tile: Tile | None) -> Callable[[], Tensor]:
         if backend == PATCHED_SAGE:
-            return patched_sage.prepare(self.inputs)
-        if tile:  # With the flag, since that is the variant of the kernel that a model uses.
+            return patched_sage.prepare(self.inputs, gpu.detect(_device))
+        if tile:  # With a flag for overflow, as in a model.
             return functools.partial(direct.prepare(backend, self.call, tile).launch, self.call, self.overflow)
         query, key, value, mask, causal, scale = self.inputs
         options: dict[str, Any] = {"scale": scale, "enable_gqa": self.call.grouped, "backend": backend, "strict": True}

@@ -122,7 +122,7 @@ class Tuner:
                 if has_room and (chosen := self._next(searches, list(compiling.values()))):
                     search, tile = chosen
                     if can_compile_for(gpu):
-                        compiling[pool.submit(search.workload, search.kernel, tile, flagged=True)] = chosen
+                        compiling[pool.submit(search.workload, search.kernel, tile)] = chosen
                     else:
                         self._try(search, tile, COMPILE_AND_HANG_SECONDS)
                     continue

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import argparse
+import signal
 
 from ..benchmark import tables
 from ..benchmark.lineup import PATCHED_SAGE, parse_backends
-from ..benchmark.measure import DEFAULT_SECONDS, DEFAULT_SHAPES, measure
+from ..benchmark.measure import DEFAULT_SECONDS, DEFAULT_SHAPES, INTERRUPTED, measure
 from ..benchmark.report import PRECISIONS
 from ..system.errors import UserError
-from .measuring import add_workload_arguments, workloads
+from . import EXIT_INTERRUPTED
+from .measuring import add_workload_arguments, on_interrupt, workloads
 from .progress import ProgressLine
 
 
@@ -42,8 +44,8 @@ def run(args: argparse.Namespace) -> int:
     if args.json and args.markdown:
         raise UserError("Give either --json or --markdown.")
     backends, chosen = parse_backends(args.backends or []), workloads(args, DEFAULT_SHAPES)
-    with ProgressLine() as progress:
+    with ProgressLine() as progress, on_interrupt(signal.default_int_handler):
         report = measure(chosen, backends, args.seconds, args.lowest_precision, args.device, progress, jobs=args.jobs)
     write = tables.as_markdown if args.markdown else tables.as_text
     print(report.as_json() if args.json else write(report), end="")
-    return int(report.found_fault)
+    return EXIT_INTERRUPTED if any(note.startswith(INTERRUPTED) for note in report.notes) else int(report.found_fault)

@@ -1,8 +1,11 @@
-"""The options that `bench` and `tune` share."""
+"""What `bench` and `tune` share."""
 
 from __future__ import annotations
 
 import argparse
+import contextlib
+import signal
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from ..benchmark.compile_pool import MOST_JOBS
@@ -43,3 +46,14 @@ def workloads(args: argparse.Namespace, default_shapes: str) -> list[Workload]:
     from ..benchmark import captures  # It needs torch, which takes seconds to load.
 
     return [*parse_shapes(args.shapes or []), *(found for path in args.capture for found in captures.find(path))]
+
+
+@contextlib.contextmanager
+def on_interrupt(handler: Callable[..., object]) -> Iterator[None]:
+    """For Ctrl+C and for a request to terminate, either of which should leave no child process behind."""
+    earlier = {number: signal.signal(number, handler) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
+    finally:
+        for number, previous in earlier.items():
+            signal.signal(number, previous)

@@ -6,7 +6,7 @@ import shutil
 import sys
 import time
 
-LOG_INTERVAL_SECONDS = 5
+LOG_INTERVAL_SECONDS = 2
 
 
 class ProgressLine:
@@ -15,7 +15,7 @@ class ProgressLine:
     def __init__(self) -> None:
         self._live = sys.stderr.isatty()
         self._width = 0
-        self._next_line = 0.0
+        self._begun = self._next_line = time.monotonic()
 
     def __enter__(self) -> ProgressLine:
         return self
@@ -25,7 +25,7 @@ class ProgressLine:
             print("\r" + " " * self._width, end="\r", file=sys.stderr, flush=True)
 
     def __call__(self, share: float, doing: str) -> None:
-        text = "".join(filter(str.isprintable, f"{share:4.0%} {doing}"))
+        text = "".join(filter(str.isprintable, f"{share:4.0%} {time.monotonic() - self._begun:4.0f} s  {doing}"))
         if self._live:
             text = text[: shutil.get_terminal_size().columns - 1]
             print("\r" + text.ljust(self._width), end="", file=sys.stderr, flush=True)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import json
-import signal
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,7 @@ from ..benchmark.tuner import DEFAULT_BUDGET, DEFAULT_SHAPES, Options, Tuner
 from ..benchmark.tuning_report import CANCELLED
 from ..system.errors import UserError
 from . import EXIT_INTERRUPTED
-from .measuring import add_workload_arguments, workloads
+from .measuring import add_workload_arguments, on_interrupt, workloads
 from .progress import ProgressLine
 
 EVERY_BACKEND = "all"
@@ -63,12 +62,8 @@ def run(args: argparse.Namespace) -> int:
     options = Options(chosen, kernels, args.budget, args.device, args.jobs, args.start_from, args.fresh)
     with ProgressLine() as progress:
         tuner = Tuner(options, progress)
-        handlers = {each: signal.signal(each, lambda *_: tuner.cancel()) for each in (signal.SIGINT, signal.SIGTERM)}
-        try:
+        with on_interrupt(lambda *_: tuner.cancel()):
             report = tuner.run()
-        finally:
-            for each, handler in handlers.items():
-                signal.signal(each, handler)
     print(json.dumps(report.as_dict(), indent=2) if args.json else report.as_text())
     return EXIT_INTERRUPTED if report.state == CANCELLED else int(bool(report.faults))
 

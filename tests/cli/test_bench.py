@@ -1,11 +1,13 @@
 import json
 import os
+import signal
 import subprocess
 import sys
 
 import pytest
 
 from attention_pack.cli import main
+from attention_pack.cli.progress import ProgressLine
 from support.locations import ROOT
 from support.planted_faults import plant_fixture  # noqa: F401
 
@@ -26,6 +28,16 @@ def test_a_wrong_output_is_shown_as_wrong_and_fails_the_command(plant, capsys):
     row = next(line for line in capsys.readouterr().out.splitlines() if "fa2_triton" in line)
     assert row.startswith("-  fa2_triton")
     assert "WRONG: it returned zeros" in row
+
+
+def test_an_interrupted_run_prints_the_shapes_that_it_finished(capsys, monkeypatch):
+    monkeypatch.setattr(
+        ProgressLine, "__call__", lambda _, __, doing: "flux" in doing and signal.raise_signal(signal.SIGTERM)
+    )
+    assert main(["bench", "--json", "--device", "cpu", "--backends", "sdpa", "--seconds", "0.01"]) == 130
+    report = json.loads(capsys.readouterr().out)
+    assert [case["name"] for case in report["cases"]] == ["sd15", "sdxl"]
+    assert report["notes"][-1] == "Interrupted after 2 of 3 shapes."
 
 
 @pytest.mark.parametrize(

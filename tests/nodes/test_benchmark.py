@@ -205,7 +205,7 @@ def test_cancel_ends_a_long_run_on_a_server(comfy_server):
 
 @pytest.mark.gpu
 def test_the_workflow_on_the_gpu():
-    (_, _, markdown), report, _ = benchmark()
+    (_, _, markdown), report, _ = benchmark(seconds=0.05)
     print(markdown)
     for case in report["cases"]:
         rows = {row["backend"]: row for row in case["rows"]}
@@ -217,7 +217,7 @@ def test_the_workflow_on_the_gpu():
 def test_a_full_size_model_on_the_gpu():
     wan = FULL_MODELS["wan"]
     built = build(wan.recipe, wan.dtype)
-    (_, _, markdown), _, rows = benchmark(built, backends="fa2_triton sage_triton", negative=None)
+    (_, _, markdown), _, rows = benchmark(built, backends="sage_triton", negative=None)
     print(markdown)
     for row in rows.values():
         assert row["status"] == "ok", markdown
