@@ -48,6 +48,7 @@ class Run:
         self._devices: set[torch.device] = set()
         self._careful = False
         self._checkable_calls = 1
+        self._calls_per_evaluation = 0
         self._mutex = threading.Lock()
 
     def evaluate(self, forward: Callable[[], Result], device: torch.device) -> Result:
@@ -72,6 +73,7 @@ class Run:
                 self.notes.append(NO_CULPRIT)
         else:
             self._checkable_calls = max(watch.checkable_calls, 1)
+        self._calls_per_evaluation = watch.calls
         self._add_up(watch)
         return result
 
@@ -79,7 +81,7 @@ class Run:
         self, forward: Callable[[], Result], device: torch.device, turn: int, careful: bool
     ) -> tuple[Result, Watch]:
         spot = turn * SPOT_STRIDE % self._checkable_calls
-        current.watch = watch = Watch(device, careful, turn, spot, self._tell, self._catch)
+        current.watch = watch = Watch(device, careful, turn, spot, self._calls_per_evaluation, self._tell, self._catch)
         try:
             return forward(), watch
         finally:

@@ -24,6 +24,7 @@ class Flag:
         self.overflow = torch.zeros(1, dtype=torch.int32, device=device)
         self.slots = torch.zeros(SLOTS, dtype=torch.float32, device=device)
         self.used = 0
+        self.reading: tuple[Tensor, torch.cuda.Event] | None = None
 
     def add_sum_of(self, out: Tensor) -> None:
         if self.used == SLOTS:
@@ -35,14 +36,26 @@ class Flag:
     def raise_if(self, condition: Tensor) -> None:
         self.overflow.bitwise_or_(condition)
 
-    def is_up(self) -> bool:
-        if self.used:
+    def start_reading(self) -> None:
+        """Queue the read now, so that `is_up` need not wait for the work that is queued after it."""
+        if self.overflow.is_cuda:
             self._fold()
+            copy, arrived = self.overflow.to("cpu", non_blocking=True), torch.cuda.Event()
+            arrived.record(torch.cuda.current_stream(self.overflow.device))
+            self.reading = copy, arrived
+
+    def is_up(self) -> bool:
+        if self.reading:
+            copy, arrived = self.reading
+            arrived.synchronize()
+            return bool(copy.item())
+        self._fold()
         return bool(self.overflow.item())
 
     def _fold(self) -> None:
-        self.raise_if(self.slots.mul(0).sum().isnan())
-        self.used = 0
+        if self.used:
+            self.raise_if(self.slots.mul(0).sum().isnan())
+            self.used = 0
 
 
 class Watch:
@@ -54,17 +67,19 @@ class Watch:
         careful: bool,
         turn: int,
         spot: int,
+        expected_calls: int,
         tell: Callable[[str, str | None], None],
         caught: Callable[[Call, Incident], None],
     ) -> None:
         self.careful = careful
         self.turn = turn
         self.spot = spot
+        self.expected_calls = expected_calls
         self.tell = tell
         self.caught = caught
         self.flags = {device: Flag(device)}
         self.counts: dict[Plan, int] = {}
-        self.checkable_calls = 0
+        self.calls = self.checkable_calls = 0
         self.suspect = False
         self.caught_one = False
 
@@ -73,10 +88,11 @@ class Watch:
 
     def count(self, plan: Plan) -> None:
         self.counts[plan] = self.counts.get(plan, 0) + 1
+        self.calls += 1
 
     def observe(self, plan: Plan, call: Call, out: Tensor, flag: Flag) -> None:
         """For a call that was not checked."""
-        self.counts[plan] = self.counts.get(plan, 0) + 1
+        self.count(plan)
         backend = plan.backend
         if not backend.kernel:
             flag.add_sum_of(out)
@@ -86,9 +102,14 @@ class Watch:
                 # NaN counts too: a kernel that has gone wrong may have left its own flag down.
                 flag.raise_if((error <= check.CEILING[backend.precision]).logical_not_())
             self.checkable_calls += 1
+        if self.calls == self.expected_calls:  # The model's last layers then keep the GPU busy across the read.
+            flag.start_reading()
 
     def saw_trouble(self) -> bool:
-        return self.suspect or (bool(self.counts) and any(flag.is_up() for flag in self.flags.values()))
+        if self.calls != self.expected_calls:
+            for flag in self.flags.values():
+                flag.reading = None
+        return self.suspect or (self.calls > 0 and any(flag.is_up() for flag in self.flags.values()))
 
 
 class _Current(threading.local):

@@ -139,6 +139,22 @@ def test_no_call_waits_for_the_gpu(backend, device):
     assert sampling.run.calls == {backend: 2 * LAYERS}
 
 
+@pytest.mark.parametrize("layers", [1, 2, 3])
+def test_nan_in_the_last_call_is_seen_however_many_calls_were_expected(layers, device, tap, monkeypatch):
+    launches, run, call = tap("sdpa_flash"), Run(), normal_call(device)
+    monkeypatch.setattr(trial, "is_checkable", lambda plan, call: False)
+
+    def forward(layers, fault):
+        for layer in range(1, layers + 1):
+            launches.fault = fault if layer == layers else None
+            out = attend(Request("sdpa_flash"), call)
+        return out
+
+    run.evaluate(lambda: forward(2, None), device)
+    assert run.evaluate(lambda: forward(layers, one_nan), device).isfinite().all()
+    assert run.redone == 1
+
+
 def test_nan_is_seen_past_the_last_slot(tap):
     launches, run, call = tap("sdpa_flash"), Run(), normal_call()
 
@@ -343,13 +359,14 @@ def test_no_input_outlives_its_call(backend, fault, tap):
 
 def test_a_thousand_runs_at_changing_sizes_leak_nothing(device, monkeypatch):
     monkeypatch.setattr(dispatch, "MAX_PLANS", 8)
-    backend = "fa2_triton" if device.type == "cuda" else "sdpa_flash"
+    # On a GPU the fallback may be cuDNN, which would build a graph for each size.
+    backends = ["fa2_triton"] if device.type == "cuda" else ["sdpa_flash", "flash_ck"]
     whole = normal_call(device, (1, 1, 128, 64))
 
     def run_at(number):
         query, key = whole.query[:, :, : 65 + number % 61], whole.key[:, :, : 65 + number // 61]
         call = whole._replace(query=query, key=key, value=key)
-        Run().evaluate(lambda: [attend(Request(name), call) for name in (backend, "flash_ck")], device)
+        Run().evaluate(lambda: [attend(Request(name), call) for name in backends], device)
 
     def held():
         gc.collect()

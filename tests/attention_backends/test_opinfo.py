@@ -28,13 +28,14 @@ def samples(tmp_path_factory):
     return torch.load(path)
 
 
-def test_pytorchs_samples_pass(samples, device, tap):
+@pytest.mark.parametrize(
+    ("backend", "dtype"), [*((backend, torch.float16) for backend in LIMITS), ("fa2_triton", torch.bfloat16)]
+)
+def test_pytorchs_samples_pass(backend, dtype, samples, device, tap):
     assert len(samples) >= 20
-    taps = {backend: tap(backend) for backend in LIMITS if backend != "auto"}
-    for backend, limit in LIMITS.items():
-        for dtype in (torch.float16, torch.bfloat16) if backend == "fa2_triton" else (torch.float16,):
-            for sample in samples:
-                check_sample(sample, backend, limit, device, dtype, taps.get(backend))
+    launches = None if backend == "auto" else tap(backend)
+    for sample in samples:
+        check_sample(sample, backend, LIMITS[backend], device, dtype, launches)
 
 
 def check_sample(sample, backend, limit, device, dtype, launches):

@@ -171,32 +171,34 @@ class TestRealSageattention1:
         assert "sageattention returned NaN or inf" in logged()[0]
 
 
+def with_mask(plain, make):
+    return plain._replace(mask=make(torch.arange(200, device=plain.query.device).view(1, 1, 1, 200)))
+
+
+# The first three are what every one of these backends must take.
+AWKWARD_CALLS = {
+    "scale": lambda plain: plain._replace(scale=0.2),
+    "unaligned": lambda plain: Call(*(torch.nn.functional.pad(x, (1, 7))[..., 1:65] for x in plain[:3])),
+    "grouped": lambda plain: normal_call(plain.query.device, (2, 4, 200, 40), keys=77, key_heads=2),
+    "expanded": lambda plain: plain._replace(key=plain.key[:1].expand_as(plain.key)),
+    "causal": lambda plain: plain._replace(causal=True),
+    "oblong causal": lambda plain: normal_call(plain.query.device, (2, 4, 200, 64), keys=77, causal=True),
+    "padding": lambda plain: with_mask(plain, lambda place: place < 150),
+    "row mask": lambda plain: with_mask(plain, lambda place: place.mT < 150),
+    "bias": lambda plain: with_mask(plain, lambda place: ((place - place.mT).abs() / -64).bfloat16()),
+    "odd head size": lambda plain: normal_call(plain.query.device, (1, 2, 33, 20)),
+}
+
+
 @pytest.mark.gpu
+@pytest.mark.parametrize("label", AWKWARD_CALLS)
 @pytest.mark.parametrize("name", ["comfy_kitchen", "flash_attn", "sdpa_flash", "sdpa_efficient", "sdpa_cudnn", "sdpa"])
-def test_the_real_thing_takes_awkward_calls_or_refuses_them(name, device):
+def test_the_real_thing_takes_an_awkward_call_or_refuses_it(name, label, device):
     if reason := BACKENDS[name].why_unavailable(device):
         pytest.skip(reason)
-    plain = normal_call(device, (2, 4, 200, 64))
-    wide = normal_call(device, (2, 4, 200, 72))
-    padding = (torch.arange(200, device=device) < 150).view(1, 1, 1, 200)
-    bias = torch.linspace(-3, 0, 200 * 200, device=device).view(1, 1, 200, 200).bfloat16()
-    calls = {
-        "scale": plain._replace(scale=0.2),
-        "unaligned": Call(*(tensor[..., 1:65] for tensor in wide[:3])),
-        "expanded": plain._replace(key=plain.key[:1].expand_as(plain.key)),
-        "grouped": normal_call(device, (2, 4, 200, 40), keys=77, key_heads=2),
-        "causal": plain._replace(causal=True),
-        "oblong causal": normal_call(device, (2, 4, 200, 64), keys=77, causal=True),
-        "padding": plain._replace(mask=padding),
-        "row mask": plain._replace(mask=padding.mT),
-        "bias": plain._replace(mask=bias),
-        "odd head size": normal_call(device, (1, 2, 33, 20)),
-    }
-    errors = {}
-    for label, call in calls.items():
-        try:
-            errors[label] = relative_error(direct.prepare(name, call).launch(call), right_output(call))
-        except Unsupported:
-            continue
-    assert {"scale", "unaligned", "grouped"} <= errors.keys()
-    assert all(error < (0.002 if BACKENDS[name].precision == "full" else 0.04) for error in errors.values()), errors
+    call = AWKWARD_CALLS[label](normal_call(device, (2, 4, 200, 64)))
+    if BACKENDS[name].refusals(call):
+        assert label not in list(AWKWARD_CALLS)[:3]
+        return
+    error = relative_error(direct.prepare(name, call).launch(call), right_output(call))
+    assert error < (0.002 if BACKENDS[name].precision == "full" else 0.04)
