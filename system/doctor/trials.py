@@ -65,7 +65,7 @@ class Runner:
 def run_trials(snapshot: Snapshot, runner: Runner) -> Trials:
     if snapshot.torch is None:
         return Trials()
-    trials = _try_packages(snapshot, runner)
+    trials = try_packages(snapshot, runner)
     return trials if trials.torch_error else try_backends(snapshot, trials, runner)
 
 
@@ -86,7 +86,7 @@ def _try_torch(worker: Worker, runner: Runner) -> Trials:
     return Trials(gpus=gpus, distributed=distributed)
 
 
-def _try_packages(snapshot: Snapshot, runner: Runner) -> Trials:
+def try_packages(snapshot: Snapshot, runner: Runner) -> Trials:
     # With an empty cache, Triton has to show that its compiler works today.
     with _empty_cache() as worker:
         trials = _try_torch(worker, runner)

@@ -80,13 +80,13 @@ TRIAL_FAILED = Fault(
 
 
 def check_machine(request: Request, snapshot: Snapshot, free_disk: int) -> Iterator[Finding]:
+    install_torch = remedies.install_radeon_torch(snapshot, request.archs[0] if request.archs else None)
     if snapshot.torch is None:
-        yield pytorch.MISSING.found(snapshot, snapshot.python.executable)
+        yield pytorch.MISSING.found(snapshot, snapshot.python.executable, install_torch)
     elif snapshot.trials and snapshot.trials.torch_error:
-        yield pytorch.BROKEN.found(snapshot, snapshot.trials.torch_error)
+        yield pytorch.BROKEN.found(snapshot, snapshot.trials.torch_error, install_torch)
     elif not snapshot.rocm:
-        commands = remedies.install_radeon_torch(snapshot, request.archs[0] if request.archs else None)
-        yield NOT_ROCM.found(snapshot, f"torch {snapshot.torch.version}", commands)
+        yield NOT_ROCM.found(snapshot, f"torch {snapshot.torch.version}", install_torch)
     if missing := [name for name in COMMON_PACKAGES + BUILD_PACKAGES[request.backend] if name not in snapshot.packages]:
         get_pip = [] if snapshot.python.pip or snapshot.python.uv else toolchain.NO_PIP.remedy(snapshot)
         yield NO_PACKAGES.found(snapshot, ", ".join(missing), [*get_pip, remedies.install(snapshot, *missing)])

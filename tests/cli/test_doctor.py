@@ -87,15 +87,12 @@ def test_the_issue_template_requires_the_report():
 
 
 @pytest.mark.gpu
-def test_on_a_gpu_our_kernels_work_and_a_broken_compiler_is_named():
+def test_on_a_gpu_our_kernels_work():
     report = json.loads(doctor("--json")[1])
     print(report["text"])
     assert {statuses(report)[name] for name in ("fa2_triton", "sage_triton", "sdpa")} == {"works"}
     assert "none" not in (report["facts"]["GPU"], report["facts"]["Driver"], report["facts"]["Compiler"])
     assert not {"triton-broken", "no-kernels-for-gpu"} & {finding["id"] for finding in report["findings"]}
-    code, output = doctor("--json", CC="no-such-compiler")
-    assert code == 1
-    assert {"compiler-variable", "triton-broken"} <= {finding["id"] for finding in json.loads(output)["findings"]}
 
 
 def test_the_manual_lists_every_fault():

@@ -50,7 +50,7 @@ AWKWARD_PATH = Fault(
     "build-path",
     "A path has spaces or letters beyond ASCII",
     "hipcc splits paths at spaces, and the linker's list of files is written in ASCII.",
-    "Use a plain path such as C:\\ai, for ComfyUI with its Python and for the build's --folder.",
+    "Use a plain path such as C:\\ai or /opt/ai, for ComfyUI with its Python and for the build's --folder.",
 )
 CODE_PAGE = Fault(
     "build-code-page",
@@ -84,7 +84,7 @@ COMMAND_TOO_LONG = Fault(
     "Outside a build, a path has passed 260 characters.",
     "Build the pinned revision, which uses a response file. For a path, run the second command as administrator.",
     lambda snapshot: [*_BUILD(snapshot), *remedies.allow_long_paths(snapshot)],
-    (Sign("WinError 206"), Sign("The command line is too long"), Sign("link.exe' failed: None")),
+    (Sign("WinError 206"), Sign("The command line is too long")),
 )
 NO_ARCH = Fault(
     "build-no-arch",

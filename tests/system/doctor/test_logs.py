@@ -10,7 +10,7 @@ from attention_pack.system.errors import UserError
 from support.machines import RADEON_WINDOWS
 
 LOGS = Path(__file__).with_name("logs")
-# The tools' own messages, as their sources and users' reports have them, with the paths shortened.
+# One line for each sign, in the form that the tool prints it. Paths and numbers are made up.
 FAILURES = [line.split("\t") for line in (LOGS / "failures.tsv").read_text(encoding="utf-8").splitlines()]
 HEALTHY = (LOGS / "healthy.txt").read_text(encoding="utf-8")
 FAILURE = "C:/Temp/Größe/cuda_utils.c:14: error: include file 'Python.h' not found"

@@ -10,7 +10,7 @@ import pytest
 
 from attention_pack.system.doctor import probes
 from attention_pack.system.doctor.snapshot import Trials
-from attention_pack.system.doctor.trials import Runner, find_gpus, try_backends
+from attention_pack.system.doctor.trials import Runner, find_gpus, try_backends, try_packages
 from attention_pack.system.gpu import named
 from support.machines import RADEON_LINUX, lay_out
 
@@ -116,3 +116,11 @@ def test_a_really_damaged_cache_is_found(tmp_path, monkeypatch):
     for binary in [*tmp_path.rglob("*.cubin"), *tmp_path.rglob("*.hsaco")]:
         binary.write_bytes(b"damaged")
     assert try_backends(RADEON_LINUX, Trials(), runner).cured_by_empty_cache == "fa2_triton"
+
+
+@pytest.mark.gpu
+def test_a_really_broken_compiler_is_found_whatever_the_cache_holds(monkeypatch):
+    monkeypatch.setenv("CC", "no-such-compiler")
+    trials = try_packages(RADEON_LINUX, Runner())
+    assert (bool(trials.gpus), trials.kernel_error) == (True, "")
+    assert "no-such-compiler" in trials.triton_error

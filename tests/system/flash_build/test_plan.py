@@ -131,6 +131,11 @@ def test_the_command_for_the_portable_python_adds_the_generators_folder(tmp_path
     assert "build-embedded-path" not in blockers(CK, changed(snapshot, python={"search_path": tuple(lines)}))
 
 
+def test_the_torch_to_install_is_for_the_card_that_is_built_for():
+    (finding,) = preflight.check_machine(CK, changed(RADEON_LINUX, torch=None, adapters=(), trials=Trials()), 100 * GIB)
+    assert "torch[device-gfx1201]" in finding.commands[0]
+
+
 def test_the_folder_needs_room_and_a_plain_name():
     assert blockers(CK, RADEON_LINUX, disk=GIB) == ["build-disk"]
     assert blockers(replace(CK, folder=Path("/my builds")), RADEON_LINUX) == ["build-path"]
