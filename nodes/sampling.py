@@ -34,6 +34,8 @@ class Sampling:
         self.hook = hook
         self.observers = observers
         self.choices = [choice for choice in hook.choices if isinstance(choice, Choice)]
+        # Reading the step waits for the GPU.
+        self.needs_steps = bool(observers) or not all(choice.selection.covers_all_steps for choice in self.choices)
         self.guard = Run(self._tell, self._keep_call)
         self.uncovered_calls: Counter[str] = Counter()
         self.winners: dict[int, object] = {}  # by step
@@ -73,7 +75,7 @@ class Sampling:
         options = dict(transformer_options or {})
         hook = self.hook.beside(options.get(HOOK))
         options[HOOK] = hook.override
-        step = step_of(options.get("sigmas", t), options.get("sample_sigmas"))
+        step = step_of(options.get("sigmas", t), options.get("sample_sigmas")) if self.needs_steps else 0
         first = not self.winners
         self.winners[step] = hook.winner(step)
         evaluation = hook.evaluation(step)

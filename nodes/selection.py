@@ -38,6 +38,10 @@ class Selection:
         """For self attention and for cross attention."""
         return self.backend, self.backend if self.cross_backend is None else self.cross_backend
 
+    @property
+    def covers_all_steps(self) -> bool:
+        return self.start_step == 0 and self.end_step >= LAST_STEP
+
     def covers(self, step: int) -> bool:
         return self.start_step <= step < self.end_step
 

@@ -6,6 +6,7 @@ The weights are random and made on the GPU, so nothing is downloaded. Run it wit
 from __future__ import annotations
 
 import argparse
+import contextlib
 import gc
 import itertools
 import json
@@ -15,6 +16,7 @@ import sys
 import tempfile
 import time
 import traceback
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -22,9 +24,9 @@ from typing import Any
 from environment import load_pack
 
 DEFAULT = "default"
-UNGUARDED = " unguarded"
 BACKENDS = "fa2_triton,sage_triton,sage_triton_fp8,sdpa_cudnn,sageattention,comfy_kitchen,auto,auto_quantized"
 GUARD_COST_OF = "fa2_triton,sdpa_cudnn"
+STEPS = 3  # per turn. The first is not timed: it pays for what came before.
 
 
 @dataclass
@@ -35,6 +37,7 @@ class Row:
     step_seconds: list[float] = field(default_factory=list)
     first_use_seconds: float = 0.0
     latent: Any = None
+    guard_costs: list[float] = field(default_factory=list)
     failure: str = ""
 
 
@@ -43,7 +46,6 @@ def main() -> int:
     parser.add_argument("--models", default="sdxl,flux,wan", help="which to sample")
     parser.add_argument("--backends", default=BACKENDS, help="which to select")
     parser.add_argument("--guard-cost-of", default=GUARD_COST_OF, help="backends to time without the guard too")
-    parser.add_argument("--rounds", type=int, default=2, help="how often the backends take turns")
     parser.add_argument("--tiny", action="store_true", help="use the tests' small models, to try the script on a CPU")
     parser.add_argument("--json", type=Path, help="also write the figures to this file")
     args = parser.parse_args()
@@ -56,7 +58,7 @@ def main() -> int:
 
         import comfy.model_management
 
-        figures = {"machine": fingerprint(comfy.model_management.get_torch_device()), "models": {}}
+        figures: dict[str, Any] = {"machine": fingerprint(comfy.model_management.get_torch_device()), "models": {}}
         for name in args.models.split(","):
             figures["models"][name] = measure_model(name, args)
             if args.json:
@@ -76,51 +78,76 @@ def measure_model(name: str, args: argparse.Namespace) -> dict[str, Any]:
 
     full = FULL_MODELS[name]
     if args.tiny:
-        full = full._replace(description=f"a tiny {name}", recipe=RECIPES.get(name, RECIPES["unet"]), timed_steps=1)
+        recipe = RECIPES.get(name, RECIPES["unet"])
+        full = full._replace(description=f"a tiny {name}", recipe=recipe, rounds=1, guard_rounds=2)
     built = build(full.recipe, full.dtype)
     rows = [Row(DEFAULT, built.model)]
     for backend in args.backends.split(","):
         rows.append(row := Row(backend))
         row.model = patch_model(built.model, Selection(backend), on_report=row.reports.append)
-        if backend in args.guard_cost_of.split(","):
-            rows.append(Row(backend + UNGUARDED, unguarded(built.model, backend)))
 
     print(f"\n{full.description}", flush=True)
-    for turn in range(args.rounds):
+    for _ in range(full.rounds):
         for row in (row for row in rows if not row.failure):
-            try:
-                take_turn(row, built, full, first=turn == 0)
-            except Exception as error:
-                row.failure = repr(error)
-                traceback.print_exc()
-    summaries = {row.name: summary(row, rows) for row in rows}
+            with failing_alone(row):
+                latent, seconds = timed_sample(built, row.model, full.cfg)
+                if row.latent is None:
+                    row.latent, row.first_use_seconds = latent, seconds[0]
+                row.step_seconds += seconds[1:]
+    for row in rows:
+        if row.name in args.guard_cost_of.split(",") and row.reports and list(row.reports[0]["calls"]) == [row.name]:
+            with failing_alone(row):
+                row.guard_costs = guard_costs(built, row, full)
+    summaries = {row.name: summary(row, rows[0]) for row in rows}
     print_table(summaries)
     return {"description": full.description, "rows": summaries}
 
 
-def take_turn(row: Row, built: Any, full: Any, first: bool) -> None:
-    """The first turn has one more step, which pays for compiling, racing and the first checks."""
+@contextlib.contextmanager
+def failing_alone(row: Row) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        row.failure = repr(error)
+        traceback.print_exc()
+
+
+def timed_sample(built: Any, model: Any, cfg: float) -> tuple[Any, list[float]]:
+    """The latent, and each step's seconds. On a GPU they are read from events, so that the timing adds no wait."""
     import torch
 
     from support.random_models import sample
 
+    on_gpu = torch.cuda.is_available()
+    stamps: list[Any] = []
+
     def stamp(*_: Any) -> None:
-        if torch.cuda.is_available():
-            torch.cuda.synchronize()
-        stamps.append(time.perf_counter())
+        stamps.append(torch.cuda.Event(enable_timing=True) if on_gpu else time.perf_counter())
+        if on_gpu:
+            stamps[-1].record()
 
     def sampler_starts(executor: Any, *args: Any) -> Any:
         stamp()
         return executor(*args)
 
-    stamps: list[float] = []
-    model = row.model.clone()
+    model = model.clone()
     model.add_wrapper("sampler_sample", sampler_starts)
-    latent = sample(built, model, steps=full.timed_steps + first, cfg=full.cfg, callback=stamp)
-    seconds = [later - earlier for earlier, later in itertools.pairwise(stamps)]
-    if first:
-        row.first_use_seconds, row.latent = seconds.pop(0), latent
-    row.step_seconds += seconds
+    latent = sample(built, model, steps=STEPS, cfg=cfg, callback=stamp)
+    if on_gpu:
+        torch.cuda.synchronize()
+    pairs = itertools.pairwise(stamps)
+    return latent, [start.elapsed_time(end) / 1e3 if on_gpu else end - start for start, end in pairs]
+
+
+def guard_costs(built: Any, row: Row, full: Any) -> list[float]:
+    """From pairs of turns, one straight after the other, so that both meet the same clock speed."""
+    models = {"guarded": row.model, "bare": unguarded(built.model, row.name)}
+    costs = []
+    for pair in range(full.guard_rounds):
+        order = sorted(models, reverse=pair % 2 == 1)
+        seconds = {name: sum(timed_sample(built, models[name], full.cfg)[1][1:]) for name in order}
+        costs.append(seconds["guarded"] / seconds["bare"] - 1)
+    return costs
 
 
 def unguarded(model: Any, backend: str) -> Any:
@@ -143,26 +170,30 @@ def unguarded(model: Any, backend: str) -> Any:
     return clone
 
 
-def summary(row: Row, rows: list[Row]) -> dict[str, Any]:
+def summary(row: Row, default: Row) -> dict[str, Any]:
     from support.prompts import relative_error
 
-    if row.failure or rows[0].failure:
+    if row.failure or default.failure:
         return {"failure": row.failure or "there is no default to compare with"}
-    step = statistics.median(row.step_seconds)
+    step = lower_quartile(row.step_seconds)
     figures = {
         "step_seconds": step,
-        "speed_up": statistics.median(rows[0].step_seconds) / step,
-        "latent_error": relative_error(row.latent, rows[0].latent),
+        "speed_up": lower_quartile(default.step_seconds) / step,
+        "latent_error": relative_error(row.latent, default.latent),
         # Kernels that an earlier row or model compiled are not compiled again.
         "first_use_extra_seconds": row.first_use_seconds - step,
         "all_step_seconds": row.step_seconds,
     }
     if row.reports:
         figures.update(calls=row.reports[0]["calls"], notes=row.reports[0]["notes"])
-    for bare in rows:
-        if bare.name == row.name + UNGUARDED and not bare.failure:
-            figures["guard_cost"] = step / statistics.median(bare.step_seconds) - 1
+    if row.guard_costs:
+        figures.update(guard_cost=statistics.median(row.guard_costs), all_guard_costs=row.guard_costs)
     return figures
+
+
+def lower_quartile(seconds: list[float]) -> float:
+    """Noise only ever adds time."""
+    return statistics.quantiles(seconds, method="inclusive")[0]
 
 
 def print_table(summaries: dict[str, dict[str, Any]]) -> None:

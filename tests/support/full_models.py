@@ -12,7 +12,8 @@ class FullModel(NamedTuple):
     recipe: Recipe
     dtype: torch.dtype
     cfg: float  # above 1, a step evaluates a batch of two
-    timed_steps: int
+    rounds: int  # how often the backends take turns; SDXL is bound by Python, and noisy
+    guard_rounds: int  # how often the guard is turned on and off
 
 
 FULL_MODELS = {
@@ -37,7 +38,8 @@ FULL_MODELS = {
         ),
         torch.float16,
         cfg=2.0,
-        timed_steps=5,
+        rounds=6,
+        guard_rounds=6,
     ),
     "flux": FullModel(
         "Flux, 1024×1024, bf16",
@@ -59,7 +61,8 @@ FULL_MODELS = {
         ),
         torch.bfloat16,
         cfg=1.0,
-        timed_steps=3,
+        rounds=3,
+        guard_rounds=6,
     ),
     "wan": FullModel(
         "Wan 1.3B, 832×480, 81 frames, bf16",
@@ -71,6 +74,7 @@ FULL_MODELS = {
         ),
         torch.bfloat16,
         cfg=1.0,
-        timed_steps=2,
+        rounds=1,
+        guard_rounds=2,
     ),
 }
