@@ -6,8 +6,9 @@ import asyncio
 import dataclasses
 from typing import Any
 
-import comfy.model_management
 from aiohttp import web
+
+import comfy.model_management
 
 from ..attention_backends import status
 from ..attention_backends.names import BACKEND_NAMES

@@ -3,7 +3,7 @@
 import { awaitingStatus, backendList, backendSummary } from "./backend_list.js";
 import { element, facts, fill, markedLine, note } from "./dom.js";
 import * as format from "./format.js";
-import { machine, refreshMachine, unwatchMachine, watchMachine } from "./server.js";
+import { machine, unwatchMachine, watchMachine } from "./server.js";
 import { followTuner, tunerControls } from "./tuner.js";
 
 const panel = element("div.ap-root.ap-panel");
@@ -18,9 +18,8 @@ export const sidebarTab = {
   render(parent) {
     if (panel.parentElement === parent) return; // ComfyUI calls this whenever it redraws the sidebar.
     parent.replaceChildren(panel);
-    watchMachine(draw);
+    watchMachine(draw, { reread: true });
     draw();
-    refreshMachine();
     followTuner();
   },
   destroy() {

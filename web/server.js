@@ -15,10 +15,10 @@ export const machine = { status: null, error: null };
 const watchers = new Set();
 let latestReading = 0;
 
-/** Calls `watcher` whenever the status has been read. */
-export function watchMachine(watcher) {
+/** Calls `watcher` whenever the status has been read. `reread` reads it now, even if it is known. */
+export function watchMachine(watcher, { reread = false } = {}) {
   watchers.add(watcher);
-  if (latestReading === 0) refreshMachine();
+  if (reread || latestReading === 0) refreshMachine();
 }
 
 export function unwatchMachine(watcher) {

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import uuid
 from urllib.parse import urlsplit
 
 from playwright.sync_api import expect
@@ -17,14 +18,19 @@ QUIET_FLAGS = [
     "--disable-component-update",
     "--disable-sync",
 ]
-TIMEOUT_MS = 240_000
+TIMEOUT_MS = 90_000
 SETTINGS = {
-    "Comfy.TutorialCompleted": True,
-    "Comfy.Workflow.ShowMissingModelsWarning": False,
+    "Comfy.TutorialCompleted": False,  # A first visit starts blank. Later ones open a workflow that wants downloads.
+    "Comfy.ColorPalette": "dark",
+    "Comfy.VueNodes.Enabled": False,
     "Comfy.Window.UnloadConfirmation": False,
     "Comfy.Minimap.Visible": False,
+    "Comfy.Graph.CanvasInfo": False,
     "Comfy.Locale": "en",
 }
+NO_MODEL = "Benchmark without a model"
+ON_CHECKPOINT = "Benchmark on a checkpoint"
+TEXT_TO_IMAGE = "Text to image with the selector"
 expect.set_options(timeout=TIMEOUT_MS)
 
 
@@ -38,7 +44,7 @@ def launch_chromium(playwright):
 class Frontend:
     """One browser tab on a ComfyUI server. `console` collects its errors and warnings as (text, source URL)."""
 
-    def __init__(self, browser, server, **page_options):
+    def __init__(self, browser, server, *, with_pack=True, **page_options):
         self.server = server
         self.console = []
         server.post("/settings", SETTINGS)
@@ -47,11 +53,17 @@ class Frontend:
         self.page.on("pageerror", lambda error: self.console.append((error.stack or error.message, "")))
         self.page.on("console", self._keep_complaint)
         self.page.route(lambda url: urlsplit(url).netloc != urlsplit(server.url).netloc, lambda route: route.abort())
+        if not with_pack:
+            others = [path for path in server.get("/extensions") if PACK_FOLDER not in path]
+            self.page.route("**/api/extensions", lambda route: route.fulfill(json=others))
         self.load()
+        expect(self.page.get_by_role("dialog")).to_contain_text("All Templates")
+        self.page.keyboard.press("Escape")
+        expect(self.page.get_by_role("dialog")).to_have_count(0)
 
     def _keep_complaint(self, message):
         if message.type in ("error", "warning"):
-            self.console.append((message.text, message.location["url"]))
+            self.console.append((message.text.partition("\n")[0], message.location["url"]))
 
     def load(self):
         self.page.goto(self.server.url)
@@ -77,10 +89,30 @@ class Frontend:
     def open_template(self, name):
         self.browse_templates()
         self.page.get_by_test_id(f"template-workflow-{name}").click()
-        self.page.wait_for_function(
-            "name => app.extensionManager.workflow.activeWorkflow.filename.startsWith(name)", arg=name, polling=250
-        )
+        self._wait_for_workflow(name)
         expect(self.page.get_by_role("dialog")).to_have_count(0)
+
+    def open_small(self, name):
+        """A template for a checkpoint, cut to what the interpreted kernels sample in seconds."""
+        self.open_template(name)
+        self.set_inputs("EmptyLatentImage", width=64, height=64)
+        self.set_inputs("KSampler" if name == TEXT_TO_IMAGE else "AttentionPackBenchmark", steps=2)
+
+    def save(self, name):
+        self.page.evaluate("() => { app.extensionManager.command.execute('Comfy.SaveWorkflowAs') }")
+        field = self.page.get_by_role("dialog").get_by_role("textbox")
+        field.fill(name)
+        with self.page.expect_response(lambda response: response.request.method == "POST" and name in response.url):
+            field.press("Enter")
+        return self.server.get(f"/userdata/workflows%2F{name}.json")
+
+    def switch_to(self, name):
+        self.page.locator(".workflow-tab", has_text=name).click()
+        self._wait_for_workflow(name)
+
+    def _wait_for_workflow(self, name):
+        active = "name => app.extensionManager.workflow.activeWorkflow.filename.startsWith(name)"
+        self.page.wait_for_function(active, arg=name, polling=250)
 
     def open_workflow(self, workflow):
         self.page.evaluate("async workflow => { await app.loadGraphData(workflow) }", workflow)
@@ -127,7 +159,10 @@ class Frontend:
         )
 
     def run(self):
-        """Press Run, and wait until the workflow has succeeded."""
+        self.press_run()
+        return self.outputs()
+
+    def press_run(self):
         self.page.evaluate(
             """() => {
                 window.runEnding = null;
@@ -139,13 +174,40 @@ class Frontend:
         with self.page.expect_response("**/api/prompt") as queued:
             self.page.get_by_test_id("queue-button").click()
         assert queued.value.ok, queued.value.text()
+
+    def outputs(self):
+        """Waits until the workflow has succeeded."""
         kind, detail = self.page.wait_for_function("() => window.runEnding", polling=250).json_value()
         assert kind == "execution_success", detail
         return self.server.get(f"/history/{detail['prompt_id']}")[detail["prompt_id"]]["outputs"]
 
+    def plant_event(self, kind, **detail):
+        """An event as if from the server, for a job of the workflow on screen: for text that no real run gives."""
+        workflow_id = self.page.evaluate("() => app.graph.id")
+        job = uuid.uuid4().hex
+        self.page.route(f"**/api/jobs/{job}", lambda route: route.fulfill(json={"workflow_id": workflow_id}))
+        dispatch = "([kind, detail]) => app.api.dispatchCustomEvent(kind, detail)"
+        self.page.evaluate(dispatch, [kind, {"prompt_id": job, **detail}])
+
+    def alter_status(self, alter):
+        """From now on, `alter` edits the server's real status before the page sees it."""
+
+        def answer(route):
+            status = route.fetch().json()
+            alter(status)
+            route.fulfill(json=status)
+
+        self.page.route("**/attention_pack/status", answer)
+
     def open_panel(self):
         self.command("Workspace.ToggleSidebarTab.attention-pack")
         return self.page.locator(".ap-panel")
+
+    def last_run(self):
+        """What the selector says each backend took."""
+        shown = self.page.locator(".ap-last-run")
+        expect(shown).to_be_visible()
+        return dict(line.locator("> *").all_inner_texts() for line in shown.locator(".ap-spread").all())
 
     @property
     def cards(self):

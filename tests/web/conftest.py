@@ -1,0 +1,45 @@
+import json
+from pathlib import Path
+
+import pytest
+from playwright.sync_api import sync_playwright
+
+from support.browser import Frontend, launch_chromium
+from support.comfy_server import start_server
+
+
+@pytest.fixture(scope="package")
+def server(tmp_path_factory):
+    """Not the shared one: these tests tune it, and set its backends aside."""
+    with start_server(tmp_path_factory.mktemp("comfyui")) as started:
+        yield started
+
+
+@pytest.fixture(scope="package")
+def browser():
+    with sync_playwright() as playwright:
+        yield launch_chromium(playwright)
+
+
+@pytest.fixture(scope="package")
+def comfyui_own_complaints(browser, server):
+    """What ComfyUI's page logs with the pack's scripts left out, such as a 404 for the optional user.css."""
+    bare = Frontend(browser, server, with_pack=False)
+    bare.page.wait_for_load_state("networkidle")
+    bare.page.close()
+    return set(bare.console)
+
+
+@pytest.fixture
+def frontend(browser, server, comfyui_own_complaints):
+    """A new browser tab. Every test that takes it also checks for a clean console."""
+    tab = Frontend(browser, server)
+    yield tab
+    tab.page.close()
+    assert [complaint for complaint in tab.console if complaint not in comfyui_own_complaints] == []
+
+
+@pytest.fixture
+def saved_workflow():
+    """A workflow as the first release saved it, with a benchmark's report inside."""
+    return json.loads((Path(__file__).parent / "samples" / "workflow-v1.json").read_text(encoding="utf-8"))

@@ -1,0 +1,59 @@
+"""Both themes in both node renderers: the text can be read, and stays inside its node."""
+
+import pytest
+from playwright.sync_api import expect
+
+READABLE_CONTRAST = 4.5  # WCAG AA for small text
+
+FAINTEST_TEXT = """() => {
+    const paint = new OffscreenCanvas(1, 1).getContext("2d", { willReadFrequently: true });
+    const luminance = (colours) => {
+        for (const colour of ["white", ...colours]) {
+            paint.fillStyle = colour;
+            paint.fillRect(0, 0, 1, 1);
+        }
+        const [r, g, b] = [...paint.getImageData(0, 0, 1, 1).data].map((v) => ((v / 255 + 0.055) / 1.055) ** 2.4);
+        return 0.2126 * r + 0.7152 * g + 0.0722 * b + 0.05;
+    };
+    const backgrounds = (e) => (e ? [...backgrounds(e.parentElement), getComputedStyle(e).backgroundColor] : []);
+    return [...document.querySelectorAll(".ap-root *")]
+        .filter((e) => e.checkVisibility() && [...e.childNodes].some((child) => child.nodeType === Node.TEXT_NODE))
+        .map((e) => {
+            const ratio = luminance([...backgrounds(e), getComputedStyle(e).color]) / luminance(backgrounds(e));
+            return [Math.max(ratio, 1 / ratio), e.textContent];
+        })
+        .sort(([a], [b]) => a - b)[0];
+}"""
+
+CONTENT_FITS = """() => [...document.querySelectorAll(".ap-card")].every((card) => {
+    const holder = card.closest(".dom-widget, .lg-node");
+    const fits = card.getBoundingClientRect().bottom <= holder.getBoundingClientRect().bottom + 1;
+    return fits && card.scrollWidth <= card.clientWidth;
+})"""
+
+
+@pytest.mark.parametrize("vue_nodes", [False, True], ids=["canvas", "vue"])
+def test_it_reads_well(frontend, saved_workflow, vue_nodes):
+    frontend.look("dark", vue_nodes)
+    frontend.open_workflow(saved_workflow)
+    selector = frontend.add_node("AttentionPackSelector", (0, 330))
+    doctor = frontend.add_node("AttentionPackDoctor", (1000, 0))
+    frontend.set_inputs("AttentionPackSelector", cross_backend="flash_ck")
+    frontend.plant_event("attention_pack.ran", node_id=str(selector), calls={"sdpa": 8}, notes=["unbroken" * 30])
+    fault = {"severity": "error", "title": "A fault", "cause": "Why.", "fix": "Run:", "commands": ["unbroken" * 30]}
+    report = {"facts": {"GPU": "none"}, "findings": [fault], "backends": [], "text": ""}
+    frontend.plant_event("executed", node=str(doctor), output={"attention_pack_doctor": [report]})
+    expect(frontend.open_panel()).to_contain_text("backends work here")
+    frontend.command("Comfy.Canvas.FitView")
+    expect(frontend.page.locator(".lg-node .ap-card" if vue_nodes else ".dom-widget .ap-card")).to_have_count(3)
+    expect(frontend.cards).to_have_count(3)
+    expect(frontend.cards.filter(has_text="unbroken")).to_have_count(2)
+
+    frontend.page.wait_for_function(CONTENT_FITS)
+    frontend.page.locator(".ap-fold").evaluate_all("folds => folds.forEach((fold) => (fold.open = true))")
+    frontend.page.wait_for_function(CONTENT_FITS)
+    for theme in ("dark", "light"):
+        frontend.look(theme, vue_nodes)
+        expect(frontend.page.locator(".dark-theme")).to_have_count(int(theme == "dark"))
+        contrast, text = frontend.page.evaluate(FAINTEST_TEXT)
+        assert contrast >= READABLE_CONTRAST, (theme, text)

@@ -1,0 +1,53 @@
+import dataclasses
+
+import torch
+from playwright.sync_api import expect
+
+from attention_pack.attention_backends.names import BACKEND_NAMES
+from attention_pack.system import gpu
+
+
+def test_it_shows_the_machine_and_starts_stops_and_resumes_the_tuner(frontend, server):
+    frontend.add_node("AttentionPackSelector")
+    frontend.save("tuning")
+    panel = frontend.open_panel()
+    expect(panel).to_contain_text(torch.__version__)
+    expect(panel).to_contain_text("Not tuned yet")
+    expect(panel.locator("[data-backend]")).to_have_count(len(BACKEND_NAMES))
+
+    panel.get_by_role("button", name="Tune").click()
+    expect(panel).to_contain_text("tried")
+    assert server.get("/attention_pack/tune")["state"] == "running"
+    panel.get_by_role("button", name="Stop").click()
+    expect(frontend.toasts).to_contain_text("Tuning was stopped")
+    assert server.get("/attention_pack/tune")["state"] == "cancelled"
+
+    panel.get_by_role("button", name="Resume tuning").click()
+    expect(panel).to_contain_text("tried")
+    frontend.load()  # A new page picks the running job up.
+    frontend.open_panel().get_by_role("button", name="Stop").click()
+    expect(frontend.toasts).to_contain_text("Tuning was stopped")
+
+
+def test_it_names_the_card_and_says_when_it_was_tuned(frontend):
+    def on_a_tuned_radeon(status):
+        status["gpu"] = dataclasses.asdict(gpu.named("gfx1100")) | {"name": "AMD Radeon RX 7900 XTX"}
+        status["tuning"] |= {
+            "source": "tuner",
+            "tuned_shapes": 3,
+            "tuned_tiles": 1,
+            "when": "2026-03-14T12:00:00+00:00",
+        }
+
+    frontend.alter_status(on_a_tuned_radeon)
+    panel = frontend.open_panel()
+    for words in ("RX 7900 XTX", "gfx1100 (rdna3 config)", "Tuned on Mar 1", "3 shapes timed, 1 tile chosen."):
+        expect(panel).to_contain_text(words)
+
+
+def test_a_status_that_cannot_be_read_can_be_tried_again(frontend):
+    frontend.page.route("**/attention_pack/status", lambda route: route.fulfill(body="not JSON"), times=1)
+    panel = frontend.open_panel()
+    expect(panel).to_contain_text("Could not check the backends")
+    panel.get_by_role("button", name="Try again").click()
+    expect(panel).to_contain_text("backends work here")

@@ -1,0 +1,98 @@
+from playwright.sync_api import expect
+
+from support.browser import TEXT_TO_IMAGE
+from support.prompts import sampling_prompt
+
+SELECTOR = "AttentionPackSelector"
+
+
+def test_it_shows_which_backends_work_and_why_the_others_do_not(frontend, server):
+    backends = {backend["name"]: backend for backend in server.get("/attention_pack/status")["backends"]}
+    frontend.add_node(SELECTOR)
+    frontend.set_inputs(SELECTOR, backend="flash_ck")
+    expect(frontend.cards).to_contain_text(f"flash_ck cannot run here{backends['flash_ck']['reason']}")
+    expect(frontend.cards).to_contain_text("Another backend will take its calls.")
+    frontend.set_inputs(SELECTOR, strict=True)
+    expect(frontend.cards).to_contain_text("The run will stop.")
+
+    frontend.cards.get_by_text("backends work here").click()
+    for name, backend in backends.items():
+        line = frontend.cards.locator(f"[data-backend={name}]")
+        expect(line).to_be_visible()
+        expect(line).to_contain_class("ap-good" if backend["available"] else "ap-off")
+        assert backend["reason"] in line.inner_text()
+
+
+def test_a_guard_event_raises_one_toast_and_the_backend_can_be_brought_back(frontend, server):
+    frontend.open_small(TEXT_TO_IMAGE)
+    frontend.add_node("Misbehave", (0, 600))
+    frontend.set_inputs("Misbehave", backend="fa2_triton", fault="nan")
+    frontend.connect("CheckpointLoaderSimple", 0, "Misbehave", "model")
+    frontend.connect("Misbehave", 0, SELECTOR, "model")
+    frontend.set_inputs(SELECTOR, backend="fa2_triton")
+    frontend.run()
+
+    expect(frontend.toasts).to_have_count(1)
+    for words in ("Attention Pack guard", "fa2_triton", "NaN"):
+        expect(frontend.toasts).to_contain_text(words)
+    assert "fa2_triton" not in frontend.last_run()
+    expect(frontend.cards).to_contain_text("fa2_triton was set aside")
+
+    frontend.cards.get_by_role("button", name="Bring back").click()
+    expect(frontend.cards).to_contain_text("fa2_triton works here")
+    assert server.get("/attention_pack/status")["set_aside"] == []
+
+
+def test_a_result_goes_to_the_workflow_that_was_queued_and_not_the_one_on_screen(frontend, server):
+    frontend.open_small(TEXT_TO_IMAGE)
+    frontend.set_inputs(SELECTOR, backend="sdpa_math")
+    frontend.save("queued")
+    queued = {"prompt": frontend.prompt(), "extra_data": {"extra_pnginfo": {"workflow": frontend.workflow()}}}
+    frontend.open_template(TEXT_TO_IMAGE)  # Its selector has the same id.
+
+    from_a_script = sampling_prompt("unet", {"backend": "sdpa"})
+    from_a_script["2"] = from_a_script.pop("selector")
+    from_a_script["sampler"]["inputs"]["model"] = ["2", 0]
+    for job in ({"prompt": from_a_script}, queued):
+        with frontend.page.expect_response("**/attention_pack/status"):  # which it reads after each report
+            server.post("/prompt", job)
+    frontend.page.wait_for_function(
+        "() => JSON.stringify(sessionStorage).includes('\\\\\"sdpa_math\\\\\":')", polling=250
+    )
+
+    expect(frontend.cards).not_to_contain_text("Last run")
+    frontend.switch_to("queued")
+    assert list(frontend.last_run()) == ["sdpa_math"]
+
+
+def test_two_samplers_on_one_selector_are_added_up_and_the_next_run_starts_afresh(frontend):
+    frontend.open_small(TEXT_TO_IMAGE)
+    frontend.set_inputs(SELECTOR, backend="sdpa")
+    frontend.page.evaluate(
+        """() => {
+            const [first, decode] = ["KSampler", "VAEDecode"].map((kind) => app.graph.findNodesByType(kind)[0]);
+            const second = first.clone();
+            app.graph.add(second);
+            for (const slot of [0, 1, 2]) first.getInputNode(slot).connect(0, second, slot);
+            first.connect(0, second, 3);
+            second.connect(0, decode, 0);
+        }"""
+    )
+    frontend.run()
+    expect(frontend.cards).to_contain_text("sdpa16 calls")
+    frontend.set_inputs(SELECTOR, backend="sdpa_math")
+    frontend.run()
+    expect(frontend.cards).to_contain_text("sdpa_math16 calls")
+    assert list(frontend.last_run()) == ["sdpa_math"]
+
+
+def test_a_selector_inside_a_subgraph_shows_its_run(frontend):
+    frontend.open_small(TEXT_TO_IMAGE)
+    frontend.set_inputs(SELECTOR, backend="sdpa", start_step=1)
+    frontend.page.evaluate(
+        "kind => { window.inner = app.graph.convertToSubgraph(new Set(app.graph.findNodesByType(kind))).subgraph }",
+        SELECTOR,
+    )
+    frontend.run()
+    frontend.page.evaluate("() => { app.canvas.openSubgraph(inner) }")
+    assert frontend.last_run()["sdpa"] == "4 calls"
