@@ -34,6 +34,7 @@ _PRODUCT = re.compile(r"tt\.dot .* : tensor<(?:\d+x)+(\w+), .* -> tensor<\w+, #(
 @dataclass(frozen=True)
 class Resources:
     name: str
+    digest: str  # Triton's cache key, which a real launch of the same kind shares
     shared_memory: int  # bytes
     registers: int | None  # per thread; None where Triton came without the tool that reads them
     spills: int | None  # registers kept in memory
@@ -58,7 +59,7 @@ def inspect(kernel: Any, gpu: Gpu) -> Resources:
         faults.append(f"needs {threads} threads, and the limit is {MOST_THREADS}")
     if (columns := getattr(kernel.metadata, "tmem_size", 0) or 0) > TENSOR_MEMORY_COLUMNS:
         faults.append(f"needs {columns} columns of tensor memory, and the limit is {TENSOR_MEMORY_COLUMNS}")
-    return Resources(kernel.name, shared, registers, spills, occupancy, sorted(instructions), faults)
+    return Resources(kernel.name, kernel.hash, shared, registers, spills, occupancy, sorted(instructions), faults)
 
 
 def _shared_pool(gpu: Gpu) -> int:

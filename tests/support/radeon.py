@@ -60,8 +60,17 @@ def attention(arch, kernel, tile, q, k, v, mask=None, causal=False, fault=None):
     return Result(out, bool(overflow), radeon.launches)
 
 
+def attention_on_far_rows(arch, kernel, tile, q, k, v):
+    """The same, on views of one fused tensor that spans over 2^31 elements. Its untouched pages cost no memory."""
+    torch.use_deterministic_algorithms(False)
+    rows, size = k.shape[2:]
+    fused = k.new_empty(1, 1, rows, 2**31 // (rows - 16) // 8 * 8)
+    views = [fused[:, :, : t.shape[2], n * size : (n + 1) * size].copy_(t) for n, t in enumerate((q, k, v))]
+    return attention(arch, kernel, tile, *views)
+
+
 def sageattention(arch, q, k, v, block_m=32, block_n=16):
-    """sageattention 1.0.6's own attention kernel at a tile of our choice, with the settings of the 32×16 patch."""
+    """sageattention 1.0.6's own attention kernel, with the settings of the 32×16 patch unless told otherwise."""
     from sageattention.attn_qk_int8_per_block import _attn_fwd
 
     def quantized(tensor, rows, factor):
