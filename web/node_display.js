@@ -18,6 +18,7 @@ export function addDisplay(node, width, draw) {
   const widget = node.addDOMWidget("attention_pack_display", "attention_pack_display", frame, {
     margin: MARGIN,
     hideOnZoom: false,
+    hideInPanel: true, // ComfyUI's parameter panel would shrink it to the panel's width.
     serialize: false, // Keeps it out of the prompt,
     getMinHeight: () => height + 2 * MARGIN,
   });

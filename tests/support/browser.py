@@ -26,6 +26,7 @@ SETTINGS = {
     "Comfy.Window.UnloadConfirmation": False,
     "Comfy.Minimap.Visible": False,
     "Comfy.Graph.CanvasInfo": False,
+    "Comfy.RightSidePanel.IsOpen": False,
     "Comfy.Locale": "en",
 }
 NO_MODEL = "Benchmark without a model"

@@ -57,3 +57,16 @@ def test_it_reads_well(frontend, saved_workflow, vue_nodes):
         expect(frontend.page.locator(".dark-theme")).to_have_count(int(theme == "dark"))
         contrast, text = frontend.page.evaluate(FAINTEST_TEXT)
         assert contrast >= READABLE_CONTRAST, (theme, text)
+
+
+def test_the_chart_keeps_its_width_beside_the_parameter_panel_and_lets_the_wheel_zoom(frontend, saved_workflow):
+    frontend.open_workflow(saved_workflow)
+    frontend.page.evaluate("() => app.extensionManager.setting.set('Comfy.RightSidePanel.IsOpen', true)")
+    frontend.cards.get_by_role("button", name="sdxl").click()  # which selects the node
+    expect(frontend.page.get_by_test_id("properties-panel")).to_contain_text("lowest_precision")
+
+    scale = frontend.page.evaluate("() => app.canvas.ds.scale")
+    frontend.page.mouse.wheel(0, 120)
+    frontend.page.wait_for_function("before => app.canvas.ds.scale < before", arg=scale)
+    frontend.page.evaluate("() => new Promise((drawn) => requestAnimationFrame(() => requestAnimationFrame(drawn)))")
+    assert frontend.cards.evaluate("card => card.offsetWidth") > 0.9 * saved_workflow["nodes"][0]["size"][0]

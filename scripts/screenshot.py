@@ -1,0 +1,74 @@
+"""Shows a benchmark report in a real ComfyUI, once in each theme and node renderer, and saves the README's picture."""
+
+from __future__ import annotations
+
+import argparse
+import io
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from environment import ROOT
+
+# The theme, whether nodes are drawn by Vue, and which of the report's shapes to show.
+HALVES = (("dark", False, 0), ("light", True, -1))
+PAGE = {"viewport": {"width": 1000, "height": 1500}, "device_scale_factor": 1.5}
+LEFT, TOP, WIDTH = 160, 200, 600  # of the node's body, clear of ComfyUI's toolbars
+BORDER, TITLE = 24, 36
+
+PLACE_NODE = """([report, left, top, width]) => {
+    const node = LiteGraph.createNode("AttentionPackBenchmark");
+    const { x, y } = app.canvas.canvas.getBoundingClientRect();
+    node.pos = [left - x, top - y];
+    node.properties.attention_pack_benchmark = report;
+    node.setSize([width, node.size[1]]);
+    app.graph.add(node);
+    app.canvas.ds.reset();
+}"""
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("report", type=Path, help="from the benchmark node, or from `attention-pack bench --json`")
+    parser.add_argument("--output", type=Path, default=ROOT / "docs" / "images" / "benchmark.png")
+    args = parser.parse_args()
+    report = json.loads(args.report.read_bytes())
+
+    from PIL import Image
+    from playwright.sync_api import sync_playwright
+
+    from support.browser import Frontend, launch_chromium
+    from support.comfy_server import start_server
+
+    with tempfile.TemporaryDirectory() as base, start_server(Path(base)) as server, sync_playwright() as playwright:
+        browser = launch_chromium(playwright)
+        tabs = [show(Frontend(browser, server, **PAGE), report, *half) for half in HALVES]
+        bottom = max(tab.cards.evaluate("card => card.getBoundingClientRect().bottom") for tab in tabs) + TITLE
+        x, y = LEFT - BORDER, TOP - TITLE - BORDER
+        clip = {"x": x, "y": y, "width": WIDTH + 2 * BORDER, "height": bottom + BORDER - y}
+        left, right = (Image.open(io.BytesIO(tab.page.screenshot(clip=clip))) for tab in tabs)
+    picture = Image.new("RGB", (left.width + right.width, left.height))
+    picture.paste(left)
+    picture.paste(right, (left.width, 0))
+    args.output.parent.mkdir(parents=True, exist_ok=True)
+    picture.save(args.output, optimize=True)
+
+
+def show(frontend: Any, report: dict[str, Any], theme: str, vue_nodes: bool, shape: int) -> Any:
+    names = [case["name"] for case in report["cases"]]
+    frontend.look(theme, vue_nodes)
+    frontend.page.evaluate(PLACE_NODE, [report, LEFT, TOP, WIDTH])
+    if report["kind"] == "shapes":
+        frontend.set_inputs("AttentionPackBenchmark", shapes=", ".join(names))
+    frontend.set_inputs("AttentionPackBenchmark", lowest_precision=report["lowest_precision"])
+    frontend.cards.locator(".ap-chart").wait_for()
+    if len(names) > 1:
+        tab = frontend.cards.get_by_role("button", name=names[shape], exact=True)
+        tab.evaluate("tab => tab.onclick()")  # A real click would select the node.
+    frontend.page.wait_for_timeout(2000)  # for the node to grow, and the theme to fade in
+    return frontend
+
+
+if __name__ == "__main__":
+    main()
