@@ -18,7 +18,7 @@ import comfy.ldm.modules.attention as comfy_attention
 
 from .evaluation import Evaluation, current
 
-_never_call_the_override: set[type] = set()
+_compiled_anew: set[type] = set()
 
 
 @functools.cache
@@ -60,14 +60,16 @@ def _output_like(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Tensor:
     return query.new_empty(batch, queries, heads, value.shape[3])
 
 
-def with_current_graph(forward: Callable[[], Any], model: Any, evaluation: Evaluation) -> Any:
-    """Runs a repeatable `forward`. A graph from before the selector was added lacks the op, and is compiled anew."""
-    out = forward()
-    compiled = [module for module in model.modules() if hasattr(module, "_orig_mod")] if not evaluation.calls else []
-    if not compiled or evaluation.uncovered_calls or (kind := type(compiled[0]._orig_mod)) in _never_call_the_override:
-        return out
+def drop_graphs_without_op(model: Any, evaluation: Evaluation) -> bool:
+    """After a pass that made no call: a graph from before the selector was added lacks the op.
+
+    Done once per class of model, since some never call the override.
+    """
+    if evaluation.calls or evaluation.uncovered_calls:
+        return False
+    compiled = {type(module._orig_mod) for module in model.modules() if hasattr(module, "_orig_mod")}
+    if compiled <= _compiled_anew:
+        return False
+    _compiled_anew.update(compiled)
     torch.compiler.reset()
-    out = forward()
-    if not evaluation.calls:
-        _never_call_the_override.add(kind)
-    return out
+    return True

@@ -38,7 +38,7 @@ class Evaluation:
         self.uncovered_calls = 0
 
     @contextlib.contextmanager
-    def as_current(self, guard: Guard | None) -> Iterator[None]:
+    def as_current(self, guard: Guard) -> Iterator[None]:
         outer = current.evaluation, current.guard
         current.evaluation, current.guard = self, guard
         try:

@@ -12,7 +12,7 @@ from .selection import Choice
 OTHER_NODE = "another node"  # stands in the counts for an override that is not ours
 NO_CALLS = (
     "No attention call came through this node, so it changed nothing. Either this model does not use ComfyUI's "
-    "attention override, or another node handled every call."
+    "attention override, or another node handled every call, or it was compiled without this node: then restart."
 )
 OVERRULED = "A later node chose the attention for every step that this one covers. Put this node last, or remove one."
 

@@ -19,7 +19,7 @@ from ..attention_backends.names import HOST
 from ..attention_backends.run import Run
 from . import events, redo, report
 from .calls import Observer
-from .compiled import with_current_graph
+from .compiled import drop_graphs_without_op
 from .evaluation import current
 from .hook import Hook
 from .override import HOOK
@@ -80,26 +80,24 @@ class Sampling:
         self.winners[step] = hook.winner(step)
         evaluation = hook.evaluation(step)
         evaluation.observers, evaluation.run = self.observers, self
-        forward: Callable[[], Any] = functools.partial(
-            executor, x, t, c_concat, c_crossattn, control, options, **conditioning
-        )
-
+        forward = functools.partial(executor, x, t, c_concat, c_crossattn, control, options, **conditioning)
         states = vars(evaluation), control, options
+
+        def guarded(forward: Callable[[], Any]) -> Any:
+            return self.guard.evaluate(forward, x.device) if evaluation.requests else forward()
 
         def guarded_within(inner: Callable[[], Any]) -> Any:
             self.guards_within = True
-            return self.guard.evaluate(redo.repeatable(inner, *states), x.device)
+            return guarded(redo.repeatable(inner, *states))
 
-        with evaluation.as_current(guarded_within if evaluation.requests else None):
+        with evaluation.as_current(guarded_within):
             if self.guards_within:
                 out = forward()
             else:
-                forward = redo.repeatable(forward, *states, redo.cache_state(options))
-                if evaluation.requests:
-                    forward = functools.partial(self.guard.evaluate, forward, x.device)
-                out = (
-                    with_current_graph(forward, executor.class_obj.diffusion_model, evaluation) if first else forward()
-                )
+                whole_pass = redo.repeatable(forward, *states, redo.cache_state(options))
+                out = guarded(whole_pass)
+                if first and drop_graphs_without_op(executor.class_obj.diffusion_model, evaluation):
+                    out = guarded(whole_pass)
         with self._mutex:
             self.uncovered_calls[report.OTHER_NODE if evaluation.replacement else HOST] += evaluation.uncovered_calls
         return out
