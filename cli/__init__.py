@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import argparse
+import errno
 import importlib
 import io
+import os
 import sys
 from collections.abc import Sequence
 
@@ -21,6 +23,7 @@ VERBS = {
 }
 EXIT_BAD_INPUT = 2
 EXIT_INTERRUPTED = 130
+EXIT_READER_GONE = 141
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -44,12 +47,20 @@ def main(argv: Sequence[str] | None = None) -> int:
                 verb.add_arguments(verb_parser)
                 verb_parser.set_defaults(run=verb.run)
         args = parser.parse_args(words)
-        return int(args.run(args))
+        code = int(args.run(args))
+        sys.stdout.flush()
+        return code
     except UserError as error:
         print(f"attention-pack: {error}", file=sys.stderr)
         return EXIT_BAD_INPUT
     except ModuleNotFoundError as error:
         print(f"attention-pack: {error}. Use ComfyUI's own Python, or run `attention-pack doctor`.", file=sys.stderr)
         return EXIT_BAD_INPUT
+    except OSError as error:
+        # As under `| head`. Windows calls a closed pipe an invalid argument.
+        if error.errno != errno.EPIPE and (os.name, error.errno, error.filename) != ("nt", errno.EINVAL, None):
+            raise
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it exits.
+        return EXIT_READER_GONE
     except KeyboardInterrupt:
         return EXIT_INTERRUPTED
