@@ -13,7 +13,7 @@ from .backend import FULL, Backend, SetAside, Unsupported
 from .call import Call
 from .measurements import Bucket
 from .names import AUTO_NAMES, AUTO_QUANTIZED, check_name
-from .plan import Plan, Request, plan_for
+from .plan import Plan, Request, completed, plan_for
 
 
 class Refused(UserError):
@@ -47,7 +47,8 @@ def choose(request: Request, call: Call, overflow: Tensor | None = None, may_rac
 
 def _as_asked(request: Request, backend: Backend, call: Call) -> Plan:
     plan = plan_for(backend, call, request.tile)
-    if request.strict and request.tile and (incident := incidents.against(backend.name, request.tile, call)):
+    tile = completed(request.tile, backend, call)
+    if request.strict and tile and (incident := incidents.against(backend.name, tile, call)):
         raise SetAside(f"it {incident.happening}")
     return plan
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from time import monotonic
 from typing import NamedTuple
 
@@ -65,9 +65,17 @@ def pairs_per_launch(call: Call) -> int:
     return int(flops_per_launch(detect(call.query.device))) // (2 * (call.key.shape[3] + call.value.shape[3]))
 
 
+def completed(hand_set: Tile | None, backend: Backend, call: Call) -> Tile | None:
+    """A user sets a tile's sizes. How operands are laid out is a matter of the GPU, and stays as on the ladder."""
+    if hand_set is None or (top := backend.tiles(call)[0]) is None:
+        return hand_set
+    return replace(hand_set, transposed_v=top.transposed_v, halved_head=top.halved_head)
+
+
 def plan_for(backend: Backend, call: Call, hand_set: Tile | None = None) -> Plan:
     """The highest rung of the backend's ladder that the guard has not set aside. Raises Unsupported."""
     require_support(backend, call)
+    hand_set = completed(hand_set, backend, call)
     ladder = backend.tiles(call, hand_set)
     obstacles = [incidents.against(backend.name, tile, call) for tile in ladder]
     open_rungs = [tile for tile, incident in zip(ladder, obstacles, strict=True) if incident is None]
