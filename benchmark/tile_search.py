@@ -19,7 +19,7 @@ MOST_VALUES_PER_WARP = 2 * 256 * 32
 FAMILIES_WITH_DESCRIPTORS = ("hopper", "blackwell")
 # Not sizes: the next value is no likelier than any other, so all are tried.
 HINTS: dict[str, dict[str, Sequence[Any]]] = {
-    "amd": {"transposed_v": CHOICES["transposed_v"], "waves_per_eu": (0, 2, 3, 4, 6)},
+    "amd": {"transposed_v": (False, True), "halved_head": (False, True), "waves_per_eu": (0, 2, 3, 4, 6)},
     "nvidia": {"max_registers": CHOICES["max_registers"]},
 }
 
@@ -28,14 +28,15 @@ def candidates(
     ladder: Sequence[Tile], times: Mapping[Tile, float], tried: Collection[Tile], gpu: Gpu, head_size: int
 ) -> list[Tile]:
     """The untried tiles, most promising first. `times` holds the correct ones so far. Empty once the search is over."""
-    stages = 1 if gpu.vendor == "amd" else 2
-    proposals = [Tile(*sizes, stages) for sizes in SPREAD]
+    proposals = [Tile(*sizes, stages=2) for sizes in SPREAD]
+    if gpu.vendor == "amd" and ladder:  # There the config's settings matter more than its sizes.
+        proposals = _resized(ladder[0])
     ranked = sorted(times, key=times.__getitem__)
     for tile in ranked[:RIVALS]:
         if times[tile] <= RIVAL_MARGIN * times[ranked[0]]:
             proposals += neighbours(tile, gpu)
     # Sizes that lost with the first settings may win with the best one's, and need not be its neighbours.
-    proposals += [replace(best, block_m=m, block_n=n, warps=warps) for best in ranked[:1] for m, n, warps in SPREAD]
+    proposals += _resized(ranked[0]) if ranked else []
     worthwhile = (tile for tile in proposals if _is_plausible(tile, head_size))
     return [tile for tile in dict.fromkeys([*ladder, *worthwhile]) if tile not in tried]
 
@@ -54,6 +55,10 @@ def neighbours(tile: Tile, gpu: Gpu) -> Iterator[Tile]:
         yield from (replace(tile, **{name: value}) for value in values if value != getattr(tile, name))
 
 
+def _resized(tile: Tile) -> list[Tile]:
+    return [replace(tile, block_m=block_m, block_n=block_n, warps=warps) for block_m, block_n, warps in SPREAD]
+
+
 def _is_plausible(tile: Tile, head_size: int) -> bool:
     fits_registers = tile.block_m * (tile.block_n + head_size) <= tile.warps * MOST_VALUES_PER_WARP
-    return fits_registers and tile.stages <= MOST_STAGES and tile.block_m >= 8 * tile.warps
+    return fits_registers and tile.stages <= MOST_STAGES and tile.block_m >= 4 * tile.warps

@@ -20,7 +20,7 @@ def search(arch, seconds_of):
 
 def distance(tile, other):
     sizes = sum(abs(math.log2(getattr(tile, name) / getattr(other, name))) for name in ("block_m", "block_n", "warps"))
-    settings = ("waves_per_eu", "descriptors", "max_registers", "transposed_v")
+    settings = ("waves_per_eu", "descriptors", "max_registers", "transposed_v", "halved_head")
     return sizes + abs(tile.stages - other.stages) + sum(getattr(tile, n) != getattr(other, n) for n in settings)
 
 
@@ -36,6 +36,12 @@ def test_it_climbs_to_the_best_tile_in_few_trials(arch, best):
     tried = search(arch, lambda tile: 1 + 0.1 * distance(tile, best))
     assert best in tried
     assert len(tried) < 80
+
+
+def test_on_a_radeon_new_sizes_keep_the_configs_settings():
+    first = Tile(64, 32, 4, 1, transposed_v=True)
+    tiles = candidates([first], {}, [first], named("gfx1100"), 128)
+    assert {(tile.transposed_v, tile.stages) for tile in tiles} == {(True, 1)}
 
 
 def test_it_crosses_a_valley():
