@@ -16,19 +16,24 @@ from .outside import describe_error
 from .registry import BACKENDS
 
 HEADS, HEAD_SIZE = 2, 128  # The head size of Flux and Wan, and the one at which tiles stop fitting.
-TOKENS = {"cuda": 1000, "cpu": 150}  # several tiles, the last one ragged
+# Queries that end in a ragged tile, and keys in whole tiles of 64, without which sageattention 1 is refused.
+LENGTHS = {"cuda": (1000, 1024), "cpu": (150, 192)}
 
 
 def backend_names() -> list[str]:
     return list(ADAPTER_NAMES)
 
 
+def trial_call(device: torch.device) -> Call:
+    generator, (queries, keys) = torch.Generator().manual_seed(0), LENGTHS[device.type]
+    tensors = (torch.randn(1, length, HEADS, HEAD_SIZE, generator=generator) for length in (queries, keys, keys))
+    query, key, value = (tensor.half().to(device).transpose(1, 2) for tensor in tensors)
+    return Call(query, key, value)
+
+
 def prove(backend: str) -> dict[str, str]:
     device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
-    generator = torch.Generator().manual_seed(0)
-    tensors = (torch.randn(1, TOKENS[device.type], HEADS, HEAD_SIZE, generator=generator) for _ in "qkv")
-    query, key, value = (tensor.half().to(device).transpose(1, 2) for tensor in tensors)
-    call = Call(query, key, value)
+    call = trial_call(device)
     try:
         out = _launch(backend, call)
         finite = math.isfinite(check.peak(out))  # waits for the GPU, whose errors show only now
