@@ -32,10 +32,13 @@ class ComfyKitchen(Outside):
         if mask is not None and mask.is_floating_point():
             mask = additive_in(query.dtype, mask)
         with on_device_of(query):
-            out = self.module.int8_attention(
-                aligned(query), aligned(key), aligned(value), scale=call.scale, attn_mask=mask
-            )
+            out = self.module.int8_attention(*map(_readable, (query, key, value)), scale=call.scale, attn_mask=mask)
         return out if mask is None else zero_blind_rows(out, mask)
+
+
+def _readable(tensor: Tensor) -> Tensor:
+    """Its quantisers refuse the zero strides of an expanded tensor."""
+    return tensor.clone(memory_format=torch.contiguous_format) if 0 in tensor.stride() else aligned(tensor)
 
 
 BACKEND = ComfyKitchen()

@@ -16,6 +16,7 @@ from attention_pack.attention_backends.host import Host
 from attention_pack.attention_backends.plan import Request
 from attention_pack.attention_backends.registry import BACKENDS
 from attention_pack.attention_backends.run import NO_CULPRIT, Run
+from attention_pack.kernels import replay
 from attention_pack.kernels.tile import Tile
 from support.calls import noise, normal_call, one_nan, raises, right_output, zeros
 from support.hard_inputs import hard_input, relative_error
@@ -358,7 +359,8 @@ def test_no_input_outlives_its_call(backend, fault, tap):
 
 
 def test_a_thousand_runs_at_changing_sizes_leak_nothing(device, monkeypatch):
-    monkeypatch.setattr(dispatch, "MAX_PLANS", 8)
+    monkeypatch.setattr(dispatch, "MAX_PLANS", 8)  # Small caches leave a leak nothing to hide behind.
+    monkeypatch.setattr(replay, "MOST_RECORDINGS", 8)
     # On a GPU the fallback may be cuDNN, which would build a graph for each size.
     backends = ["fa2_triton"] if device.type == "cuda" else ["sdpa_flash", "flash_ck"]
     whole = normal_call(device, (1, 1, 128, 64))

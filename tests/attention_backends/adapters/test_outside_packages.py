@@ -108,6 +108,18 @@ def test_comfy_kitchen_is_asked_whether_it_supports_the_card(install):
     assert BACKENDS["comfy_kitchen"].why_unavailable(torch.device("cuda", 1)) is None
 
 
+def test_comfy_kitchen_gets_no_expanded_tensor_and_blind_rows_give_zeros(install, monkeypatch):
+    def int8_attention(q, k, v, *, scale=None, attn_mask=None):
+        assert all(stride > 0 for tensor in (q, k, v) for stride in tensor.stride())
+        return reference(q, k, v, attn_mask | ~attn_mask.any(3, keepdim=True), scale=scale).to(q.dtype)
+
+    install("comfy_kitchen", int8_attention=int8_attention)
+    let_run_here(monkeypatch, "comfy_kitchen")
+    call = normal_call(shape=(2, 2, 48, 64), scale=0.2, mask=torch.ones(1, 1, 48, 48, dtype=torch.bool).tril(-1))
+    call = call._replace(key=call.key[:1].expand_as(call.key))
+    assert relative_error(direct.prepare("comfy_kitchen", call).launch(call), right_output(call)) < 0.001
+
+
 def test_an_old_comfy_kitchen_is_to_be_updated(install):
     install("comfy_kitchen")
     assert "has no int8_attention; update it" in BACKENDS["comfy_kitchen"].why_unavailable(CUDA)
