@@ -16,7 +16,7 @@ from .launch import entry_point
 from .masks import load_bias, locate_mask, scheduled_tile
 from .narrow import fp16_step
 from .quantize import locate_steps
-from .softmax import accumulate, empty_sums, not_finite, raise_anchor, row_totals, tile_products, tile_step
+from .softmax import accumulate, empty_sums, is_rdna2, not_finite, raise_anchor, row_totals, tile_products, tile_step
 from .sweep import FP8_HEADROOM, load_values, sweep_clear_tiles
 
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -134,14 +134,15 @@ def attend(
     done = 0
     if not FP8:  # noqa: SIM102 (decided at compile time). FP8 has no range to spare.
         if clear_count > 0:
-            # Scores peak on the queries' own keys and on the first ones. bf16 has range enough to look only once.
-            PROBES: tl.constexpr = 1 + (BLOCK_M + BLOCK_N - 1) // BLOCK_N if FP16 else 1
+            # Scores peak on the queries' own keys and on the first ones. bf16 has range enough to look only once,
+            # but without a loop here AMD's compiler holds Q twice.
+            PROBES: tl.constexpr = 1 + (BLOCK_M + BLOCK_N - 1) // BLOCK_N if FP16 else 1 + is_hip()
             lowest = -anchor
-            for probe in tl.range(0, PROBES, num_stages=1):
+            for probe in tl.range(0, PROBES, num_stages=1, disable_licm=is_rdna2()):
                 place = tl.minimum(first_query // BLOCK_N + probe - 1, clear_count - 1)
                 tile = scheduled_tile(schedule, tl.where(probe == 0, 0, place))
                 k = load_parts(k_head, tile * BLOCK_N, None, BLOCK_N, K_SIZE, K_MAIN, K_TAIL, FLIP=True)
-                raw, origin, factor = tile_products(q, k, row_scale, steps, tile_step(steps, tile))
+                raw, origin, factor = tile_products(q, k, row_scale, steps, tile, tile_step(steps, tile))
                 anchor = tl.maximum(anchor, (tl.max(raw, 1) - origin) * factor)
                 lowest = tl.minimum(lowest, (tl.min(raw, 1) - origin) * factor)
             hopeful = clear_count
@@ -163,7 +164,8 @@ def attend(
             mask, mask_b, mask_h, mask_m, mask_n, batch, head, first_query, query_count, MASK_ROWS, MASK_ALIGNED
         )
     last_keys = tl.minimum(queries + lookahead, key_count - 1)
-    for index in tl.range(done, visit_count, num_stages=1):
+    # On RDNA2, what the compiler hoists out of this loop and the probe's would crowd the hot loop's registers.
+    for index in tl.range(done, visit_count, num_stages=1, disable_licm=is_rdna2()):
         tile = scheduled_tile(None, index)
         if mask is not None:
             tile = scheduled_tile(schedule, tl.where(tile < listed_clear, tile, tile_count - 1 + listed_clear - tile))
@@ -176,7 +178,7 @@ def attend(
         if not is_hip():
             # V must not reuse K's shared memory: CUDA 12.8's ptxas can then leave V's address register unset.
             v = load_values(v_head, tile * BLOCK_N, wanted, BLOCK_N, V_SIZE, V_MAIN, V_TAIL, V_TILED)
-        raw, origin, factor = tile_products(q, k, row_scale, steps, tile_step(steps, tile))
+        raw, origin, factor = tile_products(q, k, row_scale, steps, tile, tile_step(steps, tile))
         scores = (raw - origin) * factor[:, None]
         seen = keys[None, :] <= last_keys[:, None]
         if mask is not None:

@@ -116,8 +116,11 @@ def _launch_kernels(
 
     # A descriptor fills a head up with zeros by itself, which measured faster than a head in two parts.
     described = tile.descriptors and gpu.family in FAMILIES_WITH_DESCRIPTORS
-    k_main, k_tail = split_head(k_size, 16 if kernel == "fa2" else DOT_DEPTH, not described, tile.halved_head)
-    v_main, v_tail = split_head(v_size, 16, not described, tile.halved_head)
+    # RDNA2's best tiles have no registers left for a mask, or for the addresses of tensors over 2 GB.
+    crowded = gpu.family == "rdna2" and (mask is not None or max(out.nbytes, value.nbytes) >= 2**31)
+    halved = tile.halved_head or crowded
+    k_main, k_tail = split_head(k_size, 16 if kernel == "fa2" else DOT_DEPTH, not described, halved)
+    v_main, v_tail = split_head(v_size, 16, not described, halved)
     key_descriptor = value_descriptor = None
     if described:
         key_descriptor = _describe(key, tile.block_n, k_main)

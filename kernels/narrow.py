@@ -12,7 +12,9 @@ from .masks import live_strides
 from .transpose import ROWS, padded_keys, store_tiled
 
 CHUNKS = tl.constexpr(32)  # programs that share one head
-FP8_PEAK = tl.constexpr(448.0)
+COUNT_ROOM = tl.constexpr(4)  # 16 bytes, which keeps the next share aligned
+FP8_PEAK = tl.constexpr(440.0)  # of 448, which leaves room for the dither
+DITHER = tl.constexpr(2.0**-7)  # one step of bf16
 INTERPRETED = tl.constexpr(INTERPRETING)
 
 
@@ -57,7 +59,7 @@ def measure_channels(
     WIDTH: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """Write [largest magnitude, sum, count] per channel, over one share of a head's live keys."""
+    """Write each channel's largest magnitude, then its sum, then the count, over one share of a head's live keys."""
     plane = tl.program_id(0) // CHUNKS
     head = locate_head(source, stride_b, stride_h, stride_n, plane // heads, plane % heads)
     if live is not None:
@@ -71,9 +73,9 @@ def measure_channels(
         peak = tl.maximum(peak, tl.abs(block))
         total += block
         count += wanted.to(tl.float32)
-    partials += tl.program_id(0).to(tl.int64) * (3 * WIDTH) + tl.arange(0, WIDTH)
-    tl.store(partials, tl.max(peak, 0))
-    tl.store(partials + WIDTH, tl.sum(total, 0))
+    partials += tl.program_id(0).to(tl.int64) * (2 * WIDTH + COUNT_ROOM)
+    tl.store(partials + tl.arange(0, WIDTH), tl.max(peak, 0))
+    tl.store(partials + WIDTH + tl.arange(0, WIDTH), tl.sum(total, 0))
     tl.store(partials + 2 * WIDTH, tl.sum(count, 0))
 
 
@@ -107,14 +109,14 @@ def narrow_rows(
     if live is not None:
         live += (plane // heads).to(tl.int64) * live_b + (plane % heads).to(tl.int64) * live_h
 
-    partials += plane.to(tl.int64) * (CHUNKS * 3 * WIDTH)
-    shares = partials + (tl.arange(0, CHUNKS)[:, None] * (3 * WIDTH) + channels[None, :])
+    partials += (plane.to(tl.int64) * CHUNKS + tl.arange(0, CHUNKS)) * (2 * WIDTH + COUNT_ROOM)
+    shares = partials[:, None] + channels[None, :]
     peak = tl.max(tl.load(shares), 0)
     if not PER_CHANNEL:
         peak = tl.maximum(peak, tl.max(peak, 0))
     if FP8:
         # Without its mean, V gives flat scores nothing that P's coarse rounding could bias.
-        mean = tl.sum(tl.load(shares + WIDTH), 0) / tl.maximum(tl.sum(tl.load(shares + 2 * WIDTH), 0), 1.0)
+        mean = tl.sum(tl.load(shares + WIDTH), 0) / tl.maximum(tl.sum(tl.load(partials + 2 * WIDTH), 0), 1.0)
         step = tl.maximum((peak + tl.abs(mean)) / FP8_PEAK, 1e-30)
     else:
         mean = tl.zeros([WIDTH], tl.float32)
@@ -131,6 +133,9 @@ def narrow_rows(
         wanted = live_keys(live, keys, key_count)
         block = load_block(head, first_row, wanted, ROWS, 0, WIDTH, SIZE).to(tl.float32)
         scaled = tl.where(wanted[:, None], (block - mean[None, :]) * (1.0 / step)[None, :], 0.0)
+        if FP8:
+            # Shifted by a mean, bf16's few values would round with a bias, which many keys do not average away.
+            scaled *= 1.0 + DITHER * (((keys * 40503) & 0xFFFF).to(tl.float32) / 65536.0 - 0.5)[:, None]
         scaled = rounded_to(scaled, target.dtype.element_ty)
         if REORDER:
             scaled = tl.trans(in_operand_order(tl.trans(scaled)))
@@ -158,7 +163,7 @@ def narrow(
     shape = {"SIZE": size, "WIDTH": 1 << (size - 1).bit_length(), "STAGES": stages}
     grid = (batches * heads * CHUNKS.value, 1, 1)
     target = source.new_empty((batches, heads, stored_keys, size), dtype=dtype)
-    partials = source.new_empty(grid[0] * 3 * shape["WIDTH"], dtype=torch.float32)
+    partials = source.new_empty(grid[0] * (2 * shape["WIDTH"] + COUNT_ROOM.value), dtype=torch.float32)
     scales = partials.new_empty(batches * heads * 2 * size)
     scalars = (*source.stride()[:3], *live_strides(live), heads, key_count)
     launch(measure_channels, grid, (source, live, partials, *scalars), shape, {"num_warps": 8})

@@ -205,11 +205,6 @@ def locate_steps(key_steps: tl.tensor, plane: tl.tensor, tile_count: tl.tensor, 
 
 
 @triton.jit
-def own_steps_marker(tile: tl.tensor) -> tl.tensor:
-    return (tile | MINUS_ONE_BITS).to(tl.float32, bitcast=True)
-
-
-@triton.jit
 def load_own_steps(steps: tl.tuple, marker: tl.tensor, BLOCK_N: tl.constexpr) -> tl.tensor:
     # The marker names its tile. From the loop's own counter, the compiler would advance a pointer per key.
     tile = marker.to(tl.int32, bitcast=True) ^ MINUS_ONE_BITS
@@ -275,7 +270,8 @@ def quantize_rows(
         store_int8(target, index * BLOCK_N, key_count, block, peaks, STORED)
         steps = locate_steps(key_steps, plane, tile_count, BLOCK_N)
         tl.store(steps[0] + keys, peaks / 127.0)
-        tl.store(steps[1] + index, tl.where(uneven, own_steps_marker(index), largest / 127.0))
+        marker = (index | MINUS_ONE_BITS).to(tl.float32, bitcast=True)
+        tl.store(steps[1] + index, tl.where(uneven, marker, largest / 127.0))
     else:
         member = (index - tile_count) // query_blocks
         first_row = (index - tile_count) % query_blocks * BLOCK_N

@@ -7,7 +7,7 @@ import triton.language as tl
 from triton.language.target_info import current_target, is_hip
 
 from .narrow import in_operand_order, rounded_to
-from .quantize import load_own_steps, own_steps_marker
+from .quantize import load_own_steps
 
 # An integer sum that starts at the bits of 1.5 · 2^23 is that float plus the sum, with no conversion.
 ORIGIN = tl.constexpr(12582912.0)
@@ -32,17 +32,13 @@ def multiply_add(a: tl.tensor, b: tl.tensor, sums: tl.tensor) -> tl.tensor:
 @triton.jit
 def tile_step(steps: tl.tuple, tile: tl.tensor) -> tl.tensor:
     """What one unit of a tile's INT8 keys is worth."""
-    if steps is None:
-        step = tl.full([], 1.0, tl.float32)
-    elif is_rdna2():  # With so few scores to a thread, a step per key costs less than the choice.
-        step = own_steps_marker(tile)
-    else:
-        step = tl.load(steps[1] + tile)
-    return step
+    return tl.full([], 1.0, tl.float32) if steps is None else tl.load(steps[1] + tile)
 
 
 @triton.jit
-def tile_products(q: tl.tuple, k: tl.tuple, row_scale: tl.tensor, steps: tl.tuple, step: tl.tensor) -> tl.tuple:
+def tile_products(
+    q: tl.tuple, k: tl.tuple, row_scale: tl.tensor, steps: tl.tuple, tile: tl.tensor, step: tl.tensor
+) -> tl.tuple:
     """Q·K as (raw, origin, factor). The scores, in bits, are (raw - origin) · factor, which one FMA can apply."""
     BLOCK_M: tl.constexpr = q[0].shape[0]
     BLOCK_N: tl.constexpr = k[0].shape[1]
@@ -52,8 +48,14 @@ def tile_products(q: tl.tuple, k: tl.tuple, row_scale: tl.tensor, steps: tl.tupl
             sums = multiply_add(q[part], k[part], sums)
         raw = sums.to(tl.float32, bitcast=True)
         origin = tl.full([], ORIGIN, tl.float32)
-        if is_rdna2() or step < 0:  # Keys of very different sizes were each given their own step.
-            raw = (raw - origin) * load_own_steps(steps, step, BLOCK_N)[None, :]
+        # Keys of very different sizes were each given their own step. An RDNA2 thread has so few scores that
+        # a step per key costs it less than the choice.
+        if is_rdna2() or step < 0:
+            if is_rdna2():
+                own_steps = tl.load(steps[0] + tile * BLOCK_N + tl.arange(0, BLOCK_N))
+            else:
+                own_steps = load_own_steps(steps, step, BLOCK_N)
+            raw = (raw - origin) * own_steps[None, :]
             origin = tl.zeros([], tl.float32)
             step = tl.full([], 1.0, tl.float32)
         # This changes no bit, and LLVM drops it. But Triton lays out both products alike only if it finds a path

@@ -72,7 +72,7 @@ def sweep_run(
             k = load_parts(k_head, first_key, None, BLOCK_N, K_SIZE, K_MAIN, K_TAIL, FLIP=True)
         else:
             k = (key_descriptor.load([batch, key_head, first_key, 0]).reshape(BLOCK_N, K_MAIN).T,)
-        raw, origin, factor = tile_products(q, k, row_scale, steps, step)
+        raw, origin, factor = tile_products(q, k, row_scale, steps, tile, step)
         decay = None
         if ONLINE:
             peak = tl.max(raw, 1)
