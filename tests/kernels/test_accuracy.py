@@ -2,6 +2,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from attention_pack.kernels.launch import on_device
+from attention_pack.kernels.narrow import narrow
 from attention_pack.kernels.tile import Tile
 from support.hard_inputs import HARD_INPUTS, hard_input, reference, relative_error
 from support.kernel_calls import KERNELS, TOLERANCE, normal, run
@@ -61,6 +63,16 @@ def test_fp8_has_no_bias_on_flat_scores(device):
     q, k, v = normal(device, 64, 1024, heads=1)
     inputs = q * 0.02, k, v + 4
     assert abs((run("sage_fp8", *inputs).double() / reference(*inputs)).mean().item() - 1) < 1e-3
+
+
+def test_fp8_rounding_averages_out_over_many_keys(device):
+    keys = 65_536
+    v = normal(device, 1, keys, 16, heads=1, dtype=torch.bfloat16)[2]
+    v = v if device.type == "cuda" else v.float()
+    rounded, scales = narrow(v, None, torch.float8_e4m3fn, on_device, per_channel=True, stages=1)
+    step, mean = scales.view(2, 16)
+    error = rounded.float() * step + mean - v
+    assert error.mean(2).square().mean().sqrt() < 1.6 * error.std() / keys**0.5
 
 
 @every_kernel
