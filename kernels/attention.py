@@ -16,7 +16,17 @@ from .launch import entry_point
 from .masks import load_bias, locate_mask, scheduled_tile
 from .narrow import fp16_step
 from .quantize import locate_steps
-from .softmax import accumulate, empty_sums, is_rdna2, not_finite, raise_anchor, row_totals, tile_products, tile_step
+from .softmax import (
+    accumulate,
+    empty_sums,
+    is_rdna2,
+    not_finite,
+    raise_anchor,
+    row_totals,
+    tile_products,
+    tile_step,
+    weigh,
+)
 from .sweep import FP8_HEADROOM, load_values, sweep_clear_tiles
 
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -79,6 +89,7 @@ def attend(
     MASK_ROWS: tl.constexpr,
     MASK_ALIGNED: tl.constexpr,
     REORDER: tl.constexpr,
+    LAGGED: tl.constexpr,
 ) -> None:
     """Query i sees keys up to i + lookahead: 0 is causal, and `key_count` is not. `out` is B,N,H,D."""
     FP8: tl.constexpr = value.dtype.element_ty.is_fp8()
@@ -150,13 +161,13 @@ def attend(
                 hopeful = tl.where(tl.max(anchor - lowest, 0) < FP16_CALM_SPREAD, clear_count, 0)
             acc, total, anchor, done = sweep_clear_tiles(
                 q, row_scale, steps, sources, key_descriptor, value_descriptor, schedule, anchor, hopeful, False,
-                BLOCK_N, K_SIZE, K_MAIN, K_TAIL, V_SIZE, V_MAIN, V_TAIL, V_TILED, REORDER,
+                BLOCK_N, K_SIZE, K_MAIN, K_TAIL, V_SIZE, V_MAIN, V_TAIL, V_TILED, REORDER, LAGGED,
             )  # fmt: skip
     if FP8 or FP16:  # noqa: SIM102
         if done < clear_count:
             acc, total, anchor, done = sweep_clear_tiles(
                 q, row_scale, steps, sources, key_descriptor, value_descriptor, schedule, anchor, clear_count, True,
-                BLOCK_N, K_SIZE, K_MAIN, K_TAIL, V_SIZE, V_MAIN, V_TAIL, V_TILED, REORDER,
+                BLOCK_N, K_SIZE, K_MAIN, K_TAIL, V_SIZE, V_MAIN, V_TAIL, V_TILED, REORDER, False,
             )  # fmt: skip
 
     if mask is not None:
@@ -194,7 +205,8 @@ def attend(
             exponents += FP8_HEADROOM
         if is_hip():  # which has no registers to hold V any earlier
             v = load_values(v_head, tile * BLOCK_N, wanted, BLOCK_N, V_SIZE, V_MAIN, V_TAIL, V_TILED)
-        acc, total = accumulate(acc, total, shrink, exponents, v, REORDER)
+        weights, total = weigh(total, shrink, exponents, v[0].dtype)
+        acc = accumulate(acc, shrink, weights, v, REORDER)
 
     total = row_totals(total)
     unseeing = total == 0

@@ -149,6 +149,7 @@ def _launch_kernels(
         "MASK_ROWS": mask_rows,
         "MASK_ALIGNED": mask_aligned,
         "REORDER": reorder,
+        "LAGGED": tile.lagged,
     }
     options: dict[str, Any] = {"num_warps": tile.warps, "num_stages": tile.stages}
     if gpu.vendor == "amd":

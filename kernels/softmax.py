@@ -84,35 +84,36 @@ def add_product(acc: tl.tensor, decay: tl.tensor, weights: tl.tensor, v: tl.tens
 
 
 @triton.jit
-def accumulate(
-    acc: tl.tuple, total: tl.tensor, decay: tl.tensor, exponents: tl.tensor, v: tl.tuple, REORDER: tl.constexpr
-) -> tl.tuple:
-    """Add one tile's weights and weighted values, after shrinking the sums by `decay` unless that is None."""
+def weigh(total: tl.tensor, decay: tl.tensor, exponents: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
+    """One tile's weights, to be multiplied as DTYPE, and the total with them. `decay` shrinks it first, or is None."""
+    PER_COLUMN: tl.constexpr = len(total.shape) == 2
     weights = tl.exp2(exponents)
     if decay is not None:
-        total *= decay[:, None] if is_rdna2() else decay
-    if is_rdna2():
-        total += weights
-        weights = weights.to(v[0].dtype)
-    elif is_hip() and v[0].dtype == tl.bfloat16:
+        total *= decay[:, None] if PER_COLUMN else decay
+    counted = weights
+    if is_hip() and DTYPE.is_bf16():  # as `accumulate` will cut them
+        counted = (weights.to(tl.int32, bitcast=True) & -0x10000).to(tl.float32, bitcast=True)
+    return weights, total + (counted if PER_COLUMN else tl.sum(counted, 1))
+
+
+@triton.jit
+def accumulate(acc: tl.tuple, decay: tl.tensor, weights: tl.tensor, v: tl.tuple, REORDER: tl.constexpr) -> tl.tuple:
+    """Add one tile's weighted values, after shrinking the sums by `decay` unless that is None."""
+    if is_hip() and v[0].dtype == tl.bfloat16:
         # A Radeon takes five instructions to round to bf16. Cutting is as accurate if the total is cut alike.
-        bits = weights.to(tl.int32, bitcast=True)
-        total += tl.sum((bits & -0x10000).to(tl.float32, bitcast=True), 1)
-        weights = (bits >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True)
+        weights = (weights.to(tl.int32, bitcast=True) >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True)
     elif is_hip() and v[0].dtype.is_fp8():
         # Triton's own cast takes some forty instructions there. Weights are in range, so moving bits will do.
-        total += tl.sum(weights, 1)
         bits = (weights * 2.0**-120).to(tl.int32, bitcast=True)
         weights = ((bits + (1 << 19)) >> 20).to(tl.int8).to(v[0].dtype, bitcast=True)
     else:
-        total += tl.sum(weights, 1)
         weights = rounded_to(weights, v[0].dtype)
     if REORDER:
         weights = in_operand_order(weights)
     summed: tl.tuple = (add_product(acc[0], decay, weights, v[0]),)
     if len(acc) == 2:
         summed = (summed[0], add_product(acc[1], decay, weights, v[1]))
-    return summed, total
+    return summed
 
 
 @triton.jit
@@ -127,15 +128,16 @@ def empty_sums(BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, MAIN: tl.constexpr,
     acc: tl.tuple = (tl.zeros([BLOCK_M, MAIN], tl.float32),)
     if TAIL:
         acc = (acc[0], tl.zeros([BLOCK_M, TAIL], tl.float32))
-    total = tl.zeros([BLOCK_M, BLOCK_N] if is_rdna2() else [BLOCK_M], tl.float32)
+    # Where a row of scores spans the warps, summing it takes four barriers. So each column keeps its own total.
+    PER_COLUMN: tl.constexpr = is_rdna2() or (BLOCK_N == 16 and not is_hip())
+    total = tl.zeros([BLOCK_M, BLOCK_N] if PER_COLUMN else [BLOCK_M], tl.float32)
     # The anchor starts below every score but stays finite, so that a fully masked row gives 0 and not NaN.
     return acc, total, tl.full([BLOCK_M], -3.4e38, tl.float32)
 
 
 @triton.jit
 def row_totals(total: tl.tensor) -> tl.tensor:
-    """RDNA2 keeps a total per column of the tile, since summing a row takes four barriers."""
-    return tl.sum(total, 1) if is_rdna2() else total
+    return tl.sum(total, 1) if len(total.shape) == 2 else total
 
 
 @triton.jit

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from .addressing import load_block, load_parts
 from .masks import run_length, scheduled_tile
-from .softmax import accumulate, empty_sums, not_finite, raise_anchor, row_totals, tile_products, tile_step
+from .softmax import accumulate, empty_sums, not_finite, raise_anchor, row_totals, tile_products, tile_step, weigh
 
 FP8_HEADROOM = tl.constexpr(8.0)  # Weights reach 2^8 and not 1, or FP8 would flush the small ones.
 
@@ -36,6 +36,27 @@ def load_values(
 
 
 @triton.jit
+def load_clear_values(
+    sources: tl.tuple,
+    descriptor: tl.tensor,
+    tile: tl.tensor,
+    BLOCK_N: tl.constexpr,
+    SIZE: tl.constexpr,
+    MAIN: tl.constexpr,
+    TAIL: tl.constexpr,
+    TILED: tl.constexpr,
+) -> tl.tuple:
+    _, head, batch, key_head = sources
+    if descriptor is None:
+        v = load_values(head, tile * BLOCK_N, None, BLOCK_N, SIZE, MAIN, TAIL, TILED)
+    elif TILED:
+        v = (descriptor.load([batch, key_head, tile * SIZE, 0]).reshape(MAIN, BLOCK_N).T,)
+    else:
+        v = (descriptor.load([batch, key_head, tile * BLOCK_N, 0]).reshape(BLOCK_N, MAIN),)
+    return v
+
+
+@triton.jit
 def sweep_run(
     sums: tl.tuple,
     first_tile: tl.tensor,
@@ -56,13 +77,19 @@ def sweep_run(
     V_TAIL: tl.constexpr,
     V_TILED: tl.constexpr,
     REORDER: tl.constexpr,
+    LAGGED: tl.constexpr,
 ) -> tl.tuple:
-    """Add neighbouring tiles to (acc, total, anchor). Only ONLINE moves the anchor."""
+    """Add neighbouring tiles to (acc, total, anchor). Only ONLINE moves the anchor.
+
+    LAGGED multiplies each tile's weights a turn late, so that the product runs beside the next tile's exp2.
+    """
     k_head, v_head, batch, key_head = sources
     FP8: tl.constexpr = v_head[0].dtype.element_ty.is_fp8()
     acc, total, anchor = sums
     # Each step is loaded a tile early. Triton would otherwise stage it in shared memory, behind a barrier.
     next_step = tile_step(steps, first_tile)
+    if LAGGED:
+        weights = tl.zeros([anchor.shape[0], BLOCK_N], tl.float32)
     for index in range(first_tile, end_tile):
         tile = tl.cast(index, tl.int32)
         step = next_step
@@ -82,13 +109,18 @@ def sweep_run(
             shift += origin * factor
         if FP8:
             shift -= FP8_HEADROOM
-        if value_descriptor is None:
-            v = load_values(v_head, first_key, None, BLOCK_N, V_SIZE, V_MAIN, V_TAIL, V_TILED)
-        elif V_TILED:
-            v = (value_descriptor.load([batch, key_head, tile * V_SIZE, 0]).reshape(V_MAIN, BLOCK_N).T,)
-        else:
-            v = (value_descriptor.load([batch, key_head, first_key, 0]).reshape(BLOCK_N, V_MAIN),)
-        acc, total = accumulate(acc, total, decay, raw * factor[:, None] - shift[:, None], v, REORDER)
+        if LAGGED:
+            tile = tl.maximum(tile - 1, first_tile)
+        v = load_clear_values(sources, value_descriptor, tile, BLOCK_N, V_SIZE, V_MAIN, V_TAIL, V_TILED)
+        if LAGGED:
+            acc = accumulate(acc, None, weights, v, REORDER)
+        weights, total = weigh(total, decay, raw * factor[:, None] - shift[:, None], v[0].dtype)
+        if not LAGGED:
+            acc = accumulate(acc, decay, weights, v, REORDER)
+    if LAGGED:
+        tile = tl.maximum(end_tile - 1, first_tile)
+        v = load_clear_values(sources, value_descriptor, tile, BLOCK_N, V_SIZE, V_MAIN, V_TAIL, V_TILED)
+        acc = accumulate(acc, None, weights, v, REORDER)
     return acc, total, anchor
 
 
@@ -113,6 +145,7 @@ def sweep_clear_tiles(
     V_TAIL: tl.constexpr,
     V_TILED: tl.constexpr,
     REORDER: tl.constexpr,
+    LAGGED: tl.constexpr,
 ) -> tl.tuple:
     """Returns the sums, their anchor and how many tiles they hold: `count`, or 0 after an overflow."""
     acc, total, _ = empty_sums(anchor.shape[0], BLOCK_N, V_MAIN, V_TAIL)
@@ -121,7 +154,7 @@ def sweep_clear_tiles(
     if schedule is None:
         sums = sweep_run(
             sums, start, count, q, row_scale, steps, sources, key_descriptor, value_descriptor,
-            ONLINE, BLOCK_N, K_SIZE, K_MAIN, K_TAIL, V_SIZE, V_MAIN, V_TAIL, V_TILED, REORDER,
+            ONLINE, BLOCK_N, K_SIZE, K_MAIN, K_TAIL, V_SIZE, V_MAIN, V_TAIL, V_TILED, REORDER, LAGGED,
         )  # fmt: skip
     else:
         # Run by run, since looking up each tile would halve the loads that are in flight.
@@ -130,7 +163,7 @@ def sweep_clear_tiles(
             length = run_length(schedule, start, count)
             sums = sweep_run(
                 sums, first, first + length, q, row_scale, steps, sources, key_descriptor, value_descriptor,
-                ONLINE, BLOCK_N, K_SIZE, K_MAIN, K_TAIL, V_SIZE, V_MAIN, V_TAIL, V_TILED, REORDER,
+                ONLINE, BLOCK_N, K_SIZE, K_MAIN, K_TAIL, V_SIZE, V_MAIN, V_TAIL, V_TILED, REORDER, LAGGED,
             )  # fmt: skip
             start += length
     acc, total, anchor = sums

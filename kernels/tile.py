@@ -16,6 +16,7 @@ CHOICES: dict[str, tuple[int, ...]] = {
     "descriptors": (False, True),
     "transposed_v": (False, True),
     "halved_head": (False, True),
+    "lagged": (False, True),
 }
 
 
@@ -30,6 +31,7 @@ class Tile:
     transposed_v: bool = False  # copy V with each tile transposed, for GPUs that cannot transpose as they load
     max_registers: int = 0  # NVIDIA's cap per thread, so that more programs run at once; 0 is none
     halved_head: bool = False  # multiply half of a head's channels at a time, which takes fewer registers
+    lagged: bool = False  # start P·V a tile late, for GPUs whose products run beside other work (Hopper)
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
@@ -54,4 +56,6 @@ class Tile:
             parts.append("transposed V")
         if self.halved_head:
             parts.append("halved head")
+        if self.lagged:
+            parts.append("lagged")
         return ", ".join(parts)

@@ -97,11 +97,24 @@ def test_values_of_another_size(device, kernel):
 
 
 @every_kernel
-@pytest.mark.parametrize("option", ["transposed_v", "descriptors"])
+@pytest.mark.parametrize("option", ["transposed_v", "descriptors", "lagged"])
 def test_tile_options(device, kernel, option):
     gpu = detect(device) if device.type == "cuda" else named("sm90")
     inputs = normal(device, 70, 300, 40)
     assert_right(kernel, run(kernel, *inputs, tile=Tile(64, 32, 4, 2, **{option: True}), gpu=gpu), *inputs)
+
+
+def test_a_lagged_sweep_ends_each_run_of_a_mask(device):
+    inputs = normal(device, 20, 640, heads=1)
+    keep = (torch.arange(640, device=device) // 64 % 3 != 1).view(1, 1, 1, -1)
+    assert_right("fa2", run("fa2", *inputs, keep, tile=Tile(64, 64, 4, 3, lagged=True)), *inputs, attn_mask=keep)
+
+
+@every_kernel
+def test_the_narrowest_tile(device, kernel):
+    inputs = normal(device, 40, 127, heads=1)
+    tile = Tile(32, 32 if kernel == "sage_fp8" else 16, 2, 1)  # FP8 products are 32 deep.
+    assert_right(kernel, run(kernel, *inputs, tile=tile), *inputs)
 
 
 @pytest.mark.parametrize("kernel", ["fa2", "sage"])
