@@ -14,7 +14,7 @@ from .session import START_SECONDS, abort
 from .workload import Workload
 
 COMPILE_SECONDS = 90
-MOST_JOBS = 12
+MOST_JOBS = 16
 BYTES_PER_JOB = 2**30  # torch and LLVM, with room to spare
 
 
@@ -34,17 +34,24 @@ def can_compile_for(gpu: Gpu) -> bool:
 
 
 class CompilePool:
-    def __init__(self, gpu: Gpu, jobs: int) -> None:
-        self._gpu = gpu
-        self._threads = ThreadPoolExecutor(jobs)
+    """Its processes start at once, so that they load torch while the session's does."""
+
+    def __init__(self, jobs: int) -> None:
+        self.jobs = jobs
+        self._threads = ThreadPoolExecutor(max(jobs, 1))
         self._workers = [Worker({"TRITON_INTERPRET": None}) for _ in range(jobs)]
         self._busy: dict[Worker, Future[str | None]] = {}
         self._warm: set[Worker] = set()
+        for worker in self._workers:
+            self._busy[worker] = self._threads.submit(self._call, worker, "load", {})
 
     def __enter__(self) -> CompilePool:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         for worker, pending in self._busy.items():
             abort(worker, pending)
         self._threads.shutdown()
@@ -52,10 +59,14 @@ class CompilePool:
             worker.close()
 
     @property
+    def pending(self) -> list[Future[str | None]]:
+        return [future for future in self._busy.values() if not future.done()]
+
+    @property
     def has_room(self) -> bool:
         return self._idle() is not None
 
-    def submit(self, workload: Workload, kernel: str, tile: Tile | None) -> Future[str | None]:
+    def submit(self, workload: Workload, kernel: str, tile: Tile | None, gpu: Gpu) -> Future[str | None]:
         """Needs room. The result is why the tile cannot be used, or None.
 
         `kernel` is a bundled one; or, with no tile, a backend that runs sageattention 1.0.6.
@@ -63,30 +74,37 @@ class CompilePool:
         worker = self._idle()
         assert worker is not None
         arguments = {"workload": asdict(workload), "kernel": kernel, "tile": tile and asdict(tile)}
-        self._busy[worker] = self._threads.submit(self._compile, worker, {**arguments, "gpu": asdict(self._gpu)})
+        self._busy[worker] = self._threads.submit(self._call, worker, "compile_tile", {**arguments, "gpu": asdict(gpu)})
         return self._busy[worker]
 
     def _idle(self) -> Worker | None:
-        return next((each for each in self._workers if each not in self._busy or self._busy[each].done()), None)
+        return next((each for each in self._workers if self._busy[each].done()), None)
 
-    def _compile(self, worker: Worker, arguments: dict[str, Any]) -> str | None:
+    def _call(self, worker: Worker, function: str, arguments: dict[str, Any]) -> str | None:
         limit = COMPILE_SECONDS if worker in self._warm else START_SECONDS
         self._warm.add(worker)
         try:
-            return worker.call("benchmark.compile_pool:compile_tile", limit, **arguments)
+            return worker.call(f"benchmark.compile_pool:{function}", limit, **arguments)
         except ChildError as error:
             if error.kind != "raised":
                 self._warm.discard(worker)
             return f"compiling failed: {error}"
 
 
-def compile_tile(workload: dict[str, Any], kernel: str, tile: dict[str, Any] | None, gpu: dict[str, Any]) -> str | None:
-    """The child's side."""
-    import torch
-
+def load() -> None:
+    """The child's side, like the function below."""
     from ..system.rocm import prepare_triton
 
     prepare_triton()
+    from ..kernels import cache_keys
+
+    cache_keys.settle()
+
+
+def compile_tile(workload: dict[str, Any], kernel: str, tile: dict[str, Any] | None, gpu: dict[str, Any]) -> str | None:
+    load()
+    import torch
+
     from ..kernels.forward import forward
     from ..kernels.verify_target import Compiler
     from . import patched_sage

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from concurrent.futures import FIRST_COMPLETED, wait
 from typing import Any
 
 from ..system.errors import UserError
@@ -41,7 +41,8 @@ def measure(
     if not 0 < seconds <= MOST_SECONDS:
         raise UserError(f"The seconds per backend must be above 0 and at most {MOST_SECONDS:g}, not {seconds}.")
     progress(0, "starting")
-    with Session(device, checkpoint) as session:
+    jobs = min(default_jobs() if jobs is None else jobs, len(workloads) * len(backends))
+    with CompilePool(jobs if jobs > 1 and device != "cpu" else 0) as pool, Session(device, checkpoint) as session:
         machine = session.machine
         workloads = session.fitted(workloads)
         present = [name for name in backends if name not in machine.unavailable]
@@ -52,11 +53,11 @@ def measure(
             progress((len(cases) + share) / len(workloads), f"{workloads[len(cases)].name}: {doing}")
 
         try:
-            jobs = default_jobs() if jobs is None else jobs
-            if jobs > 1 and can_compile_for(machine.gpu):
+            if pool.jobs and can_compile_for(machine.gpu):
                 progress(0, "compiling")
-                if _compile_ahead(session, workloads, present, jobs):
+                if _compile_ahead(pool, session, workloads, present):
                     notes.append("Triton's kernels were compiled ahead, which their warm-up does not include.")
+            pool.close()
             for workload in workloads:
                 rows = {Contender(name): Row(name, machine.precisions[name]) for name in present}
                 race(session, workload, rows, seconds, ALLOWANCE_SECONDS, advance)
@@ -69,7 +70,7 @@ def measure(
     return Report("shapes", machine.details, cases, unavailable, notes, lowest_precision)
 
 
-def _compile_ahead(session: Session, workloads: Sequence[Workload], backends: Sequence[str], jobs: int) -> bool:
+def _compile_ahead(pool: CompilePool, session: Session, workloads: Sequence[Workload], backends: Sequence[str]) -> bool:
     """Only to save time: whatever fails here fails again in its own row, where it is reported."""
     variants: dict[tuple[Any, ...], Workload] = {}
     has_sage_1 = PATCHED_SAGE not in session.machine.unavailable
@@ -80,15 +81,11 @@ def _compile_ahead(session: Session, workloads: Sequence[Workload], backends: Se
             variants[kernel, tile, kind] = workload
         if workload.masking == "unmasked":
             variants.update({(peer, None, workload): workload for peer in peers})
-    if len(variants) < 3:  # Starting the compilers would take longer.
-        return False
-    pending: set[Future[str | None]] = set()
-    with CompilePool(session.machine.gpu, min(jobs, len(variants))) as pool:
-        while variants or pending:
-            while variants and pool.has_room:
-                kernel, tile, _ = first = next(iter(variants))
-                workload = variants.pop(first)
-                pending.add(pool.submit(workload, kernel, tile))
-            session.checkpoint()
-            pending = wait(pending, POLL_SECONDS, FIRST_COMPLETED).not_done
-    return True
+    waiting = list(variants.items())
+    while waiting or (variants and pool.pending):
+        while waiting and pool.has_room:
+            (kernel, tile, _), workload = waiting.pop(0)
+            pool.submit(workload, kernel, tile, session.machine.gpu)
+        wait(pool.pending, POLL_SECONDS, FIRST_COMPLETED)
+        session.checkpoint()
+    return bool(variants)

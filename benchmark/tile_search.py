@@ -1,4 +1,4 @@
-"""Which tile to try next: a coarse spread of sizes, then the neighbours of whatever has been fastest."""
+"""Which tile to try next: a spread of sizes, the neighbours of whatever has been fastest, then a wider grid."""
 
 from __future__ import annotations
 
@@ -28,16 +28,16 @@ def candidates(
     ladder: Sequence[Tile], times: Mapping[Tile, float], tried: Collection[Tile], gpu: Gpu, head_size: int
 ) -> list[Tile]:
     """The untried tiles, most promising first. `times` holds the correct ones so far. Empty once the search is over."""
-    proposals = [Tile(*sizes, stages=2) for sizes in SPREAD]
-    if gpu.vendor == "amd" and ladder:  # There the config's settings matter more than its sizes.
-        proposals = _resized(ladder[0])
+    first, *others = _settings(ladder, gpu)
+    proposals = _resized(first)
     ranked = sorted(times, key=times.__getitem__)
     for tile in ranked[:RIVALS]:
         if times[tile] <= RIVAL_MARGIN * times[ranked[0]]:
             proposals += neighbours(tile, gpu)
     # Sizes that lost with the first settings may win with the best one's, and need not be its neighbours.
     proposals += _resized(ranked[0]) if ranked else []
-    worthwhile = (tile for tile in proposals if _is_plausible(tile, head_size))
+    proposals += [tile for other in others for tile in _resized(other)]  # Good tiles can be lone peaks.
+    worthwhile = (tile for tile in proposals if _is_plausible(tile, gpu, head_size))
     return [tile for tile in dict.fromkeys([*ladder, *worthwhile]) if tile not in tried]
 
 
@@ -59,6 +59,17 @@ def _resized(tile: Tile) -> list[Tile]:
     return [replace(tile, block_m=block_m, block_n=block_n, warps=warps) for block_m, block_n, warps in SPREAD]
 
 
-def _is_plausible(tile: Tile, head_size: int) -> bool:
+def _settings(ladder: Sequence[Tile], gpu: Gpu) -> list[Tile]:
+    """Tiles whose settings, apart from their sizes, are worth a try at every size. The likeliest is first."""
+    if gpu.vendor == "amd":  # There the config's settings matter more than its sizes.
+        return [ladder[0] if ladder else Tile(*SPREAD[0], stages=1)]
+    loads = (True, False) if gpu.family in FAMILIES_WITH_DESCRIPTORS else (False,)
+    depths = (3, 2) if gpu.vendor == "nvidia" else (2,)
+    return [Tile(*SPREAD[0], stages, descriptors=descriptors) for descriptors in loads for stages in depths]
+
+
+def _is_plausible(tile: Tile, gpu: Gpu, head_size: int) -> bool:
     fits_registers = tile.block_m * (tile.block_n + head_size) <= tile.warps * MOST_VALUES_PER_WARP
-    return fits_registers and tile.stages <= MOST_STAGES and tile.block_m >= 4 * tile.warps
+    # Each stage holds a tile of K and of V, at one byte a number at the least.
+    fits_memory = 2 * tile.stages * tile.block_n * head_size <= gpu.shared_memory
+    return fits_registers and fits_memory and tile.stages <= MOST_STAGES and tile.block_m >= 4 * tile.warps

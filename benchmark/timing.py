@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
+import random
 from collections.abc import Callable, Mapping
 
 from .report import OK, Row
 from .session import Contender, Rejected, Session
 from .workload import Workload
 
-MOST_ROUNDS, FEWEST_ROUNDS = 9, 3
+MOST_ROUNDS, FEWEST_ROUNDS = 31, 3
+ROUND_SECONDS = 0.008  # at least, for one contender
 SLOW_CALL_SECONDS = 1.0  # One call this long is a steady enough measure.
 MOST_CALLS_PER_ROUND = 1000
 SLOWEST_FLOPS = 5e11  # per second; a call that is slower still counts as hung
@@ -42,17 +44,18 @@ def race(
 
     plans = {each: _plan(found["seconds"], seconds, session.machine.has_gpu) for each, found in findings.items()}
     samples: dict[Contender, list[float]] = {each: [] for each in plans}
-    for number in range(MOST_ROUNDS):
-        order = list(plans)
-        start = number * len(order) // FEWEST_ROUNDS % max(len(order), 1)
-        for contender in order[start:] + order[:start]:
+    shuffler = random.Random(0)  # A GPU at its power limit passes one row's heat on to the next.
+    most = max((rounds for rounds, _ in plans.values()), default=0)
+    for number in range(most):
+        for contender in shuffler.sample(list(plans), len(plans)):
             rounds, calls = plans[contender]
-            if number < rounds and rows[contender].status == OK:
+            is_due = (number + 1) * rounds // most > number * rounds // most  # Fewer rounds are spread out evenly.
+            if is_due and rows[contender].status == OK:
                 try:
                     samples[contender].append(session.time(workload, contender, calls, limit))
                 except Rejected as rejection:
                     _reject(rows[contender], rejection)
-        advance((1 + (number + 1) / MOST_ROUNDS) / 2, "timing")
+        advance((1 + (number + 1) / most) / 2, "timing")
 
     for contender, times in samples.items():
         if (row := rows[contender]).status == OK:
@@ -63,7 +66,7 @@ def race(
 def _plan(per_call: float, seconds: float, has_gpu: bool) -> tuple[int, int]:
     """How many rounds, and how many calls in each."""
     fewest = FEWEST_ROUNDS if has_gpu and per_call < SLOW_CALL_SECONDS else 1
-    rounds = max(fewest, min(int(seconds / per_call), MOST_ROUNDS))
+    rounds = max(fewest, min(int(seconds / max(per_call, ROUND_SECONDS)), MOST_ROUNDS))
     return rounds, max(1, min(int(seconds / rounds / per_call), MOST_CALLS_PER_ROUND))
 
 

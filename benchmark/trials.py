@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import importlib
 import math
 import os
 import statistics
@@ -52,6 +53,8 @@ def start(device: str | None) -> dict[str, Any]:
         os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import, which has not happened yet.
     torch.set_grad_enabled(False)
     rocm.prepare_triton()
+    if BACKENDS["fa2_triton"].why_unavailable(_device) is None:
+        importlib.import_module("..kernels.cache_keys", __package__).settle()
     return {
         "device": str(_device),
         "gpu": dataclasses.asdict(gpu.detect(_device)),
@@ -159,7 +162,19 @@ def time_calls(stage: Stage, backend: str, tile: Tile | None, calls: int) -> dic
     if (backend, tile) not in stage.warm:  # This process has replaced one that died.
         run()
         stage.warm.add((backend, tile))
-    return {"seconds": _timed(run, calls)[0]}
+    return {"seconds": _streamed(run, calls) if calls > 1 and _device.type == "cuda" else _timed(run, calls)[0]}
+
+
+def _streamed(run: Callable[[], Tensor], calls: int) -> float:
+    """As in a model, the GPU is busy when the first call is made. Where it then waits for Python, that counts."""
+    begun, ended = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    run()
+    begun.record()
+    for _ in range(calls):
+        run()
+    ended.record()
+    trial.synchronize(_device)
+    return max(begun.elapsed_time(ended) / 1e3, 1e-9) / calls
 
 
 def _timed(run: Callable[[], Tensor], calls: int = 1) -> tuple[float, Tensor]:

@@ -17,10 +17,12 @@ from ..attention_backends.measurements import Bucket
 from ..kernels import config
 from ..kernels.tile import Tile
 from ..system.errors import UserError
+from ..system.gpu import detect
 from ..system.state import HOME_VARIABLE
 from . import tile_search
 from .compile_pool import CompilePool, can_compile_for, default_jobs
 from .journal import Journal
+from .machine import find_device
 from .report import OK, UNSUPPORTED, Row
 from .searches import Search, lightened, plan_searches
 from .session import NO_GPU_NOTE, POLL_SECONDS, Contender, Session
@@ -77,11 +79,15 @@ class Tuner:
         self._cancelled = True
 
     def run(self) -> TuningReport:
+        self._device = find_device(self.options.device)
+        jobs = (self.options.jobs or default_jobs()) if can_compile_for(detect(self._device)) else 0
         try:
-            with Session(self.options.device, self._checkpoint) as self._session:
-                self._device = torch.device(self._session.machine.device)
-                with _alone(self._device):
-                    self.report.state = self._tune()
+            with (
+                _alone(self._device),
+                CompilePool(jobs) as self._pool,
+                Session(str(self._device), self._checkpoint) as self._session,
+            ):
+                self.report.state = self._tune()
         except _Ended as ending:
             self.report.state = ending.args[0]
         return self.report
@@ -113,29 +119,27 @@ class Tuner:
         """Compile in parallel, and time each tile as it comes in. Returns whether nothing is left to try."""
         gpu = self._session.machine.gpu
         compiling: dict[Future[str | None], tuple[Search, Tile]] = {}
-        jobs = self.options.jobs or default_jobs()
-        with CompilePool(gpu, jobs) as pool:
+        with self._pool as pool:
             while self._elapsed() + self._reserve(len(searches)) < self.options.budget:
                 self._checkpoint()
-                # Compilers run only a little ahead of the timing, so that they work on what has proved promising.
-                has_room = pool.has_room and len(compiling) < 2 * jobs
-                if has_room and (chosen := self._next(searches, list(compiling.values()))):
-                    search, tile = chosen
-                    if can_compile_for(gpu):
-                        compiling[pool.submit(search.workload, search.kernel, tile)] = chosen
-                    else:
-                        self._try(search, tile, COMPILE_AND_HANG_SECONDS)
-                    continue
-                if not compiling:
+                chosen = self._next(searches, list(compiling.values()))
+                if not chosen and not compiling:
                     return True
-                done = wait(compiling, POLL_SECONDS, FIRST_COMPLETED).done
-                self._checkpoint()
-                if ready := next((future for future in compiling if future in done), None):
-                    search, tile = compiling.pop(ready)
-                    if fault := ready.result():
-                        self._record(search, tile, fault=fault)
-                    else:
-                        self._try(search, tile, HANG_SECONDS)
+                if chosen and not pool.jobs:
+                    self._try(*chosen, COMPILE_AND_HANG_SECONDS)
+                # Compilers run only a little ahead of the timing, so that they work on what has proved promising.
+                elif chosen and pool.has_room and len(compiling) < 2 * pool.jobs:
+                    search, tile = chosen
+                    compiling[pool.submit(search.workload, search.kernel, tile, gpu)] = chosen
+                else:
+                    done = wait({*compiling, *pool.pending}, POLL_SECONDS, FIRST_COMPLETED).done
+                    self._checkpoint()
+                    if ready := next((future for future in compiling if future in done), None):
+                        search, tile = compiling.pop(ready)
+                        if fault := ready.result():
+                            self._record(search, tile, fault=fault)
+                        else:
+                            self._try(search, tile, HANG_SECONDS)
         return self._next(searches, []) is None
 
     def _reserve(self, finals: int) -> float:

@@ -8,7 +8,7 @@ import torch
 from attention_pack.benchmark import captures
 from attention_pack.benchmark.lineup import parse_backends
 from attention_pack.benchmark.measure import measure
-from attention_pack.benchmark.session import NO_GPU_NOTE, Machine, Session
+from attention_pack.benchmark.session import NO_GPU_NOTE, Contender, Machine, Session
 from attention_pack.benchmark.shapes import NAMED_SHAPES, parse_shapes
 from attention_pack.benchmark.workload import Inputs
 from attention_pack.system.errors import UserError
@@ -134,9 +134,8 @@ def test_a_senseless_duration_is_refused(seconds):
 
 @pytest.mark.gpu
 def test_on_the_gpu_memory_is_measured_and_oversize_refused():
-    report = run("sdxl", "fa2_triton", device=None)
-    assert report.notes == []
-    row = report.cases[0].row("fa2_triton")
-    assert 1 <= row.peak_bytes / NAMED_SHAPES["sdxl"].query_bytes <= 1.05
-    with pytest.raises(UserError, match="cannot fit: Q, K, V"):
-        run("60000x1000x100x100x128", "all", device=None)
+    shape = NAMED_SHAPES["sdxl"]
+    with Session() as session:
+        assert 1 <= session.examine(shape, Contender("fa2_triton"), 120)["peak_bytes"] / shape.query_bytes <= 1.05
+        with pytest.raises(UserError, match="cannot fit: Q, K, V"):
+            session.fitted(parse_shapes(["60000x1000x100x100x128"]))

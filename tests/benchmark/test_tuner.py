@@ -101,7 +101,7 @@ def test_only_tiles_that_compile_and_fit_are_launched(plant, monkeypatch):
     ladder = (Tile(16, 128, 1, 1), Tile(16, 16, 1, 1))
     small_radeon = replace(named("gfx1100"), shared_memory=4096)
     monkeypatch.setattr(tuner_module, "can_compile_for", lambda _: True)
-    monkeypatch.setattr(tuner_module, "CompilePool", lambda _, jobs: CompilePool(small_radeon, jobs))
+    monkeypatch.setattr(CompilePool, "submit", lambda *job, real=CompilePool.submit: real(*job[:-1], small_radeon))
     monkeypatch.setattr(tile_search, "candidates", lambda _, __, tried, *___: [t for t in ladder if t not in tried])
     launches = plant({})
 
