@@ -46,7 +46,7 @@ export function addRuns(first, second) {
 
 function chosenBackends(node, status) {
   const value = (name) => node.widgets.find((widget) => widget.name === name)?.value;
-  const linked = (name) => node.inputs.some((input) => input.name === name && input.link != null);
+  const linked = (name) => node.inputs.some((input, slot) => input.name === name && node.isInputConnected(slot));
   const chosen = new Set(BACKEND_INPUTS.filter((name) => !linked(name)).map(value));
   const outcome = value("strict") ? "The run will stop." : "Another backend will take its calls.";
   return status.backends

@@ -1,6 +1,7 @@
 """Drives ComfyUI's real frontend in Chromium."""
 
 import os
+import re
 import shutil
 import uuid
 from urllib.parse import urlsplit
@@ -58,13 +59,18 @@ class Frontend:
             others = [path for path in server.get("/extensions") if PACK_FOLDER not in path]
             self.page.route("**/api/extensions", lambda route: route.fulfill(json=others))
         self.load()
-        expect(self.page.get_by_role("dialog")).to_contain_text("All Templates")
-        self.page.keyboard.press("Escape")
-        expect(self.page.get_by_role("dialog")).to_have_count(0)
+        self._leave_welcome()
+
+    def _leave_welcome(self):
+        """A first visit opens on the template browser, or in newer frontends on a start screen."""
+        way_out = self.page.get_by_role("button", name=re.compile("^(Close dialog|Empty workflow)"))
+        way_out.click()
+        expect(way_out).to_have_count(0)
 
     def _keep_complaint(self, message):
         if message.type in ("error", "warning"):
-            self.console.append((message.text.partition("\n")[0], message.location["url"]))
+            text = re.sub(r"\d+\.\d+%", "N%", message.text.partition("\n")[0])  # Stacks and layout figures vary.
+            self.console.append((text, message.location["url"]))
 
     def load(self):
         self.page.goto(self.server.url)

@@ -5,7 +5,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from support.browser import Frontend, launch_chromium
-from support.comfy_server import start_server
+from support.comfy_server import PACK_FOLDER, start_server
 
 
 @pytest.fixture(scope="package")
@@ -25,9 +25,10 @@ def browser():
 def comfyui_own_complaints(browser, server):
     """What ComfyUI's page logs with the pack's scripts left out, such as a 404 for the optional user.css."""
     bare = Frontend(browser, server, with_pack=False)
-    bare.page.wait_for_load_state("networkidle")
+    bare.command("Workspace.ToggleSidebarTab.workflows")
+    bare.browse_templates()
     bare.page.close()
-    return set(bare.console)
+    return {(text, url) for text, url in bare.console if PACK_FOLDER not in text + url}
 
 
 @pytest.fixture

@@ -35,6 +35,7 @@ def test_rows_show_their_figures_or_why_they_have_none(frontend, saved_workflow)
 
 
 def test_a_workflow_opens_whatever_its_report_holds(frontend, saved_workflow):
+    del saved_workflow["id"]  # Each gets its own tab.
     sound = report_of(saved_workflow)
     expected = [
         (sound, f"Pick {sound['winner']}"),

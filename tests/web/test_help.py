@@ -29,7 +29,7 @@ def test_comfyui_shows_each_help_page(frontend):
     for node in NODES:
         node_id = frontend.add_node(node)
         frontend.page.evaluate("id => app.canvas.selectItems([app.graph.getNodeById(id)])", node_id)
-        frontend.page.get_by_test_id("info-button").click()
+        frontend.page.get_by_role("button", name="Node Info").click()
         heading = help_page(node).splitlines()[0].removeprefix("# ")
         expect(frontend.page.locator(".node-help-content").get_by_role("heading", name=heading).first).to_be_visible()
         frontend.command("Comfy.Canvas.DeleteSelectedItems")

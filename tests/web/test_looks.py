@@ -1,9 +1,12 @@
 """Both themes in both node renderers: the text can be read, and stays inside its node."""
 
+import re
+
 import pytest
 from playwright.sync_api import expect
 
 READABLE_CONTRAST = 4.5  # WCAG AA for small text
+TEXT_COLOURS = {"dark": "rgb(255, 255, 255)", "light": re.compile(r"rgb\(\d\d, \d\d, \d\d\)")}
 
 FAINTEST_TEXT = """() => {
     const paint = new OffscreenCanvas(1, 1).getContext("2d", { willReadFrequently: true });
@@ -52,9 +55,9 @@ def test_it_reads_well(frontend, saved_workflow, vue_nodes):
     frontend.page.wait_for_function(CONTENT_FITS)
     frontend.page.locator(".ap-fold").evaluate_all("folds => folds.forEach((fold) => (fold.open = true))")
     frontend.page.wait_for_function(CONTENT_FITS)
-    for theme in ("dark", "light"):
+    for theme in TEXT_COLOURS:
         frontend.look(theme, vue_nodes)
-        expect(frontend.page.locator(".dark-theme")).to_have_count(int(theme == "dark"))
+        expect(frontend.page.locator(".ap-panel")).to_have_css("color", TEXT_COLOURS[theme])
         contrast, text = frontend.page.evaluate(FAINTEST_TEXT)
         assert contrast >= READABLE_CONTRAST, (theme, text)
 

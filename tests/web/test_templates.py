@@ -8,7 +8,6 @@ from playwright.sync_api import expect
 from support.browser import NO_MODEL, ON_CHECKPOINT, TEXT_TO_IMAGE
 from support.comfy_server import PACK_FOLDER, TINY_CHECKPOINT
 from support.locations import ROOT
-from support.tiny_models import CALLS_PER_EVALUATION
 
 TEMPLATES = (NO_MODEL, ON_CHECKPOINT, TEXT_TO_IMAGE)
 
@@ -98,13 +97,13 @@ def test_text_to_image(frontend):
 
     outputs = frontend.run()
     assert [len(each["images"]) for each in outputs.values()] == [1]
-    calls = CALLS_PER_EVALUATION["unet"]  # Two evaluations, and half of the calls are cross attention.
-    assert frontend.last_run() == {"sage_triton": f"{calls} calls", "sdpa": f"{calls} calls"}
+    calls = {"sage_triton": "4 calls", "sdpa": "4 calls"}  # two steps of two blocks, each with both kinds of call
+    assert frontend.last_run() == calls
     expect(frontend.toasts).to_have_count(0)
 
     saved = frontend.save("sampled")
     frontend.load()
-    assert frontend.last_run() == {"sage_triton": f"{calls} calls", "sdpa": f"{calls} calls"}
+    assert frontend.last_run() == calls
     assert frontend.prompt()["2"]["inputs"]["backend"] == "sage_triton"
     assert "calls" not in json.dumps(saved)
 
