@@ -86,6 +86,7 @@ REGULAR = {
     "maxmin": lambda a, b, c: np.fmin(np.fmax(a, b), c),
     "med3": lambda a, b, c: np.fmax(np.fmin(a, b), np.fmin(np.fmax(a, b), c)),
     "not": operator.invert,
+    "bfrev": lambda a: sum((a >> bit & 1) << (31 - bit) for bit in range(32)),
     "and": operator.and_,
     "or": operator.or_,
     "xor": operator.xor,

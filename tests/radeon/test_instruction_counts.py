@@ -1,0 +1,40 @@
+"""The inner loop beside sageattention 1.0.6 patched to 32×16. `pytest -s` prints the figures of docs/gpus.md."""
+
+import pytest
+import torch
+
+from attention_pack.kernels.config import ladder, pinned_32x16
+from attention_pack.system.gpu import named
+from support.radeon import PAIRS, loop_cost
+
+# What is counted, and the most that `sage_triton` may issue for each that the peer issues.
+TARGETS = {
+    ("gfx1030", 64): ("instructions", 1.0),
+    ("gfx1030", 128): ("instructions", 0.5),
+    **{(arch, head_size): ("other", 0.6) for arch in ("gfx1100", "gfx1201") for head_size in (64, 128)},
+}
+
+
+@pytest.mark.parametrize(("arch", "head_size"), TARGETS)
+def test_sage_issues_less_than_the_patched_peer(compiling, arch, head_size):
+    counted, most = TARGETS[arch, head_size]
+    gpu = named(arch)
+    tile = ladder(gpu.family, "sage", head_size)[0]
+    peer = compiling(loop_cost, arch, "sageattention", pinned_32x16(gpu, head_size)[0], head_size, torch.float16)
+    print(f"\n{arch}, head size {head_size}\n  sageattention  {peer}")
+
+    for dtype, sharp in ((torch.float16, False), (torch.bfloat16, False), (torch.float16, True)):
+        ours = compiling(loop_cost, arch, "sage", tile, head_size, dtype, sharp)
+        ratio = getattr(ours, counted) / getattr(peer, counted)
+        print(f"  {'sharp fp16' if sharp else dtype!s:14} {ours}: {ratio:.3f}")
+        assert ours.multiply_adds == 2 * head_size * PAIRS  # Both products, wholly and once, on those instructions.
+        assert ours.scratch_bytes == 0
+        assert ours.global_bytes < peer.global_bytes
+        assert ours.bank_cycles < peer.bank_cycles
+        assert ratio <= (1.1 if sharp else most)
+
+
+@pytest.mark.parametrize("arch", ["gfx1030", "gfx1100", "gfx1201"])
+def test_fa2_does_both_products_on_matrix_instructions_with_bf16(compiling, arch):
+    cost = compiling(loop_cost, arch, "fa2", ladder(named(arch).family, "fa2", 64)[0], 64, torch.bfloat16)
+    assert cost.multiply_adds == 2 * 64 * PAIRS
