@@ -11,8 +11,7 @@ from typing import Any
 
 from environment import ROOT
 
-# The theme, whether nodes are drawn by Vue, and which of the report's shapes to show.
-HALVES = (("dark", False, 0), ("light", True, -1))
+LOOKS = (("dark", False), ("light", True))  # the theme, and whether nodes are drawn by Vue
 PAGE = {"viewport": {"width": 1000, "height": 1500}, "device_scale_factor": 1.5}
 LEFT, TOP, WIDTH = 160, 200, 600  # of the node's body, clear of ComfyUI's toolbars
 BORDER, TITLE = 24, 36
@@ -32,8 +31,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("report", type=Path, help="from the benchmark node, or from `attention-pack bench --json`")
     parser.add_argument("--output", type=Path, default=ROOT / "docs" / "images" / "benchmark.png")
+    parser.add_argument("--shapes", nargs=2, metavar="NAME", help="the two to show; by default the first and the last")
     args = parser.parse_args()
     report = json.loads(args.report.read_bytes())
+    names = [case["name"] for case in report["cases"]]
+    shapes = args.shapes or [names[0], names[-1]]
+    if not set(shapes) <= set(names):
+        parser.error(f"the report's shapes are {', '.join(names)}")
 
     from PIL import Image
     from playwright.sync_api import sync_playwright
@@ -43,7 +47,8 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as base, start_server(Path(base)) as server, sync_playwright() as playwright:
         browser = launch_chromium(playwright)
-        tabs = [show(Frontend(browser, server, **PAGE), report, *half) for half in HALVES]
+        halves = zip(LOOKS, shapes, strict=True)
+        tabs = [show(Frontend(browser, server, **PAGE), report, look, shape) for look, shape in halves]
         bottom = max(tab.cards.evaluate("card => card.getBoundingClientRect().bottom") for tab in tabs) + TITLE
         x, y = LEFT - BORDER, TOP - TITLE - BORDER
         clip = {"x": x, "y": y, "width": WIDTH + 2 * BORDER, "height": bottom + BORDER - y}
@@ -55,16 +60,17 @@ def main() -> None:
     picture.save(args.output, optimize=True)
 
 
-def show(frontend: Any, report: dict[str, Any], theme: str, vue_nodes: bool, shape: int) -> Any:
+def show(frontend: Any, report: dict[str, Any], look: tuple[str, bool], shape: str) -> Any:
     names = [case["name"] for case in report["cases"]]
-    frontend.look(theme, vue_nodes)
+    frontend.look(*look)
     frontend.page.evaluate(PLACE_NODE, [report, LEFT, TOP, WIDTH])
     if report["kind"] == "shapes":
         frontend.set_inputs("AttentionPackBenchmark", shapes=", ".join(names))
-    frontend.set_inputs("AttentionPackBenchmark", lowest_precision=report["lowest_precision"])
+    backends = ", ".join(sorted(row["backend"] for row in report["cases"][0]["rows"]))
+    frontend.set_inputs("AttentionPackBenchmark", backends=backends, lowest_precision=report["lowest_precision"])
     frontend.cards.locator(".ap-chart").wait_for()
     if len(names) > 1:
-        tab = frontend.cards.get_by_role("button", name=names[shape], exact=True)
+        tab = frontend.cards.get_by_role("button", name=shape, exact=True)
         tab.evaluate("tab => tab.onclick()")  # A real click would select the node.
     frontend.page.wait_for_timeout(2000)  # for the node to grow, and the theme to fade in
     return frontend
