@@ -10,6 +10,8 @@ import torch
 import triton
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from .cache_keys import settle
+
 # launch(jit_function, grid, arguments, constants, options)
 Launch = Callable[[Any, tuple[int, int, int], tuple[Any, ...], Mapping[str, Any], Mapping[str, Any]], Any]
 
@@ -74,6 +76,7 @@ def on_device(
     if known := _compiled.get(key):
         known.binary[grid](*arguments, *known.constants)
         return known
+    settle()
     binary = kernel[grid](*arguments, **constants, **options, **COMMON_OPTIONS)
     _compiled[key] = Started(binary, tuple(constants[name] for name in kernel.arg_names[len(arguments) :]))
     return _compiled[key]
