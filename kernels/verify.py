@@ -16,7 +16,7 @@ from .tile import Tile
 from .verify_cases import Case
 from .verify_resources import Resources, inspect
 
-# One target for each way that a family's members compile or differ in shared memory. gfx1010 and sm70 are in no family.
+# One target for each way that a family's members compile or differ in shared memory. gfx908 and sm70 are in no family.
 TARGETS = {
     "rdna2": ("gfx1030",),
     "rdna3": ("gfx1100",),

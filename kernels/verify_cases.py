@@ -41,18 +41,18 @@ def plan_cases(
     gpu: Gpu, config: Config, kernels: Collection[str] = KERNELS, head_sizes: Collection[int] = (), quick: bool = False
 ) -> list[Case]:
     """Every tile in every dtype and kind of mask. With `quick`, the tiles share out those variants among them."""
-    variants = [{"dtype": dtype, "mask": mask} for mask in MASKS for dtype in DTYPES]
+    variants = [(dtype, mask) for mask in MASKS for dtype in DTYPES]
     # Successive turns differ in both dtype and mask, and eight of them cover every pair.
     turns = itertools.cycle(variants[index] for index in (0, 5, 2, 7, 4, 1, 6, 3))
     cases = []
     for case, widest in _tiles(gpu, config, kernels, head_sizes):
         if not quick:
-            cases += [replace(case, **variant) for variant in variants]
+            cases += [replace(case, dtype=dtype, mask=mask) for dtype, mask in variants]
             if case.first_choice and gpu.vendor == "amd":
                 cases += [replace(case, dtype=dtype, over_2gb=True) for dtype in DTYPES]
         elif widest:
             repeats = len(MASKS) if case.must_not_spill(gpu) else 1
-            cases += [replace(case, **next(turns)) for _ in range(repeats)]
+            cases += [replace(case, dtype=dtype, mask=mask) for dtype, mask in itertools.islice(turns, repeats)]
     return cases
 
 

@@ -223,4 +223,4 @@ class Frontend:
 
     @property
     def toasts(self):
-        return self.page.get_by_role("alert")
+        return self.page.locator(".p-toast-message, [data-toast-kind]")  # in older frontends, and in newer ones

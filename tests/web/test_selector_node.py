@@ -71,8 +71,9 @@ def test_two_samplers_on_one_selector_are_added_up_and_the_next_run_starts_afres
     frontend.page.evaluate(
         """() => {
             const [first, decode] = ["KSampler", "VAEDecode"].map((kind) => app.graph.findNodesByType(kind)[0]);
-            const second = first.clone();
+            const second = LiteGraph.createNode("KSampler");
             app.graph.add(second);
+            second.widgets.find((widget) => widget.name === "steps").value = 2;
             for (const slot of [0, 1, 2]) first.getInputNode(slot).connect(0, second, slot);
             first.connect(0, second, 3);
             second.connect(0, decode, 0);
@@ -90,9 +91,9 @@ def test_a_selector_inside_a_subgraph_shows_its_run(frontend):
     frontend.open_small(TEXT_TO_IMAGE)
     frontend.set_inputs(SELECTOR, backend="sdpa", start_step=1)
     frontend.page.evaluate(
-        "kind => { window.inner = app.graph.convertToSubgraph(new Set(app.graph.findNodesByType(kind))).subgraph }",
+        "kind => { window.inner = app.graph.convertToSubgraph(new Set(app.graph.findNodesByType(kind))) }",
         SELECTOR,
     )
     frontend.run()
-    frontend.page.evaluate("() => { app.canvas.openSubgraph(inner) }")
+    frontend.page.evaluate("() => { app.canvas.openSubgraph(inner.subgraph, inner.node) }")
     assert frontend.last_run()["sdpa"] == "4 calls"
