@@ -16,7 +16,7 @@ from ..system.state import DAMAGE, Store
 from ..system.text import read_text
 from . import stores
 from .call import Call, dtype_name
-from .names import ADAPTER_NAMES
+from .names import ADAPTER_NAMES, FORCED_SDPA_NAMES
 from .notices import log_once
 
 SHIPPED_FOLDER = Path(__file__).resolve().parent / "measured"
@@ -62,7 +62,15 @@ class Timing(NamedTuple):
 
     @property
     def fastest_first(self) -> list[str]:
-        return sorted(self.seconds, key=self.seconds.__getitem__)
+        return fastest_first(self.seconds)
+
+
+def fastest_first(seconds: Mapping[str, float]) -> list[str]:
+    """`sdpa` never goes ahead of the best forced kernel, which it can at most equal."""
+    best_forced = min((seconds[name] for name in FORCED_SDPA_NAMES if name in seconds), default=0.0)
+    return sorted(
+        seconds, key=lambda name: (max(seconds[name], best_forced), 1) if name == "sdpa" else (seconds[name], 0)
+    )
 
 
 def entry(bucket: Bucket, seconds: Mapping[str, float]) -> dict[str, Any]:

@@ -37,7 +37,7 @@ def machine_details(device: torch.device) -> dict[str, str]:
         }
     details |= {"System": f"{platform.system()} {platform.release()}", "Python": platform.python_version()}
     details |= {"torch": found["torch"], "Triton": found["triton"] or "none", "Attention Pack": __version__}
-    builds = dict.fromkeys(filter(None, (backend.build() for backend in BACKENDS.values())))
+    builds = dict.fromkeys(filter(None, (each.build() for each in BACKENDS.values() if not each.kernel)))
     return details | ({"Packages": "; ".join(builds)} if builds else {})
 
 

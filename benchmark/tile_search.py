@@ -45,7 +45,7 @@ def neighbours(tile: Tile, gpu: Gpu) -> Iterator[Tile]:
     moves: list[dict[str, int]] = [{"stages": 1}, {"block_n": 1}, {"block_m": 1, "warps": 1}, {"block_m": 1}]
     moves += [{"warps": 1}, {"block_n": 1, "stages": -1}]
     if gpu.family in FAMILIES_WITH_DESCRIPTORS:
-        moves.insert(0, {"descriptors": 1})
+        moves = [{"descriptors": 1}, *moves, {"lagged": 1}]
     for move in moves:
         for direction in (1, -1):
             places = {name: CHOICES[name].index(getattr(tile, name)) + direction * by for name, by in move.items()}

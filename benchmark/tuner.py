@@ -231,7 +231,7 @@ class Tuner:
             planes = asked.batch * asked.heads
             bucket = Bucket.around(asked.dtype, asked.head_size, asked.masking, planes, asked.queries, asked.keys)
             measurements.save_tuned(self._device, bucket, seconds)
-            fastest_first = sorted(seconds, key=seconds.__getitem__)
+            fastest_first = measurements.fastest_first(seconds)
             exact = next((name for name in fastest_first if machine.precisions[name] == "full"), None)
             self.report.backends.append(winner := BackendWinner(workload.name, exact, fastest_first[0]))
             if not failures:

@@ -37,7 +37,7 @@ class Row:
     step_seconds: list[float] = field(default_factory=list)
     first_use_seconds: float = 0.0
     latent: Any = None
-    guard_costs: list[float] = field(default_factory=list)
+    guard_seconds: dict[str, list[float]] = field(default_factory=dict)
     failure: str = ""
 
 
@@ -47,11 +47,14 @@ def main() -> int:
     parser.add_argument("--backends", default=BACKENDS, help="which to select")
     parser.add_argument("--guard-cost-of", default=GUARD_COST_OF, help="backends to time without the guard too")
     parser.add_argument("--tiny", action="store_true", help="use the tests' small models, to try the script on a CPU")
+    parser.add_argument("--warm", action="store_true", help="keep Triton's cache: quicker, but first use looks free")
     parser.add_argument("--json", type=Path, help="also write the figures to this file")
     args = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as cold:
-        os.environ.update(TRITON_CACHE_DIR=cold, ATTENTION_PACK_HOME=cold)
+        os.environ["ATTENTION_PACK_HOME"] = cold
+        if not args.warm:
+            os.environ["TRITON_CACHE_DIR"] = cold
         load_pack()
         import support.comfyui  # noqa: F401
         from attention_pack.system.fingerprint import fingerprint
@@ -97,7 +100,7 @@ def measure_model(name: str, args: argparse.Namespace) -> dict[str, Any]:
     for row in rows:
         if row.name in args.guard_cost_of.split(",") and row.reports and list(row.reports[0]["calls"]) == [row.name]:
             with failing_alone(row):
-                row.guard_costs = guard_costs(built, row, full)
+                row.guard_seconds = with_and_without_guard(built, row, full)
     summaries = {row.name: summary(row, rows[0]) for row in rows}
     print_table(summaries)
     return {"description": full.description, "rows": summaries}
@@ -139,15 +142,14 @@ def timed_sample(built: Any, model: Any, cfg: float) -> tuple[Any, list[float]]:
     return latent, [start.elapsed_time(end) / 1e3 if on_gpu else end - start for start, end in pairs]
 
 
-def guard_costs(built: Any, row: Row, full: Any) -> list[float]:
-    """From pairs of turns, one straight after the other, so that both meet the same clock speed."""
+def with_and_without_guard(built: Any, row: Row, full: Any) -> dict[str, list[float]]:
+    """Each step's seconds, from pairs of turns in alternating order, so that both meet the same clock speed."""
     models = {"guarded": row.model, "bare": unguarded(built.model, row.name)}
-    costs = []
+    seconds: dict[str, list[float]] = {name: [] for name in models}
     for pair in range(full.guard_rounds):
-        order = sorted(models, reverse=pair % 2 == 1)
-        seconds = {name: sum(timed_sample(built, models[name], full.cfg)[1][1:]) for name in order}
-        costs.append(seconds["guarded"] / seconds["bare"] - 1)
-    return costs
+        for name in sorted(models, reverse=pair % 2 == 1):
+            seconds[name] += timed_sample(built, models[name], full.cfg)[1][1:]
+    return seconds
 
 
 def unguarded(model: Any, backend: str) -> Any:
@@ -186,8 +188,9 @@ def summary(row: Row, default: Row) -> dict[str, Any]:
     }
     if row.reports:
         figures.update(calls=row.reports[0]["calls"], notes=row.reports[0]["notes"])
-    if row.guard_costs:
-        figures.update(guard_cost=statistics.median(row.guard_costs), all_guard_costs=row.guard_costs)
+    if row.guard_seconds:
+        guarded, bare = (lower_quartile(row.guard_seconds[name]) for name in ("guarded", "bare"))
+        figures.update(guard_cost=guarded / bare - 1, all_guard_seconds=row.guard_seconds)
     return figures
 
 

@@ -144,13 +144,22 @@ def test_the_tuner_goes_before_shipped_measurements_and_those_before_a_race(trac
     assert track.launches == ["sdpa_flash", "sage_triton"]
     assert status.tuning_state(CPU)["source"] == "shipped"
 
-    measurements.save_tuned(CPU, Bucket.of(normal_call(shape=(1, 4, 100, 64))), {"sdpa": 1.0, "sdpa_flash": 2.0})
+    measurements.save_tuned(CPU, Bucket.of(normal_call(shape=(1, 4, 100, 64))), {"sdpa": 1.0, "fa2_triton": 2.0})
     run = Run()
     run.evaluate(lambda: attend(Request("auto"), normal_call()), CPU)
     assert run.calls == {"sdpa": 1}
     assert status.tuning_state(CPU)["source"] == "tuner"
     assert winner(call=normal_call(shape=(1, 2, 48, 32))) == "fa2_triton"
     assert winner(call=normal_call(shape=(1, 2, 600, 64))) == "fa2_triton"
+
+
+def test_a_lucky_time_for_sdpa_does_not_put_it_ahead_of_the_kernel_that_it_ran(track):
+    track.seconds.update(sdpa=0.001, sdpa_flash=0.002)
+    assert winner() == "sdpa_flash"
+    call = normal_call(shape=(1, 2, 48, 32))
+    measurements.save_tuned(CPU, Bucket.of(call), {"sdpa": 1.0, "sdpa_flash": 1.1, "fa2_triton": 1.2})
+    assert winner(call=call) == "sdpa_flash"
+    assert measurements.tuned(CPU).entries()[str(Bucket.of(call))].fastest_first[1:] == ["sdpa", "fa2_triton"]
 
 
 def test_every_shipped_file_reads():

@@ -32,6 +32,11 @@ def test_a_tie_goes_to_the_more_exact():
     assert report(case(sdpa=1.01, sage_triton=1)).winner == "sdpa"
 
 
+@pytest.mark.parametrize(("forced", "winner"), [(1.05, "sdpa_cudnn"), (1.5, "sdpa")])
+def test_sdpa_yields_to_the_kernel_that_it_ran(forced, winner):
+    assert report(case(sdpa=1, sdpa_cudnn=forced, sdpa_flash=2)).winner == winner
+
+
 def test_a_backend_that_was_wrong_once_does_not_win():
     spoilt = case(sdpa=2, sage_triton=1)
     spoilt.row("sage_triton").reject("wrong", "")

@@ -38,7 +38,7 @@ FULL_MODELS = {
         ),
         torch.float16,
         cfg=2.0,
-        rounds=6,
+        rounds=8,
         guard_rounds=6,
     ),
     "flux": FullModel(
@@ -61,8 +61,8 @@ FULL_MODELS = {
         ),
         torch.bfloat16,
         cfg=1.0,
-        rounds=3,
-        guard_rounds=6,
+        rounds=4,
+        guard_rounds=12,
     ),
     "wan": FullModel(
         "Wan 1.3B, 832×480, 81 frames, bf16",
