@@ -118,9 +118,23 @@ def _plan(target: gpu.Gpu, own_config: config.Config | None, triton: str, args: 
             "Name another --arch, or none."
         )
     kernels = list(dict.fromkeys(args.kernel or config.KERNELS))
-    refusal = gpu.triton_refusal(target, triton)
+    refusal = gpu.triton_refusal(target, triton) or _why_foreign(target)
     cases = [] if refusal else plan_cases(target, chosen, kernels, set(args.head_size or ()), args.quick)
     return Target(target, chosen, cases, unsupported(chosen, kernels), refusal)
+
+
+def _why_foreign(target: gpu.Gpu) -> str | None:
+    """A mistyped name fails every compile alike, so one plain call is enough to tell."""
+    if target.family != gpu.UNKNOWN or target.arch in verify.TARGETS[gpu.UNKNOWN]:
+        return None
+    plainest = plan_cases(target, config.load(gpu.UNKNOWN), ["fa2"])[0]
+    (outcome,) = verify.check([(target, plainest)], jobs=1)
+    if outcome.kernels:
+        return None
+    return (
+        f"{target.arch} is in no known family, and this Triton fails on it ({outcome.faults[0]}). "
+        "Check the name; `attention-pack doctor` shows yours. A new card may need a newer Triton."
+    )
 
 
 def _compile(targets: Sequence[Target], jobs: int) -> None:
