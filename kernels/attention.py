@@ -21,6 +21,7 @@ from .softmax import (
     empty_sums,
     is_rdna2,
     not_finite,
+    over_rows,
     raise_anchor,
     row_totals,
     tile_products,
@@ -158,7 +159,7 @@ def attend(
                 lowest = tl.minimum(lowest, (tl.min(raw, 1) - origin) * factor)
             hopeful = clear_count
             if FP16:
-                hopeful = tl.where(tl.max(anchor - lowest, 0) < FP16_CALM_SPREAD, clear_count, 0)
+                hopeful = tl.where(over_rows(anchor - lowest, tl.max) < FP16_CALM_SPREAD, clear_count, 0)
             acc, total, anchor, done = sweep_clear_tiles(
                 q, row_scale, steps, sources, key_descriptor, value_descriptor, schedule, anchor, hopeful, False,
                 BLOCK_N, K_SIZE, K_MAIN, K_TAIL, V_SIZE, V_MAIN, V_TAIL, V_TILED, REORDER, LAGGED,

@@ -21,6 +21,12 @@ def is_rdna2() -> bool:
     return target is not None and str(target.arch).startswith("gfx10")
 
 
+@triton.constexpr_function
+def has_tensor_memory() -> bool:
+    target = current_target()
+    return target is not None and target.backend == "cuda" and 100 <= target.arch < 120
+
+
 @triton.jit
 def multiply_add(a: tl.tensor, b: tl.tensor, sums: tl.tensor) -> tl.tensor:
     # On RDNA2, neighbouring lanes would read rows of K or V that all start in one bank of shared memory.
@@ -138,6 +144,12 @@ def empty_sums(BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, MAIN: tl.constexpr,
 @triton.jit
 def row_totals(total: tl.tensor) -> tl.tensor:
     return tl.sum(total, 1) if len(total.shape) == 2 else total
+
+
+@triton.jit
+def over_rows(values: tl.tensor, REDUCE: tl.constexpr) -> tl.tensor:
+    # Triton 3.6 crashes where a result from tensor memory is reduced to a scalar, so there it keeps a dimension.
+    return REDUCE(values[None, :], 1).item() if has_tensor_memory() else REDUCE(values, 0)
 
 
 @triton.jit

@@ -7,7 +7,17 @@ import triton.language as tl
 
 from .addressing import load_block, load_parts
 from .masks import run_length, scheduled_tile
-from .softmax import accumulate, empty_sums, not_finite, raise_anchor, row_totals, tile_products, tile_step, weigh
+from .softmax import (
+    accumulate,
+    empty_sums,
+    not_finite,
+    over_rows,
+    raise_anchor,
+    row_totals,
+    tile_products,
+    tile_step,
+    weigh,
+)
 
 FP8_HEADROOM = tl.constexpr(8.0)  # Weights reach 2^8 and not 1, or FP8 would flush the small ones.
 
@@ -170,7 +180,7 @@ def sweep_clear_tiles(
 
     # The anchor's own key weighs 1, unless scores are so large that the fused rounding above lost it.
     witness = row_totals(total) + not_finite(acc[0])
-    if tl.min(((witness > 0.25) & (witness < 1e30)).to(tl.int32), 0) == 0:
+    if over_rows(((witness > 0.25) & (witness < 1e30)).to(tl.int32), tl.min) == 0:
         acc, total, anchor = empty_sums(anchor.shape[0], BLOCK_N, V_MAIN, V_TAIL)
         count = 0
     return acc, total, anchor, count
