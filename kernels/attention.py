@@ -19,7 +19,6 @@ from .quantize import locate_steps
 from .softmax import (
     accumulate,
     empty_sums,
-    is_rdna2,
     not_finite,
     over_rows,
     raise_anchor,
@@ -150,7 +149,8 @@ def attend(
             # but without a loop here AMD's compiler holds Q twice.
             PROBES: tl.constexpr = 1 + (BLOCK_M + BLOCK_N - 1) // BLOCK_N if FP16 else 1 + is_hip()
             lowest = -anchor
-            for probe in tl.range(0, PROBES, num_stages=1, disable_licm=is_rdna2()):
+            probes = tl.minimum(PROBES, clear_count) if is_hip() else PROBES  # Unrolled, it would spill there.
+            for probe in tl.range(0, probes, num_stages=1, disable_licm=is_hip()):
                 place = tl.minimum(first_query // BLOCK_N + probe - 1, clear_count - 1)
                 tile = scheduled_tile(schedule, tl.where(probe == 0, 0, place))
                 k = load_parts(k_head, tile * BLOCK_N, None, BLOCK_N, K_SIZE, K_MAIN, K_TAIL, FLIP=True)
@@ -176,8 +176,8 @@ def attend(
             mask, mask_b, mask_h, mask_m, mask_n, batch, head, first_query, query_count, MASK_ROWS, MASK_ALIGNED
         )
     last_keys = tl.minimum(queries + lookahead, key_count - 1)
-    # On RDNA2, what the compiler hoists out of this loop and the probe's would crowd the hot loop's registers.
-    for index in tl.range(done, visit_count, num_stages=1, disable_licm=is_rdna2()):
+    # On a Radeon, what the compiler hoists out of this loop and the probe's would crowd the hot loop's registers.
+    for index in tl.range(done, visit_count, num_stages=1, disable_licm=is_hip()):
         tile = scheduled_tile(None, index)
         if mask is not None:
             tile = scheduled_tile(schedule, tl.where(tile < listed_clear, tile, tile_count - 1 + listed_clear - tile))

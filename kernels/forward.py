@@ -116,9 +116,7 @@ def _launch_kernels(
 
     # A descriptor fills a head up with zeros by itself, which measured faster than a head in two parts.
     described = tile.descriptors and gpu.family in FAMILIES_WITH_DESCRIPTORS
-    # RDNA2's best tiles have no registers left for a mask, or for the addresses of tensors over 2 GB.
-    crowded = gpu.family == "rdna2" and (mask is not None or max(out.nbytes, value.nbytes) >= 2**31)
-    halved = tile.halved_head or crowded
+    halved = _halves_head(tile, gpu, k_size, mask is not None, max(out.nbytes, value.nbytes) >= 2**31)
     k_main, k_tail = split_head(k_size, 16 if kernel == "fa2" else DOT_DEPTH, not described, halved)
     v_main, v_tail = split_head(v_size, 16, not described, halved)
     key_descriptor = value_descriptor = None
@@ -163,6 +161,15 @@ def _launch_kernels(
     for first in range(0, programs, programs_per_launch):
         launch(attend, (min(programs_per_launch, programs - first), 1, 1), (*arguments, first), constants, options)
     return out
+
+
+def _halves_head(tile: Tile, gpu: Gpu, head_size: int, masked: bool, over_2gb: bool) -> bool:
+    """A mask and 64-bit addresses take registers that the best Radeon tiles do not have to spare."""
+    if gpu.family == "rdna2" and (masked or over_2gb):
+        return True
+    if gpu.family in ("rdna3", "rdna3_5") and over_2gb and head_size <= 128:  # There each half holds its own addresses.
+        return False
+    return tile.halved_head
 
 
 def _without_bf16(tensor: torch.Tensor) -> torch.Tensor:

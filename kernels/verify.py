@@ -16,19 +16,19 @@ from .tile import Tile
 from .verify_cases import Case
 from .verify_resources import Resources, inspect
 
-# One target for each way that a family's members compile or differ in shared memory. gfx908 and sm70 are in no family.
+# One target for each way that a family's members compile or differ in shared memory. gfx908 is in no family.
 TARGETS = {
     "rdna2": ("gfx1030",),
     "rdna3": ("gfx1100",),
     "rdna3_5": ("gfx1151",),
     "rdna4": ("gfx1201",),
     "cdna": ("gfx90a", "gfx942", "gfx950"),
-    "turing": ("sm75",),
+    "turing": ("sm75", "sm70"),
     "ampere": ("sm86",),
     "ada": ("sm89",),
     "hopper": ("sm90",),
     "blackwell": ("sm100", "sm120"),
-    "unknown": ("gfx908", "sm70"),
+    "unknown": ("gfx908",),
 }
 SECONDS_PER_CASE = 600
 # Either variable would make Triton do something else than compile for the named target.

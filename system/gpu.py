@@ -64,6 +64,8 @@ CPU = Gpu("none", "CPU", "cpu", UNKNOWN, 64 * KIB, 1)
 
 
 def family_of(arch: str) -> str:
+    if arch.startswith("sm") and int(arch[2:]) < 75:  # Triton treats these as it does Turing.
+        return "turing"
     return next((family for family, targets in FAMILIES.items() if arch in targets), UNKNOWN)
 
 

@@ -216,6 +216,7 @@ def test_a_hand_set_tile_keeps_the_layout_of_the_ladder():
     ("arch", "triton", "backend", "says"),
     [
         ("sm75", "3.6.0", "sage_triton", "Turing"),
+        ("sm61", "3.6.0", "sage_triton", "older"),
         ("sm75", "3.6.0", "sage_triton_32x16", "Turing"),
         ("gfx1100", "3.6.0", "sage_triton_fp8", "FP8"),
         ("gfx1030", "3.9.0", "fa2_triton", "Triton 3.9"),

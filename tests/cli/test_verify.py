@@ -40,7 +40,7 @@ def test_a_triton_without_rdna2_says_what_to_use(monkeypatch, capsys):
     assert "Use Triton 3.6 to 3.8" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(("arch", "code", "says"), [("gfx1109", 1, "Check the name"), ("sm72", 0, "no faults")])
+@pytest.mark.parametrize(("arch", "code", "says"), [("gfx1109", 1, "Check the name"), ("gfx906", 0, "no faults")])
 def test_a_target_of_no_family_is_tried_once(capsys, arch, code, says):
     assert main(["verify", "--arch", arch, "--kernel", "fa2", "--head-size", "32", "--quick"]) == code
     out = capsys.readouterr().out

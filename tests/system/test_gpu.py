@@ -50,7 +50,7 @@ def test_amd_families(family, arches):
 @pytest.mark.parametrize(
     ("major", "minor", "family", "shared_kib"),
     [
-        (6, 1, "unknown", 48),
+        (6, 1, "turing", 48),
         (7, 5, "turing", 64),
         (8, 0, "ampere", 163),
         (8, 6, "ampere", 99),
