@@ -149,7 +149,8 @@ def attend(
             # but without a loop here AMD's compiler holds Q twice.
             PROBES: tl.constexpr = 1 + (BLOCK_M + BLOCK_N - 1) // BLOCK_N if FP16 else 1 + is_hip()
             lowest = -anchor
-            probes = tl.minimum(PROBES, clear_count) if is_hip() else PROBES  # Unrolled, it would spill there.
+            # It also spills if it can unroll this loop, or cannot tell that it runs at least once.
+            probes = tl.maximum(tl.minimum(PROBES, tile_count), 1) if is_hip() else PROBES
             for probe in tl.range(0, probes, num_stages=1, disable_licm=is_hip()):
                 place = tl.minimum(first_query // BLOCK_N + probe - 1, clear_count - 1)
                 tile = scheduled_tile(schedule, tl.where(probe == 0, 0, place))
