@@ -116,7 +116,9 @@ def loop_cost(arch, kernel, tile, head_size, dtype, sharp=False):
     `sharp` scores span too much for a fixed anchor in fp16, so they take the loop with the running maximum.
     """
     generator = torch.Generator().manual_seed(0)
-    queries, fewer, more = tile.block_m, 4 * tile.block_n, 6 * tile.block_n
+    queries = tile.block_m
+    fewer = max(4 * tile.block_n, queries + tile.block_n)  # With fewer keys the probe would be shorter too.
+    more = fewer + 2 * tile.block_n
     q, k, v = (torch.randn(1, 1, count, head_size, generator=generator).to(dtype) for count in (queries, more, more))
 
     def counts(keys):
