@@ -37,9 +37,10 @@ def test_tune_on_a_capture_then_export_reset_and_import(tmp_path, capsys):
 
 def test_ctrl_c_ends_it_with_a_report(capsys, monkeypatch):
     monkeypatch.setattr(ProgressLine, "__call__", lambda *_: signal.raise_signal(signal.SIGINT))
+    earlier = signal.getsignal(signal.SIGINT)  # A background job ignores it.
     code, report = tune(capsys)
     assert (code, report["state"]) == (130, "cancelled")
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGINT) is earlier
 
 
 def test_restore_brings_back_one_backend_or_all(capsys):
