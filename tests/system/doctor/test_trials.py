@@ -89,6 +89,7 @@ def test_a_backend_that_dies_or_lies_costs_only_its_own_row_and_aotriton_is_trie
         ("failed", "the process died with exit code 5"),
         ("failed", "it returned wrong values, off by "),
     ]
+    assert 90 <= int(trials.proofs[1].detail[33:].partition("%")[0]) <= 100  # Zeros miss by about the whole answer.
     assert trials.proof("sdpa").works
     assert trials.needs_experimental_aotriton
 
