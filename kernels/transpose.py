@@ -20,8 +20,11 @@ def store_tiled(
     """Store a block of rows into a head laid out as [tiles, SIZE, BLOCK_N]."""
     rows = tl.arange(0, block.shape[0])
     channels = tl.arange(0, block.shape[1])
-    corner = head + (first_row // BLOCK_N).to(tl.int64) * (SIZE * BLOCK_N) + first_row % BLOCK_N
-    offsets = (rows // BLOCK_N * (SIZE * BLOCK_N) + rows % BLOCK_N)[:, None] + channels[None, :] * BLOCK_N
+    # Triton loses track of alignment in these divisions, and would store each element on its own.
+    RUN: tl.constexpr = min(block.shape[0], BLOCK_N)
+    corner = head + (first_row // BLOCK_N).to(tl.int64) * (SIZE * BLOCK_N) + first_row % BLOCK_N // RUN * RUN
+    places = tl.max_contiguous(tl.multiple_of(rows // BLOCK_N * (SIZE * BLOCK_N) + rows % BLOCK_N, RUN), RUN)
+    offsets = places[:, None] + channels[None, :] * BLOCK_N
     tl.store(corner + offsets, block, mask=(channels < SIZE)[None, :])
 
 
