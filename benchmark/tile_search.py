@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ..kernels.tile import CHOICES, Tile
+from ..kernels.tile import CHOICES, FAMILIES_WITH_DESCRIPTORS, Tile
 from ..system.gpu import Gpu
 
 # BLOCK_M, BLOCK_N and warps. The same for every GPU: what does not fit is found out by the compiler.
@@ -16,7 +16,6 @@ RIVAL_MARGIN = 1.05  # and only of those this close to the best.
 MOST_STAGES = 5
 # A warp's share of the scores and the output. Past twice its registers, a tile is hopeless and slow to compile.
 MOST_VALUES_PER_WARP = 2 * 256 * 32
-FAMILIES_WITH_DESCRIPTORS = ("hopper", "blackwell")
 # Not sizes: the next value is no likelier than any other, so all are tried.
 HINTS: dict[str, dict[str, Sequence[Any]]] = {
     "amd": {"transposed_v": (False, True), "halved_head": (False, True), "waves_per_eu": (0, 2, 3, 4, 6)},

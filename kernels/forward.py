@@ -14,14 +14,13 @@ from .attention import attend
 from .launch import INTERPRETING, Launch, on_device
 from .narrow import narrow
 from .quantize import DOT_DEPTH, quantize
-from .tile import Tile
+from .tile import FAMILIES_WITH_DESCRIPTORS, Tile
 from .transpose import to_tiles
 from .watchdog import flops_per_launch
 
 ROW_ALIGNMENT = 8  # elements, which is 16 bytes
 LONGEST_ROW_STRIDE = 2**31 // 256 - 256  # Offsets inside a tile are 32-bit.
 FAMILIES_WITHOUT_BF16_DOT = ("rdna2",)
-FAMILIES_WITH_DESCRIPTORS = ("hopper", "blackwell")
 NO_MASK_STRIDES = (0,) * 9
 
 
@@ -45,6 +44,12 @@ def forward(
     if query.is_cuda and query.get_device() != torch.cuda.current_device():
         with torch.cuda.device(query.device):
             return forward(kernel, query, key, value, mask, causal, scale, tile, gpu, overflow, launch)
+    replays = launch is on_device and not INTERPRETING
+    # Most calls need none of the preparation below. Those that do are never recorded as they came.
+    if replays and mask is None:
+        out = replay.repeat((kernel, causal, scale, tile, gpu), (query, key, value, None, overflow))
+        if out is not None:
+            return out
     dtype = query.dtype
     query_count = query.shape[2]
     value_size = value.shape[3]
@@ -60,10 +65,10 @@ def forward(
         mask = masks.readable(mask, key.shape[2], tile)
     tensors = (_aligned(query), _aligned(key), _aligned(value), mask, overflow)
     settings = (kernel, causal, scale, tile, gpu)
-    if launch is on_device and not INTERPRETING and (mask is None or mask.shape[1:3] == (1, 1)):
-        out = replay.run(_launch_kernels, settings, tensors)
-    else:
+    if not replays or (mask is not None and mask.shape[1:3] != (1, 1)):
         out = _launch_kernels(*settings, *tensors, launch)
+    elif (out := replay.repeat(settings, tensors)) is None:
+        out = replay.record(_launch_kernels, settings, tensors)
     if out.shape[3] != value_size:
         out = out[..., :value_size].transpose(1, 2).contiguous().transpose(1, 2)
     return out.to(dtype) if INTERPRETING else out

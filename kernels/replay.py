@@ -5,6 +5,8 @@ A model makes the same few calls at every step, and a small model's step is boun
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -15,68 +17,67 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from .launch import on_device, specialization
 
 MOST_RECORDINGS = 256
+SCRATCH_ALIGNMENT = 128  # bytes, a cache line
+NO_HOOKS = (None, None, None)  # Triton's launch metadata, and its profiler's two hooks
 
 Tensors = tuple[torch.Tensor | None, ...]
 
 
 class Step(NamedTuple):
-    start: Callable[..., None]
-    slots: tuple[tuple[int | None, TensorDescriptor | None], ...]  # per tensor argument: which one, and described how
+    start: Callable[..., None]  # Triton's launcher, with the grid
+    handles: tuple[Any, ...]  # what it takes between the stream and the kernel's arguments
+    pick: Callable[[list[Any]], tuple[Any, ...]]  # the tensor arguments, from the slots
     fixed: tuple[Any, ...]  # the other arguments
 
 
 class Recording(NamedTuple):
-    """Slots count the inputs, then the output, then the scratch buffers."""
+    """Slots hold the addresses of the inputs and of the output, then None, then the extras."""
 
     shape: torch.Size
     strides: tuple[int, ...]
-    scratch_bytes: tuple[int, ...]
+    scratch_bytes: int
+    extras: tuple[int | tuple[int, TensorDescriptor], ...]  # an offset into the scratch, or a slot and its layout
     steps: tuple[Step, ...]
+
+
+class _Address(int):
+    """All that Triton's launcher asks of a descriptor's tensor."""
+
+    data_ptr = int.__int__
 
 
 _recordings: dict[tuple[Any, ...], Recording] = {}
 
 
-def run(function: Callable[..., torch.Tensor], settings: tuple[Any, ...], inputs: Tensors) -> torch.Tensor:
+def repeat(settings: tuple[Any, ...], inputs: Tensors) -> torch.Tensor | None:
+    """The result on the current device, or None if no call was recorded with these settings and layouts."""
+    first = inputs[0]
+    assert first is not None
+    device = first.get_device()
+    recording = _recordings.get(_key(settings, inputs, device))
+    if recording is None:
+        return None
+
+    out = first.new_empty_strided(recording.shape, recording.strides)
+    slots: list[Any] = [None if tensor is None else tensor.data_ptr() for tensor in (*inputs, out, None)]
+    scratch = first.new_empty(recording.scratch_bytes, dtype=torch.uint8) if recording.scratch_bytes else out
+    scratch_address = scratch.data_ptr()
+    for extra in recording.extras:
+        if isinstance(extra, int):
+            slots.append(scratch_address + extra)
+        else:
+            slots.append(_rebased(extra[1], _Address(slots[extra[0]])))
+    stream = driver.active.get_current_stream(device)
+    for start, handles, pick, fixed in recording.steps:
+        start(stream, *handles, *pick(slots), *fixed)  # Given a tensor and not its address, Triton asks the driver.
+    return out
+
+
+def record(function: Callable[..., torch.Tensor], settings: tuple[Any, ...], inputs: Tensors) -> torch.Tensor:
     """`function(*settings, *inputs, launch)`, which may only allocate and launch, and returns the first input's dtype.
 
     It must hand kernels its inputs as they are, and its own tensors from their start.
     """
-    first = inputs[0]
-    assert first is not None
-    device = first.get_device()
-    layouts = [None if t is None else (t.shape, t.stride(), specialization(t, device)) for t in inputs]
-    key = (function, device, *settings, *layouts)
-    recording = _recordings.get(key)
-    if recording is None:
-        if len(_recordings) >= MOST_RECORDINGS:
-            _recordings.clear()
-        out, _recordings[key] = _record(function, settings, inputs)
-        return out
-
-    out = first.new_empty_strided(recording.shape, recording.strides)
-    tensors: list[Any] = [*inputs, out]
-    tensors += [first.new_empty(size, dtype=torch.uint8) for size in recording.scratch_bytes]
-    stream = driver.active.get_current_stream(device)
-    for start, slots, fixed in recording.steps:
-        # Given a tensor and not its address, Triton asks the driver about it.
-        arguments = [
-            None if slot is None else tensors[slot].data_ptr() if layout is None else _rebased(layout, tensors[slot])
-            for slot, layout in slots
-        ]
-        start(*arguments, *fixed, stream=stream)
-    return out
-
-
-def _rebased(descriptor: TensorDescriptor, base: torch.Tensor | None) -> TensorDescriptor:
-    copy = object.__new__(TensorDescriptor)  # The constructor would check everything again.
-    copy.__dict__.update(descriptor.__dict__, base=base)
-    return copy
-
-
-def _record(
-    function: Callable[..., torch.Tensor], settings: tuple[Any, ...], inputs: Tensors
-) -> tuple[torch.Tensor, Recording]:
     launches = []
 
     def launch(
@@ -89,25 +90,53 @@ def _record(
         started = on_device(kernel, grid, arguments, constants, options)
         assert started is not None
         fixed = (*arguments[kernel.tensor_count :], *started.constants)
-        launches.append((started.binary[grid], arguments[: kernel.tensor_count], fixed))
+        launches.append((started.binary, grid, arguments[: kernel.tensor_count], fixed))
 
     aliases = [None if tensor is None else tensor.detach() for tensor in inputs]  # Q may be K now, and not next time.
     out = function(*settings, *aliases, launch)
     input_slots = {id(tensor): slot for slot, tensor in enumerate(aliases)}
     own_slots = {out.data_ptr(): len(inputs)}
-    scratch_bytes = []
+    empty_slot = len(inputs) + 1
+    extras: list[Any] = []
+    scratch_bytes = 0
 
-    def find(argument: Any) -> tuple[int | None, TensorDescriptor | None]:
+    def find(argument: Any) -> int:
+        nonlocal scratch_bytes
         if argument is None:
-            return None, None
+            return empty_slot
         if type(argument) is TensorDescriptor:
-            return find(argument.base)[0], _rebased(argument, None)
+            extras.append((find(argument.base), _rebased(argument, None)))
+            return empty_slot + len(extras)
         if id(argument) in input_slots:
-            return input_slots[id(argument)], None
+            return input_slots[id(argument)]
         if argument.data_ptr() not in own_slots:
-            own_slots[argument.data_ptr()] = len(inputs) + len(own_slots)
-            scratch_bytes.append(argument.untyped_storage().size())
-        return own_slots[argument.data_ptr()], None
+            extras.append(scratch_bytes)
+            own_slots[argument.data_ptr()] = empty_slot + len(extras)
+            scratch_bytes += -(-argument.untyped_storage().size() // SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT
+        return own_slots[argument.data_ptr()]
 
-    steps = tuple(Step(start, tuple(map(find, tensors)), fixed) for start, tensors, fixed in launches)
-    return out, Recording(out.shape, out.stride(), tuple(scratch_bytes), steps)
+    steps = tuple(
+        Step(
+            functools.partial(binary.run, *grid),
+            (binary.function, binary.packed_metadata, *NO_HOOKS),
+            operator.itemgetter(*map(find, tensors)),
+            fixed,
+        )
+        for binary, grid, tensors, fixed in launches
+    )
+    if len(_recordings) >= MOST_RECORDINGS:
+        _recordings.clear()
+    key = _key(settings, inputs, out.get_device())
+    _recordings[key] = Recording(out.shape, out.stride(), scratch_bytes, tuple(extras), steps)
+    return out
+
+
+def _key(settings: tuple[Any, ...], inputs: Tensors, device: int) -> tuple[Any, ...]:
+    layouts = [None if t is None else (t.shape, t.stride(), specialization(t, device)) for t in inputs]
+    return (device, settings, *layouts)
+
+
+def _rebased(descriptor: TensorDescriptor, base: _Address | None) -> TensorDescriptor:
+    copy = object.__new__(TensorDescriptor)  # The constructor would check everything again.
+    copy.__dict__.update(descriptor.__dict__, base=base)
+    return copy

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from ..system.errors import UserError
 
+FAMILIES_WITH_DESCRIPTORS = ("hopper", "blackwell")
 CHOICES: dict[str, tuple[int, ...]] = {
     "block_m": (16, 32, 64, 128, 256),
     "block_n": (16, 32, 64, 128, 256),

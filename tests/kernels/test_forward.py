@@ -185,10 +185,27 @@ def test_a_replayed_call_uses_its_own_tensors(device, kernel, masked, monkeypatc
     q, _, _ = normal(device, 3000, 3000)
     first = run(kernel, q, q, q, masks[0])
     kept = first.clone()
-    monkeypatch.setattr(replay, "_record", None)
+    monkeypatch.setattr(replay, "record", None)
     inputs = normal(device, 3000, 3000, seed=1)
     assert_right(kernel, run(kernel, *inputs, masks[1]), *inputs, attn_mask=masks[1])
     assert torch.equal(first, kept)
+
+
+@pytest.mark.gpu
+@every_kernel
+def test_a_call_that_needs_preparing_is_not_replayed_as_it_came(device, kernel):
+    q, k, v = normal(device, 300, 520)
+    shifted = torch.cat([q.new_zeros(1), q.flatten()])[1:].view(q.shape)  # Only its address differs from a plain one.
+    calls = [
+        ((q.contiguous(), k, v), {}),
+        ((shifted, k, v), {}),
+        ((q, k, v[..., :60]), {}),
+        ((q, k, v), {"scale": -0.1}),
+        ((q, k, v), {"causal": True}),
+    ]
+    for inputs, options in calls * 2:
+        out = run(kernel, *inputs, **options)
+        assert_right(kernel, out, *inputs, scale=options.get("scale"), is_causal="causal" in options)
 
 
 @pytest.mark.gpu
