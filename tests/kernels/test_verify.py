@@ -66,6 +66,15 @@ def test_too_much_shared_memory_is_a_fault(worker):
     assert fault == "attend needs 128 KiB of shared memory, and the limit is 64"
 
 
+@pytest.mark.parametrize("kernel", ["fa2", "sage"])
+def test_the_unknown_config_fits_the_least_that_nvidia_gives(worker, kernel):
+    least = dataclasses.replace(named("sm86"), shared_memory=48 * 1024)
+    case = Case(kernel, 256, 4096, config.ladder("unknown", kernel, 256)[0], True, mask="additive")
+    outcome = verify.check_case(worker, least, case)
+    assert outcome.faults == []
+    assert outcome.kernels[-1].shared_memory <= least.shared_memory
+
+
 def test_spills_are_a_fault_only_in_a_first_choice(worker):
     case = Case("fa2", 128, 4096, Tile(32, 16, 1, 1), first_choice=True, dtype="bf16")
     outcome = verify.check_case(worker, named("gfx1100"), case)

@@ -5,7 +5,7 @@ import torch
 
 from attention_pack.kernels.config import ladder, pinned_32x16
 from attention_pack.system.gpu import named
-from support.radeon import PAIRS, loop_cost
+from support.radeon import PAIRS, attention, loop_cost
 
 # What is counted, and the most that `sage_triton` may issue for each that the peer issues.
 TARGETS = {
@@ -38,3 +38,12 @@ def test_sage_issues_less_than_the_patched_peer(compiling, arch, head_size):
 def test_fa2_does_both_products_on_matrix_instructions_with_bf16(compiling, arch):
     cost = compiling(loop_cost, arch, "fa2", ladder(named(arch).family, "fa2", 64)[0], 64, torch.bfloat16)
     assert cost.multiply_adds == 2 * 64 * PAIRS
+
+
+@pytest.mark.parametrize(("kernel", "copier"), [("fa2", "transpose_rows"), ("sage_fp8", "narrow_rows")])
+def test_v_is_transposed_with_wide_stores(compiling, kernel, copier):
+    x = torch.randn(1, 1, 64, 128, generator=torch.Generator().manual_seed(0)).half()
+    launches = compiling(attention, "gfx1201", kernel, ladder("rdna4", kernel, 128)[0], x, x, x).launches
+    (issued,) = (launch.issued for launch in launches if launch.name == copier)
+    assert issued["buffer_store_b128"]
+    assert not issued["buffer_store_b16"] + issued["buffer_store_b8"]
