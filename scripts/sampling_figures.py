@@ -11,6 +11,7 @@ import gc
 import itertools
 import json
 import os
+import random
 import statistics
 import sys
 import tempfile
@@ -189,9 +190,17 @@ def summary(row: Row, default: Row) -> dict[str, Any]:
     if row.reports:
         figures.update(calls=row.reports[0]["calls"], notes=row.reports[0]["notes"])
     if row.guard_seconds:
-        guarded, bare = (lower_quartile(row.guard_seconds[name]) for name in ("guarded", "bare"))
-        figures.update(guard_cost=guarded / bare - 1, all_guard_seconds=row.guard_seconds)
+        cost, uncertainty = guard_cost(row.guard_seconds["guarded"], row.guard_seconds["bare"])
+        figures.update(guard_cost=cost, guard_cost_error=uncertainty, all_guard_seconds=row.guard_seconds)
     return figures
+
+
+def guard_cost(guarded: list[float], bare: list[float]) -> tuple[float, float]:
+    """The median over pairs of neighbouring steps, which cancels the host's drift, and its standard error."""
+    costs = [one / other - 1 for one, other in zip(guarded, bare, strict=True)]
+    resampler = random.Random(0)
+    medians = [statistics.median(resampler.choices(costs, k=len(costs))) for _ in range(1000)]
+    return statistics.median(costs), statistics.stdev(medians)
 
 
 def lower_quartile(seconds: list[float]) -> float:
@@ -200,16 +209,16 @@ def lower_quartile(seconds: list[float]) -> float:
 
 
 def print_table(summaries: dict[str, dict[str, Any]]) -> None:
-    print(f"{'':<22}{'ms/step':>9}{'speed-up':>10}{'error':>9}{'first use':>11}{'guard':>8}  calls")
+    print(f"{'':<22}{'ms/step':>9}{'speed-up':>10}{'error':>9}{'first use':>11}{'guard':>15}  calls")
     for name, row in summaries.items():
         if "failure" in row:
             print(f"{name:<22}failed: {row['failure']}")
             continue
-        guard = f"{row['guard_cost']:+.1%}" if "guard_cost" in row else ""
+        guard = f"{row['guard_cost']:+.1%} ± {row['guard_cost_error']:.1%}" if "guard_cost" in row else ""
         calls = ", ".join(f"{count} {backend}" for backend, count in row.get("calls", {}).items())
         print(
             f"{name:<22}{row['step_seconds'] * 1e3:>9.1f}{row['speed_up']:>9.2f}x{row['latent_error']:>9.4f}"
-            f"{row['first_use_extra_seconds']:>+9.1f} s{guard:>8}  {calls}",
+            f"{row['first_use_extra_seconds']:>+9.1f} s{guard:>15}  {calls}",
             flush=True,
         )
 

@@ -38,7 +38,7 @@ FULL_MODELS = {
         ),
         torch.float16,
         cfg=2.0,
-        rounds=8,
+        rounds=12,
         guard_rounds=6,
     ),
     "flux": FullModel(
@@ -62,7 +62,7 @@ FULL_MODELS = {
         torch.bfloat16,
         cfg=1.0,
         rounds=4,
-        guard_rounds=12,
+        guard_rounds=30,
     ),
     "wan": FullModel(
         "Wan 1.3B, 832×480, 81 frames, bf16",
@@ -75,6 +75,6 @@ FULL_MODELS = {
         torch.bfloat16,
         cfg=1.0,
         rounds=1,
-        guard_rounds=2,
+        guard_rounds=3,
     ),
 }
