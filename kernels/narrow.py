@@ -11,7 +11,8 @@ from .launch import INTERPRETING, Launch, entry_point
 from .masks import live_strides
 from .transpose import ROWS, padded_keys, store_tiled
 
-CHUNKS = tl.constexpr(32)  # programs that share one head
+MOST_CHUNKS = tl.constexpr(32)  # programs that share one head
+CHUNK_KEYS = 256  # at least, which keeps the partial sums small beside the copy
 COUNT_ROOM = tl.constexpr(4)  # 16 bytes, which keeps the next share aligned
 FP8_PEAK = tl.constexpr(440.0)  # of 448, which leaves room for the dither
 DITHER = tl.constexpr(2.0**-7)  # one step of bf16
@@ -54,20 +55,21 @@ def measure_channels(
     live_b: tl.int64,
     live_h: tl.int64,
     heads: tl.int32,
+    chunks: tl.int32,
     key_count: tl.int32,
     SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
     """Write each channel's largest magnitude, then its sum, then the count, over one share of a head's live keys."""
-    plane = tl.program_id(0) // CHUNKS
+    plane = tl.program_id(0) // chunks
     head = locate_head(source, stride_b, stride_h, stride_n, plane // heads, plane % heads)
     if live is not None:
         live += (plane // heads).to(tl.int64) * live_b + (plane % heads).to(tl.int64) * live_h
     peak = tl.zeros([ROWS, WIDTH], tl.float32)
     total = tl.zeros([ROWS, WIDTH], tl.float32)
     count = tl.zeros([ROWS], tl.float32)
-    for first_row in tl.range(tl.program_id(0) % CHUNKS * ROWS, key_count, CHUNKS * ROWS, num_stages=STAGES):
+    for first_row in tl.range(tl.program_id(0) % chunks * ROWS, key_count, chunks * ROWS, num_stages=STAGES):
         wanted = live_keys(live, first_row + tl.arange(0, ROWS), key_count)
         block = load_block(head, tl.cast(first_row, tl.int32), wanted, ROWS, 0, WIDTH, SIZE).to(tl.float32)
         peak = tl.maximum(peak, tl.abs(block))
@@ -92,6 +94,7 @@ def narrow_rows(
     live_b: tl.int64,
     live_h: tl.int64,
     heads: tl.int32,
+    chunks: tl.int32,
     key_count: tl.int32,
     stored_keys: tl.int32,
     SIZE: tl.constexpr,
@@ -103,31 +106,33 @@ def narrow_rows(
 ) -> None:
     """Write one share of a head's keys as (source - mean) / step, and the head's [step, mean] per channel."""
     FP8: tl.constexpr = target.dtype.element_ty.is_fp8()
-    plane = tl.program_id(0) // CHUNKS
+    plane = tl.program_id(0) // chunks
     channels = tl.arange(0, WIDTH)
     head = locate_head(source, stride_b, stride_h, stride_n, plane // heads, plane % heads)
     if live is not None:
         live += (plane // heads).to(tl.int64) * live_b + (plane % heads).to(tl.int64) * live_h
 
-    partials += (plane.to(tl.int64) * CHUNKS + tl.arange(0, CHUNKS)) * (2 * WIDTH + COUNT_ROOM)
+    partials += (plane.to(tl.int64) * chunks + tl.arange(0, MOST_CHUNKS)) * (2 * WIDTH + COUNT_ROOM)
+    written = tl.arange(0, MOST_CHUNKS) < chunks
     shares = partials[:, None] + channels[None, :]
-    peak = tl.max(tl.load(shares), 0)
+    peak = tl.max(tl.load(shares, written[:, None], 0.0), 0)
     if not PER_CHANNEL:
         peak = tl.maximum(peak, tl.max(peak, 0))
     if FP8:
         # Without its mean, V gives flat scores nothing that P's coarse rounding could bias.
-        mean = tl.sum(tl.load(shares + WIDTH), 0) / tl.maximum(tl.sum(tl.load(partials + 2 * WIDTH), 0), 1.0)
+        count = tl.sum(tl.load(partials + 2 * WIDTH, written, 0.0), 0)
+        mean = tl.sum(tl.load(shares + WIDTH, written[:, None], 0.0), 0) / tl.maximum(count, 1.0)
         step = tl.maximum((peak + tl.abs(mean)) / FP8_PEAK, 1e-30)
     else:
         mean = tl.zeros([WIDTH], tl.float32)
         step = fp16_step(peak)
-    if tl.program_id(0) % CHUNKS == 0:
+    if tl.program_id(0) % chunks == 0:
         scales += plane.to(tl.int64) * (2 * SIZE)
         tl.store(scales + channels, step, mask=channels < SIZE)
         tl.store(scales + SIZE + channels, mean, mask=channels < SIZE)
 
     target += plane.to(tl.int64) * stored_keys * SIZE
-    for chunk in tl.range(tl.program_id(0) % CHUNKS, tl.cdiv(stored_keys, ROWS), CHUNKS, num_stages=STAGES):
+    for chunk in tl.range(tl.program_id(0) % chunks, tl.cdiv(stored_keys, ROWS), chunks, num_stages=STAGES):
         first_row = tl.cast(chunk, tl.int32) * ROWS
         keys = first_row + tl.arange(0, ROWS)
         wanted = live_keys(live, keys, key_count)
@@ -161,11 +166,12 @@ def narrow(
     batches, heads, key_count, size = source.shape
     stored_keys = padded_keys(key_count, tile_keys) if tile_keys else key_count
     shape = {"SIZE": size, "WIDTH": 1 << (size - 1).bit_length(), "STAGES": stages}
-    grid = (batches * heads * CHUNKS.value, 1, 1)
+    chunks = min(max(key_count // CHUNK_KEYS, 1), MOST_CHUNKS.value)
+    grid = (batches * heads * chunks, 1, 1)
     target = source.new_empty((batches, heads, stored_keys, size), dtype=dtype)
     partials = source.new_empty(grid[0] * (2 * shape["WIDTH"] + COUNT_ROOM.value), dtype=torch.float32)
     scales = partials.new_empty(batches * heads * 2 * size)
-    scalars = (*source.stride()[:3], *live_strides(live), heads, key_count)
+    scalars = (*source.stride()[:3], *live_strides(live), heads, chunks, key_count)
     launch(measure_channels, grid, (source, live, partials, *scalars), shape, {"num_warps": 8})
     launch(
         narrow_rows,

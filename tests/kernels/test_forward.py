@@ -221,9 +221,9 @@ def test_offsets_past_32_bits(device, kernel):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("kernel", "limit"), [("fa2", 1.05), ("sage", 1.6), ("sage_fp8", 2.1)])
-@pytest.mark.parametrize("tokens", [30_000, 300_000])
-def test_peak_memory_in_sizes_of_q(device, kernel, limit, tokens):
-    q = torch.randn(1, tokens, 1, 128, device=device, dtype=torch.bfloat16).transpose(1, 2)
+@pytest.mark.parametrize(("tokens", "size"), [(1024, 64), (30_000, 128), (300_000, 128)])
+def test_peak_memory_in_sizes_of_q(device, kernel, limit, tokens, size):
+    q = torch.randn(1, tokens, 1, size, device=device, dtype=torch.bfloat16).transpose(1, 2)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     run(kernel, q, q, q)
