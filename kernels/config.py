@@ -80,7 +80,8 @@ def pinned_32x16(gpu: Gpu, head_size: int) -> tuple[Tile, ...]:
     """The tuning that Radeon users patch into sageattention: the usual waves_per_eu first, then the other."""
     last = ladder(gpu.family, "sage", head_size)[-1]  # Raises where the kernel cannot run at all.
     if gpu.vendor != "amd":
-        return (Tile(32, 16, warps=2, stages=1),)
+        # The cap does for NVIDIA what waves_per_eu 4 does for AMD. Larger heads need more for their sums.
+        return (Tile(32, 16, warps=2, stages=1, max_registers=128 if head_size <= 128 else 0),)
     # The patch says nothing on how V is stored or the head is split, so those follow the family's smallest tile.
     tile = Tile(32, 16, warps=2, stages=1, transposed_v=last.transposed_v, halved_head=last.halved_head)
     return tuple(dataclasses.replace(tile, waves_per_eu=hint) for hint in ((4, 3) if head_size <= 64 else (3, 4)))

@@ -43,7 +43,8 @@ def test_32x16_is_on_every_radeon_ladder(family):
 
 
 def test_32x16_on_nvidia():
-    assert config.pinned_32x16(named("sm89"), 128) == (Tile(32, 16, 2, 1),)
+    assert config.pinned_32x16(named("sm89"), 128) == (Tile(32, 16, 2, 1, max_registers=128),)
+    assert config.pinned_32x16(named("sm89"), 160) == (Tile(32, 16, 2, 1),)
     with pytest.raises(config.Unsupported, match="Turing"):
         config.pinned_32x16(named("sm75"), 64)
 
