@@ -61,7 +61,7 @@ FULL_MODELS = {
         ),
         torch.bfloat16,
         cfg=1.0,
-        rounds=4,
+        rounds=6,
         guard_rounds=30,
     ),
     "wan": FullModel(
@@ -74,7 +74,7 @@ FULL_MODELS = {
         ),
         torch.bfloat16,
         cfg=1.0,
-        rounds=1,
+        rounds=3,
         guard_rounds=3,
     ),
 }
