@@ -123,20 +123,26 @@ def poisoned(name, size, counts):
 def tensor_region(tensor):
     """The tensor's own bytes, from its first element to its last."""
     span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    data = (ctypes.c_uint8 * (span * tensor.element_size())).from_address(tensor.data_ptr())
-    return tensor.data_ptr(), np.frombuffer(data, np.uint8)
+    return region(tensor.data_ptr(), span * tensor.element_size())
 
 
-def pack_arguments(kernel, listing, arguments):
-    # A real loader rounds the segment up, and the compiler's wide loads count on that.
-    packed = bytearray(listing.settings["kernarg_size"] + 64)
-    passed = [
-        (kind, value)
+def region(address, size):
+    return address, np.frombuffer((ctypes.c_uint8 * size).from_address(address), np.uint8)
+
+
+def argument_fields(kernel, arguments):
+    """The bytes of each argument that is not compiled in."""
+    return [
+        struct.pack("<Q", value.data_ptr()) if kind[0] == "*" else struct.pack(ARGUMENT_FORMATS[kind], value)
         for kind, value in zip(kernel.src.signature.values(), arguments, strict=False)
         if kind != "constexpr"
     ]
-    for (kind, value), (offset, size) in zip(passed, listing.arguments, strict=False):  # Triton's own come last.
-        field = struct.pack("<Q", value.data_ptr()) if kind[0] == "*" else struct.pack(ARGUMENT_FORMATS[kind], value)
+
+
+def argument_region(listing, fields):
+    # A real loader rounds the segment up, and the compiler's wide loads count on that.
+    packed = bytearray(listing.settings["kernarg_size"] + 64)
+    for field, (offset, size) in zip(fields, listing.arguments, strict=False):  # Triton's own come last.
         assert len(field) == size
         packed[offset : offset + size] = field
     return ARGUMENTS_ADDRESS, np.frombuffer(packed, np.uint8)
@@ -148,13 +154,19 @@ load_program = functools.lru_cache(maxsize=32)(Program)
 def run(kernel, grid, arguments, text=None):
     """Run one of Triton's compiled kernels, or `text` in its place. Returns what was issued, and the traffic."""
     program = load_program(text or kernel.asm["amdgcn"])
-    issued, traffic = Counter(), Counter()
     regions = [tensor_region(argument) for argument in arguments if isinstance(argument, torch.Tensor)]
-    global_memory = Memory("global", [*regions, pack_arguments(kernel, program.listing, arguments)], traffic)
+    fields = argument_fields(kernel, arguments)
+    return dispatch(program, grid, kernel.metadata.num_warps, kernel.metadata.shared, fields, regions)
+
+
+def dispatch(program, grid, wave_count, shared_bytes, fields, regions):
+    """The same, from what a driver is given. The program may touch only `regions`."""
+    issued, traffic = Counter(), Counter()
+    global_memory = Memory("global", [*regions, argument_region(program.listing, fields)], traffic)
     with np.errstate(all="ignore"):
         for group in itertools.product(*map(range, grid)):
-            memories = {"global": global_memory, "shared": poisoned("shared", kernel.metadata.shared, traffic)}
-            waves = [program.start_wave(memories, group, number) for number in range(kernel.metadata.num_warps)]
+            memories = {"global": global_memory, "shared": poisoned("shared", shared_bytes, traffic)}
+            waves = [program.start_wave(memories, group, number) for number in range(wave_count)]
             for barriers in itertools.zip_longest(*(program.run_wave(wave, issued) for wave in waves)):
                 if len(set(barriers)) > 1:
                     raise EmulationError("the waves of a workgroup wait at different barriers")

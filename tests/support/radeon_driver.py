@@ -1,0 +1,98 @@
+"""Calls that go the whole way that they go on a Radeon: cached launchers, Triton's AMD driver, then the emulator.
+
+Call these through the `compiling` fixture of a module that uses it for nothing else: its process stays a Radeon's.
+"""
+
+import functools
+import os
+import tempfile
+from typing import NamedTuple
+from unittest import mock
+
+import torch
+import triton
+
+from attention_pack.attention_backends import status
+from attention_pack.attention_backends.dispatch import attend
+from attention_pack.attention_backends.registry import BACKENDS
+from attention_pack.attention_backends.run import Run
+from attention_pack.kernels import config, forward, replay
+from attention_pack.system import gpu
+
+from .emulator.hip_runtime import Runtime
+
+CARD = gpu.named("gfx1201")  # It has all three kernels.
+HOST = torch.device("cpu")
+
+
+class Made(NamedTuple):
+    out: torch.Tensor
+    overflow: bool
+    launches: list
+    prepared: bool  # not replayed as it came
+    planned: bool  # not replayed
+    dispatched: bool  # through Triton's JIT, and not a cached launcher
+
+
+@functools.cache
+def _runtime():
+    torch.use_deterministic_algorithms(True)  # It fills each new tensor with NaN, or with the largest integer.
+    folder = tempfile.TemporaryDirectory()
+    runtime = Runtime(CARD, folder.name)
+    runtime.folder = folder  # Triton 3.6 opens the library again for each kernel.
+    return runtime
+
+
+def _spy(owner, name):
+    return mock.patch.object(owner, name, autospec=True, side_effect=getattr(owner, name))
+
+
+def _in_storage_of(tensor, size):
+    """A copy with the same strides. Pages that nothing touches cost no memory."""
+    storage = torch.UntypedStorage(size)
+    return tensor.new_empty(0).set_(storage, 0, tensor.shape, tensor.stride()).copy_(tensor)
+
+
+def make_calls(kernel, calls, key_storage_bytes=()):
+    """Call number n runs on stream n, and has its K in a storage of `key_storage_bytes[n]` if that is given."""
+    replay._recordings.clear()
+    made = []
+    for number, call in enumerate(calls):
+        query, key, value, mask, causal, scale = call[:6]
+        tile = config.ladder(CARD.family, kernel, query.shape[3])[0]
+        with (
+            _runtime() as runtime,
+            _spy(forward, "_aligned") as prepare,
+            _spy(forward, "_launch_kernels") as plan,
+            _spy(triton.JITFunction, "run") as jit,
+        ):
+            runtime.stream, runtime.launches = number, []
+            runtime.admit(query, key, value, mask)
+            if key_storage_bytes:
+                key = _in_storage_of(key, key_storage_bytes[number])
+            flag = torch.zeros(1, dtype=torch.int32)
+            scale = query.shape[3] ** -0.5 if scale is None else scale
+            out = forward.forward(kernel, query, key, value, mask, causal, scale, tile, CARD, flag)
+        made.append(Made(out, bool(flag), runtime.launches, prepare.called, plan.called, jit.called))
+    return made
+
+
+def sample(request, calls, home):
+    """One evaluation under the guard per call. Returns the outputs, the run's counts, and what the user was told."""
+    os.environ["ATTENTION_PACK_HOME"] = str(home)
+    status.forget()
+    said, backend = [], BACKENDS[request.backend]
+    run = Run(lambda *message: said.append(message))
+
+    def on_the_card(*arguments):
+        with mock.patch.object(torch.Tensor, "is_cuda", not backend.kernel):  # sageattention insists on it.
+            return type(backend).run(backend, *arguments)
+
+    with (
+        _runtime() as runtime,
+        mock.patch.object(gpu, "CPU", CARD),
+        mock.patch.multiple(backend, why_unavailable=lambda device: None, run=on_the_card),
+    ):
+        runtime.admit(*calls)
+        outs = [run.evaluate(functools.partial(attend, request, call), HOST) for call in calls]
+    return outs, dict(run.calls), run.redone, said
