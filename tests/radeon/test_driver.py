@@ -6,13 +6,12 @@ import torch
 from attention_pack.attention_backends.plan import Request
 from attention_pack.kernels.config import ladder
 from attention_pack.kernels.tile import Tile
-from support import radeon_driver
+from support import radeon, radeon_driver
 from support.calls import normal_call, right_output
 from support.hard_inputs import relative_error
 
-TOLERANCES = {"fa2": 6e-4, "sage": 0.015, "sage_fp8": 0.045}
 SHAPE, KEYS = (1, 1, 37, 64), 117
-every_kernel = pytest.mark.parametrize("kernel", TOLERANCES)
+every_kernel = pytest.mark.parametrize("kernel", ["fa2", "sage", "sage_fp8"])
 
 
 def small_call(seed=0, keys=KEYS, **fields):
@@ -21,7 +20,7 @@ def small_call(seed=0, keys=KEYS, **fields):
 
 def assert_right(kernel, made, calls):
     for one, call in zip(made, calls, strict=True):
-        assert relative_error(one.out, right_output(call)) < TOLERANCES[kernel]
+        assert relative_error(one.out, right_output(call)) < radeon.tolerance(kernel, torch.float16)
         assert not one.overflow
 
 
@@ -76,7 +75,7 @@ def test_a_storage_over_2_gb_gets_a_kernel_of_its_own(compiling):
 def test_the_guard_steps_down_from_a_tile_that_is_really_too_large(compiling, pack_home):
     call, request = normal_call(shape=(1, 1, 37, 128), keys=KEYS), Request("fa2_triton", tile=Tile(16, 128, 8, 3))
     [out], ran, _, [(message, _)] = compiling(radeon_driver.sample, request, [call], pack_home)
-    assert relative_error(out, right_output(call)) < TOLERANCES["fa2"]
+    assert relative_error(out, right_output(call)) < radeon.tolerance("fa2", torch.float16)
     assert ran == {"fa2_triton": 1}
     assert "OutOfResources" in message
     assert f"goes on with the tile {ladder('rdna4', 'fa2', 128)[0]}" in message

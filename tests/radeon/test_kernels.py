@@ -13,10 +13,6 @@ FP16, BF16 = torch.float16, torch.bfloat16
 on_each_radeon = pytest.mark.parametrize("arch", ["gfx1030", "gfx1100", "gfx1201"])
 
 
-def tolerance(backend, dtype):
-    return {"fa2": 6e-4 if dtype == FP16 else 4e-3, "sage_fp8": 0.045}.get(backend, 0.015)
-
-
 def choose(arch, backend, head_size):
     if backend == "sage_32x16":
         return "sage", pinned_32x16(named(arch), head_size)[0]
@@ -41,7 +37,7 @@ def attend(compiling):
 
 def assert_right(result, expected, backend, dtype):
     assert result.out.dtype == dtype
-    assert relative_error(result.out, expected) < tolerance(backend.removesuffix("_32x16"), dtype)
+    assert relative_error(result.out, expected) < radeon.tolerance(backend.removesuffix("_32x16"), dtype)
     assert not result.overflow
 
 
@@ -193,4 +189,4 @@ def test_a_planted_fault_fails(attend, name):
         if "unknown" in str(stop):  # which would be a slip in the planting, not a catch
             raise
         error = float("inf")
-    assert not error < 10 * tolerance("sage", FP16)
+    assert not error < 10 * radeon.tolerance("sage", FP16)

@@ -51,6 +51,11 @@ class Result:
     launches: list[Launch]
 
 
+def tolerance(kernel, dtype):
+    """The most relative error that a kernel may have on normal inputs."""
+    return {"fa2": 6e-4 if dtype == torch.float16 else 4e-3, "sage_fp8": 0.045}.get(kernel, 0.015)
+
+
 def attention(arch, kernel, tile, q, k, v, mask=None, causal=False, fault=None):
     torch.use_deterministic_algorithms(True)  # It fills each new tensor with NaN, or with the largest integer.
     radeon, overflow = Radeon(arch, fault), torch.zeros(1, dtype=torch.int32)
