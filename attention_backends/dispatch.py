@@ -10,13 +10,15 @@ import torch
 from torch import Tensor, is_grad_enabled
 
 from ..system.errors import UserError
-from . import choice, incidents, measurements, stores, trial, tuned_tiles
+from . import stores, tuned_tiles
+from .auto import choice, measurements
 from .call import Call
-from .incidents import RAISED, Incident
+from .guard import incidents, trial
+from .guard.incidents import RAISED, Incident
+from .guard.watch import Watch, current
 from .notices import log_once
 from .plan import Plan, Request
 from .validation import check_call
-from .watch import Watch, current
 
 MAX_PLANS = 1024
 # Outside a sampling run, a shape is checked again after this many calls, if this much time has passed too.

@@ -7,9 +7,10 @@ from collections.abc import Callable
 from torch import Tensor
 
 from ..kernels.tile import Tile
-from . import incidents, torch_sdpa
+from . import torch_sdpa
 from .backend import FULL, INT8, NO_LIMITS, Backend
 from .call import Call
+from .guard import incidents
 from .names import HOST
 
 

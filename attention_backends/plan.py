@@ -11,9 +11,9 @@ from torch import Tensor
 from ..kernels.tile import Tile
 from ..kernels.watchdog import flops_per_launch
 from ..system.gpu import detect
-from . import incidents
 from .backend import Backend, SetAside, Unsupported
 from .call import Call
+from .guard import incidents
 from .pieces import run_in_pieces
 
 

@@ -12,8 +12,8 @@ from torch.compiler import is_compiling
 from torch.nn.functional import scaled_dot_product_attention
 
 from ..system.errors import UserError
+from .auto.choice import Refused
 from .call import Call
-from .choice import Refused
 from .dispatch import attend
 from .names import AUTO_NAMES, BACKEND_NAMES, check_name
 from .notices import log_once

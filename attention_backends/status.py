@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 
-from . import dispatch, incidents, measurements, notices, outside, stores, trial, tuned_tiles
+from . import dispatch, notices, outside, stores, tuned_tiles
+from .auto import measurements
 from .backend import FULL, INT8
+from .guard import incidents, trial
 from .names import AUTO, AUTO_QUANTIZED, check_name
 from .registry import BACKENDS
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 import argparse
 import signal
 
-from ..benchmark import tables
-from ..benchmark.lineup import PATCHED_SAGE, parse_backends
-from ..benchmark.measure import DEFAULT_SECONDS, DEFAULT_SHAPES, INTERRUPTED, measure
-from ..benchmark.report import PRECISIONS
 from ..system.errors import UserError
+from ..tools.benchmark import tables
+from ..tools.benchmark.lineup import PATCHED_SAGE, parse_backends
+from ..tools.benchmark.measure import DEFAULT_SECONDS, DEFAULT_SHAPES, INTERRUPTED, measure
+from ..tools.benchmark.report import PRECISIONS
 from . import EXIT_INTERRUPTED
 from .measuring import add_workload_arguments, on_interrupt, workloads
 from .progress import ProgressLine

@@ -10,16 +10,16 @@ import time
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from ..system.doctor.gather import gather
-from ..system.doctor.report import describe
-from ..system.doctor.snapshot import Snapshot
-from ..system.doctor.trials import Runner, find_gpus
 from ..system.errors import UserError
-from ..system.flash_build import resources
-from ..system.flash_build.build import build
-from ..system.flash_build.plan import make_plan
-from ..system.flash_build.request import BACKENDS, Request, choose_archs, fitting_jobs, folder_name
-from ..system.shell import SHELLS, current_shell
+from ..tools.doctor.gather import gather
+from ..tools.doctor.report import describe
+from ..tools.doctor.shell import SHELLS, current_shell
+from ..tools.doctor.snapshot import Snapshot
+from ..tools.doctor.trials import Runner, find_gpus
+from ..tools.flash_build import resources
+from ..tools.flash_build.build import build
+from ..tools.flash_build.plan import make_plan
+from ..tools.flash_build.request import BACKENDS, Request, choose_archs, fitting_jobs, folder_name
 
 RESULT_VERSION = 1
 FOLDER_NAME = "attention-pack-build"

@@ -8,10 +8,10 @@ import json
 import sys
 
 from .. import __version__
-from ..system.doctor.examine import examine_log, examine_machine
-from ..system.doctor.trials import DEFAULT_SECONDS, LONGEST_SECONDS, Runner
 from ..system.errors import UserError
-from ..system.shell import SHELLS, current_shell
+from ..tools.doctor.examine import examine_log, examine_machine
+from ..tools.doctor.shell import SHELLS, current_shell
+from ..tools.doctor.trials import DEFAULT_SECONDS, LONGEST_SECONDS, Runner
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

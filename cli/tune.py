@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from ..attention_backends import status, tuned_tiles
-from ..benchmark import config_exchange
-from ..benchmark.machine import find_device
-from ..benchmark.searches import BACKEND_OF_KERNEL
-from ..benchmark.shapes import split_names
-from ..benchmark.tuner import DEFAULT_BUDGET, DEFAULT_SHAPES, Options, Tuner
-from ..benchmark.tuning_report import CANCELLED
 from ..system.errors import UserError
+from ..tools.benchmark.machine import find_device
+from ..tools.benchmark.shapes import split_names
+from ..tools.tuning import config_exchange
+from ..tools.tuning.report import CANCELLED
+from ..tools.tuning.searches import BACKEND_OF_KERNEL
+from ..tools.tuning.tuner import DEFAULT_BUDGET, DEFAULT_SHAPES, Options, Tuner
 from . import EXIT_INTERRUPTED
 from .measuring import add_workload_arguments, on_interrupt, workloads
 from .progress import ProgressLine

@@ -13,10 +13,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..kernels import MAX_HEAD_SIZE, config, verify
-from ..kernels.verify_cases import Case, plan_cases, unsupported
+from ..kernels import MAX_HEAD_SIZE, config
 from ..system import gpu, packages
 from ..system.errors import UserError
+from ..tools.verify import compiling as verify
+from ..tools.verify.cases import Case, plan_cases, unsupported
 
 REPORT_VERSION = 1
 MOST_DEFAULT_JOBS = 8  # Each holds a torch and a compiler, about 1 GB.

@@ -17,13 +17,13 @@ from comfy_api.latest import io
 from comfy_execution.graph_utils import ExecutionBlocker
 
 from ..attention_backends.names import BACKEND_NAMES
-from ..benchmark import captures, tables
-from ..benchmark.lineup import parse_backends
-from ..benchmark.measure import DEFAULT_SECONDS, DEFAULT_SHAPES, MOST_SECONDS, measure
-from ..benchmark.report import PRECISIONS, Report
-from ..benchmark.shapes import NAMED_SHAPES, SHAPE_SYNTAX, parse_shapes
-from ..benchmark.workload import Workload
 from ..system.errors import UserError
+from ..tools.benchmark import captures, tables
+from ..tools.benchmark.lineup import parse_backends
+from ..tools.benchmark.measure import DEFAULT_SECONDS, DEFAULT_SHAPES, MOST_SECONDS, measure
+from ..tools.benchmark.report import PRECISIONS, Report
+from ..tools.benchmark.shapes import NAMED_SHAPES, SHAPE_SYNTAX, parse_shapes
+from ..tools.benchmark.workload import Workload
 from . import capture_files
 from .benchmark_model import Sampling, measure_model
 from .schema import CATEGORY

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..attention_backends.trial import synchronize
-from .calls import ObservedCall
+from ..attention_backends.guard.trial import synchronize
+from .patching.calls import ObservedCall
 
 
 class StepClock:

@@ -18,20 +18,20 @@ import comfy.ldm.modules.attention
 import comfy.model_management
 import comfy.sample
 
-from ..attention_backends import incidents
+from ..attention_backends.guard import incidents
 from ..attention_backends.names import AUTO_NAMES, HOST
 from ..attention_backends.outside import describe_error
-from ..benchmark import machine
-from ..benchmark.contact_sheet import contact_sheet
-from ..benchmark.lineup import PATCHED_SAGE, precision_of
-from ..benchmark.rejections import as_rejection, rejection_for
-from ..benchmark.report import BASELINE, FAILED, UNSUPPORTED, WRONG, Case, Report, Row
-from ..benchmark.session import Rejected
 from ..system.errors import UserError
+from ..tools.benchmark import machine
+from ..tools.benchmark.contact_sheet import contact_sheet
+from ..tools.benchmark.lineup import PATCHED_SAGE, precision_of
+from ..tools.benchmark.rejections import as_rejection, rejection_for
+from ..tools.benchmark.report import BASELINE, FAILED, UNSUPPORTED, WRONG, Case, Report, Row
+from ..tools.benchmark.session import Rejected
 from .benchmark_clock import StepClock
-from .calls import host_for
-from .patch import observe, patch_model
-from .selection import Selection
+from .patching.calls import host_for
+from .patching.patch import observe, patch_model
+from .patching.selection import Selection
 
 WARM_UP_STEPS = 2  # The first compiles, and the second shows attention's share.
 DECODED_FRAMES = 3  # of a video's latent

@@ -13,14 +13,14 @@ from torch import Tensor
 from comfy_api.latest import io
 
 from ..attention_backends.call import Call
-from ..benchmark.workload import Inputs
 from ..system.errors import UserError
+from ..tools.benchmark.workload import Inputs
 from . import capture_files
-from .calls import ObservedCall
 from .capture_files import MEGABYTE, SUBFOLDER
-from .patch import observe
+from .patching.calls import ObservedCall
+from .patching.patch import observe
+from .patching.selection import LAST_STEP
 from .schema import CATEGORY
-from .selection import LAST_STEP
 
 DISTINCT = "distinct"
 CAUGHT_FOLDER, CAUGHT_MEGABYTES = "caught", 2048

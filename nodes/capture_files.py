@@ -8,9 +8,9 @@ from pathlib import Path
 
 import folder_paths
 
-from ..benchmark import captures
-from ..benchmark.workload import Inputs
 from ..system.errors import UserError
+from ..tools.benchmark import captures
+from ..tools.benchmark.workload import Inputs
 
 SUBFOLDER = "attention_pack/captures"
 MEGABYTE = 2**20

@@ -9,9 +9,9 @@ import comfy.model_management
 from comfy_api.latest import io
 
 from .. import __version__
-from ..system.doctor.examine import examine_machine
-from ..system.doctor.trials import DEFAULT_SECONDS, LONGEST_SECONDS, Runner
-from ..system.shell import SHELLS, current_shell
+from ..tools.doctor.examine import examine_machine
+from ..tools.doctor.shell import SHELLS, current_shell
+from ..tools.doctor.trials import DEFAULT_SECONDS, LONGEST_SECONDS, Runner
 from .schema import CATEGORY
 
 logger = logging.getLogger(__name__)

@@ -12,9 +12,9 @@ import comfy.model_management
 
 from ..attention_backends import status
 from ..attention_backends.names import BACKEND_NAMES
-from ..benchmark import tuning_job
 from ..system import gpu
 from ..system.fingerprint import fingerprint
+from ..tools.tuning import job as tuning_job
 
 PREFIX = "/attention_pack"
 

@@ -9,9 +9,9 @@ from comfy_api.latest import io
 from ..attention_backends.names import BACKEND_NAMES
 from ..kernels.tile import CHOICES, Tile
 from ..system.errors import UserError
-from .patch import patch_model
+from .patching.patch import patch_model
+from .patching.selection import LAST_STEP, Selection
 from .schema import CATEGORY
-from .selection import LAST_STEP, Selection
 
 SAME_BACKEND = "same"
 TILE_TOOLTIPS = {

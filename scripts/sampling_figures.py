@@ -74,8 +74,8 @@ def main() -> int:
 
 
 def measure_model(name: str, args: argparse.Namespace) -> dict[str, Any]:
-    from attention_pack.nodes.patch import patch_model
-    from attention_pack.nodes.selection import Selection
+    from attention_pack.nodes.patching.patch import patch_model
+    from attention_pack.nodes.patching.selection import Selection
     from support.full_models import FULL_MODELS
     from support.random_models import build
     from support.tiny_models import RECIPES
@@ -157,8 +157,8 @@ def unguarded(model: Any, backend: str) -> Any:
     """The same kernels behind the least that an override can do."""
     from attention_pack.attention_backends import direct
     from attention_pack.attention_backends.call import Call
-    from attention_pack.nodes.calls import split_heads
-    from attention_pack.nodes.override import HOOK
+    from attention_pack.nodes.patching.calls import split_heads
+    from attention_pack.nodes.patching.override import HOOK
 
     plans = {}
 

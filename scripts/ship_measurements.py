@@ -12,7 +12,7 @@ ROOT = Path(__file__).resolve().parent.parent
 
 def main() -> None:
     runpy.run_path(str(ROOT / "__main__.py"))["load_package"]()
-    from attention_pack.attention_backends import measurements
+    from attention_pack.attention_backends.auto import measurements
     from attention_pack.system import gpu, state, text
     from attention_pack.system.errors import UserError
 

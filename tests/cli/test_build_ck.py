@@ -14,10 +14,10 @@ from pathlib import Path
 import pytest
 
 from attention_pack.cli import build_ck, main
-from attention_pack.system.doctor.snapshot import Trials
-from attention_pack.system.flash_build import plan, wheel_check
 from attention_pack.system.rocm_sdks import RocmSdk
-from attention_pack.system.shell import current_shell
+from attention_pack.tools.doctor.shell import current_shell
+from attention_pack.tools.doctor.snapshot import Trials
+from attention_pack.tools.flash_build import plan, wheel_check
 from support.locations import ROOT
 from support.machines import RADEON_LINUX, changed, lay_out, write_program
 
@@ -101,7 +101,7 @@ def build(tmp_path, monkeypatch, capsys, upstream):
     check_results = wheel_check.check_results
     monkeypatch.setattr(wheel_check, "check_results", lambda wheels, backend, _: check_results(wheels, backend, "cpu"))
     monkeypatch.setattr(build_ck, "gather", lambda shell: snapshot)
-    monkeypatch.setattr("attention_pack.system.flash_build.resources.free_disk", lambda folder: 1 << 40)
+    monkeypatch.setattr("attention_pack.tools.flash_build.resources.free_disk", lambda folder: 1 << 40)
 
     def run(*arguments, gpu=True):
         monkeypatch.setattr(build_ck, "find_gpus", lambda runner: snapshot.trials if gpu else Trials())

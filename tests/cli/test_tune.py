@@ -4,12 +4,13 @@ import signal
 import pytest
 import torch
 
-from attention_pack.attention_backends import incidents, tuned_tiles
+from attention_pack.attention_backends import tuned_tiles
+from attention_pack.attention_backends.guard import incidents
 from attention_pack.attention_backends.registry import BACKENDS
-from attention_pack.benchmark import captures
-from attention_pack.benchmark.workload import Inputs
 from attention_pack.cli import main
 from attention_pack.cli.progress import ProgressLine
+from attention_pack.tools.benchmark import captures
+from attention_pack.tools.benchmark.workload import Inputs
 
 CPU = torch.device("cpu")
 

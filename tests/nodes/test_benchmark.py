@@ -9,8 +9,8 @@ import support.comfyui  # noqa: F401
 from attention_pack.attention_backends.registry import BACKENDS
 from attention_pack.nodes import benchmark_model
 from attention_pack.nodes.benchmark import AttentionPackBenchmark
-from attention_pack.nodes.patch import patch_model
-from attention_pack.nodes.selection import Selection
+from attention_pack.nodes.patching.patch import patch_model
+from attention_pack.nodes.patching.selection import Selection
 from attention_pack.system.errors import UserError
 from support.comfy_server import PromptError
 from support.faults import misbehaving

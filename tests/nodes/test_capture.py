@@ -4,12 +4,12 @@ import pytest
 import torch
 
 import support.comfyui  # noqa: F401
-from attention_pack.benchmark import captures
 from attention_pack.nodes import capture_files
 from attention_pack.nodes.capture import AttentionPackCapture
-from attention_pack.nodes.patch import observe, patch_model
-from attention_pack.nodes.selection import Selection
+from attention_pack.nodes.patching.patch import observe, patch_model
+from attention_pack.nodes.patching.selection import Selection
 from attention_pack.system.errors import UserError
+from attention_pack.tools.benchmark import captures
 from support.comfy_server import PromptError
 from support.faults import misbehaving
 from support.locations import ROOT

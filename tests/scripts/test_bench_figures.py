@@ -2,9 +2,9 @@ import subprocess
 import sys
 from xml.etree import ElementTree
 
-from attention_pack.benchmark.lineup import precision_of
-from attention_pack.benchmark.report import Case, Report, Row
-from attention_pack.benchmark.shapes import parse_shapes
+from attention_pack.tools.benchmark.lineup import precision_of
+from attention_pack.tools.benchmark.report import Case, Report, Row
+from attention_pack.tools.benchmark.shapes import parse_shapes
 from support.locations import ROOT
 
 

@@ -11,7 +11,7 @@ import torch
 
 from attention_pack.kernels.config import pinned_32x16
 from attention_pack.kernels.forward import forward
-from attention_pack.kernels.verify_target import Compiler
+from attention_pack.kernels.target import Compiler
 from attention_pack.system.gpu import named
 
 from .emulator import machine

@@ -14,8 +14,8 @@ import triton
 
 from attention_pack.attention_backends import status
 from attention_pack.attention_backends.dispatch import attend
+from attention_pack.attention_backends.guard.run import Run
 from attention_pack.attention_backends.registry import BACKENDS
-from attention_pack.attention_backends.run import Run
 from attention_pack.kernels import config, forward, replay
 from attention_pack.system import gpu
 

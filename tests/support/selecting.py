@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import torch
 
-from attention_pack.nodes.patch import patch_model
-from attention_pack.nodes.selection import Selection
+from attention_pack.nodes.patching.patch import patch_model
+from attention_pack.nodes.patching.selection import Selection
 
 from .tiny_models import sample, tiny
 

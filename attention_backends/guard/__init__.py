@@ -1,0 +1,1 @@
+"""The defences against a backend that raises, crashes or returns wrong values."""

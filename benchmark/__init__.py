@@ -1,1 +1,0 @@
-"""Measuring attention: model shapes, captures, the tuner's search and reports."""

@@ -1,0 +1,101 @@
+import contextlib
+import random
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from attention_pack.system.errors import UserError
+from attention_pack.tools.benchmark import captures
+from attention_pack.tools.benchmark.workload import Inputs
+
+SAMPLE = Path(__file__).with_name("samples") / "capture-v1.safetensors"
+CPU = torch.device("cpu")
+METADATA = {"format": "attention-pack-capture", "version": "1"}
+
+
+def grouped_call():
+    fused = torch.randn(2, 50, 12, 16, generator=torch.Generator().manual_seed(0)).half().transpose(1, 2)
+    mask = (torch.arange(50) < 40).expand(2, 8, 50, 50)
+    return Inputs(fused[:, :8], fused[:, 8:10], fused[:, 10:], mask, True, 0.3)
+
+
+def test_a_call_comes_back_as_it_was(tmp_path):
+    call, path = grouped_call(), tmp_path / "Jürgen's 图 1" / "a.safetensors"
+    captures.write(path, call, "step 3", 2**20)
+    (workload,) = captures.find(path.parent)
+    back = workload.inputs(CPU)
+    assert all(torch.equal(ours, theirs) for ours, theirs in zip(back[:3], call[:3], strict=True))
+    assert torch.equal(back.mask, call.mask[:1, :1, :1])
+    assert (back.causal, back.scale, back.query.stride()) == (True, 0.3, (6400, 16, 128, 1))
+    assert workload.describe() == "batch 2, 8 heads of 16, 50 queries, 50 keys, fp16, full mask, step 3"
+
+
+@pytest.mark.parametrize(("cap", "heads", "key_heads"), [(41_000, 8, 2), (40_000, 4, 1), (12_000, 1, 1)])
+def test_the_cap_costs_heads(tmp_path, cap, heads, key_heads):
+    call, path = grouped_call(), tmp_path / "a.safetensors"
+    captures.write(path, call, "", cap)
+    back = captures.read_inputs(path, CPU)
+    assert path.stat().st_size <= cap
+    assert torch.equal(back.query, call.query[:, :heads])
+    assert torch.equal(back.value, call.value[:, :key_heads])
+
+
+def test_nothing_is_left_of_a_call_that_cannot_be_saved(tmp_path):
+    with pytest.raises(UserError, match="one head of this call takes"):
+        captures.write(tmp_path / "a.safetensors", grouped_call(), "", 5000)
+    (tmp_path / "b.safetensors").mkdir()
+    with pytest.raises(UserError, match="cannot be written"):
+        captures.write(tmp_path / "b.safetensors", grouped_call(), "", 2**20)
+    assert [path.name for path in tmp_path.iterdir()] == ["b.safetensors"]
+
+
+def test_version_1_still_reads():
+    call = captures.read_inputs(SAMPLE, CPU)
+    assert torch.equal(call.query, torch.arange(64).view(1, 2, 4, 8).half())
+    assert (call.key.shape, call.mask.flatten().tolist(), call.scale) == ((1, 2, 3, 8), [True, True, False], 0.25)
+
+
+@pytest.mark.parametrize("length", [0, 7, 100, -1])
+def test_a_truncated_file(tmp_path, length):
+    (path := tmp_path / "a.safetensors").write_bytes(SAMPLE.read_bytes()[:length])
+    with pytest.raises(UserError, match="cut short"):
+        captures.find(path)
+
+
+@pytest.mark.parametrize(
+    ("shapes", "metadata", "words"),
+    [
+        ({}, {"format": "pt"}, "not an attention capture"),
+        ({}, {"version": "2"}, "version 2"),
+        ({}, {"scale": "nan"}, "its scale"),
+        ({"value": None}, {}, "no value"),
+        ({"key": (1, 2, 3)}, {}, "its key is"),
+        ({"key": (1, 2, 3, 4)}, {}, "do not belong together"),
+        ({"mask": (1, 1, 2, 3)}, {}, "does not fit"),
+    ],
+)
+def test_a_foreign_file(tmp_path, shapes, metadata, words):
+    shapes = dict.fromkeys(("query", "key", "value"), (1, 2, 3, 8)) | shapes
+    tensors = {name: torch.zeros(shape) for name, shape in shapes.items() if shape}
+    save_file(tensors, tmp_path / "a.safetensors", METADATA | metadata)
+    with pytest.raises(UserError, match=words):
+        captures.find(tmp_path)
+
+
+def test_a_missing_file_and_an_empty_folder(tmp_path):
+    with pytest.raises(UserError, match="no such file"):
+        captures.find(tmp_path / "a.safetensors")
+    with pytest.raises(UserError, match="holds no"):
+        captures.find(tmp_path)
+
+
+def test_any_damaged_byte_gives_a_call_or_a_clear_error(tmp_path):
+    generator = random.Random(0)
+    for number in range(300):
+        data = bytearray(SAMPLE.read_bytes())
+        data[generator.randrange(len(data))] = generator.choice(b'0123456789"BF\xff')
+        (path := tmp_path / f"{number}.safetensors").write_bytes(data)
+        with contextlib.suppress(UserError):
+            assert captures.describe(path).inputs(CPU).query.shape == (1, 2, 4, 8)

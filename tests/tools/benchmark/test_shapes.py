@@ -1,0 +1,65 @@
+import contextlib
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from attention_pack.attention_backends.names import BACKEND_NAMES
+from attention_pack.system.errors import UserError
+from attention_pack.tools.benchmark.lineup import parse_backends
+from attention_pack.tools.benchmark.shapes import NAMED_SHAPES, parse_shapes
+
+
+@pytest.mark.parametrize("text", ["1x24x4608x4608x128:bf16", " 1 × 24 × 4608 × 4608 × 128:BFloat16,", "'FLUX'\r\n"])
+def test_ways_to_type_one_shape(text):
+    assert [shape.sizes() for shape in parse_shapes([text])] == [NAMED_SHAPES["flux"].sizes()]
+
+
+def test_options_change_a_named_shape():
+    (shape,) = parse_shapes(["flux:fp16:pad25"])
+    assert (shape.keys, shape.dtype, shape.key_padding, shape.masking) == (4608, "fp16", 0.25, "key mask")
+
+
+def test_padding_hides_the_last_keys(device):
+    mask = parse_shapes(["2x1x4x8x16:pad25"])[0].inputs(device).mask
+    assert mask.tolist() == [[[[True] * 6 + [False] * 2]]] * 2
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("fluxx", "Name one of sd15"),
+        ("1x24x4608x128", "BATCHxHEADS"),
+        ("1x0x4x4x4", "heads must be from 1"),
+        ("flux:int8", "after a colon"),
+        ("flux:pad100", "from 0 to 99"),
+        ("1x100x9000000x9000000x128", "FLOPs"),
+        (" ".join(f"1x1x{n}x1x8" for n in range(1, 70)), "at most 64"),
+        ("x" * 5000, "4096 characters"),
+    ],
+    ids=lambda text: text[:20],
+)
+def test_a_bad_shape_is_explained(text, words):
+    with pytest.raises(UserError, match=words):
+        parse_shapes([text])
+
+
+@settings(derandomize=True, deadline=None)
+@given(
+    st.lists(st.sampled_from(["flux", "all", "x", ":", "pad", "0", "7", "9" * 30, "²", "-", " ", "fp16"])).map("".join)
+)
+def test_any_text_gives_shapes_or_a_clear_error(text):
+    with contextlib.suppress(UserError):
+        assert all(shape.flops > 0 for shape in parse_shapes([text]))
+
+
+def test_the_baseline_runs_first_and_the_choosers_last():
+    assert parse_backends(["auto, Sage_Triton"]) == ["sdpa", "sage_triton", "auto"]
+    assert set(parse_backends([""])) == set(BACKEND_NAMES)
+    assert set(parse_backends(["-sdpa_math"])) == set(BACKEND_NAMES) - {"sdpa_math"}
+
+
+@pytest.mark.parametrize(("text", "words"), [("all,-sage_trton", "Did you mean 'sage_triton'"), ("-sdpa", "left out")])
+def test_a_bad_lineup_is_explained(text, words):
+    with pytest.raises(UserError, match=words):
+        parse_backends([text])

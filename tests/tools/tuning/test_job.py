@@ -1,0 +1,36 @@
+import time
+
+import torch
+
+from attention_pack.tools.tuning import job as tuning_job
+
+CPU = torch.device("cpu")
+
+
+def status_once(condition):
+    deadline = time.monotonic() + 600
+    while not condition(status := tuning_job.status()) and status["state"] == "running":
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+    return status
+
+
+def test_one_job_runs_at_a_time_and_can_be_stopped():
+    assert tuning_job.start(CPU)
+    try:
+        assert not tuning_job.start(CPU)
+        running = status_once(lambda status: status["tried"])
+    finally:
+        tuning_job.cancel()
+    assert (running["state"], running["budget"]) == ("running", 120)
+    assert 0 < running["fraction"] < 1
+    assert status_once(lambda _: False)["state"] == "cancelled"
+
+
+def test_a_job_that_cannot_keep_its_results_says_why(tmp_path, monkeypatch):
+    (tmp_path / "a file").touch()
+    monkeypatch.setenv("ATTENTION_PACK_HOME", str(tmp_path / "a file"))
+    tuning_job.start(CPU)
+    status = status_once(lambda _: False)
+    assert status["state"] == "failed"
+    assert "Point ATTENTION_PACK_HOME at a writable folder" in status["message"]

@@ -1,0 +1,1 @@
+"""Times backends on model shapes and captures, and reports."""

@@ -1,0 +1,180 @@
+"""The capture format: one real attention call in a safetensors file."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ...attention_backends.call import Call, dtype_name
+from ...system.errors import UserError
+from .workload import Inputs, Workload
+
+FORMAT = "attention-pack-capture"
+FORMAT_VERSION = 1
+SUFFIX = ".safetensors"
+MAX_CAPTURES = 256
+HEADER_BYTES = 2048  # an upper bound, since the origin is cut short
+MAX_ORIGIN_LENGTH = 120
+_TENSORS = ("query", "key", "value")
+_CALL_DTYPES = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32}
+_STORED_DTYPES = {**_CALL_DTYPES, "F64": torch.float64, "BOOL": torch.bool}
+
+
+def write(path: Path, inputs: Inputs, origin: str, max_bytes: int) -> None:
+    """Save a call. To stay under `max_bytes` it keeps only the first heads."""
+    from safetensors import SafetensorError
+    from safetensors.torch import save_file
+
+    if inputs.query.dtype not in _CALL_DTYPES.values():
+        raise UserError(f"a call in {inputs.query.dtype} cannot be replayed")
+    kept = _first_heads_within(inputs, max_bytes)
+    origin = origin[:MAX_ORIGIN_LENGTH]
+    if kept.query.shape[1] < inputs.query.shape[1]:
+        origin += f", cut from {inputs.query.shape[1]} heads"
+    metadata = {"format": FORMAT, "version": str(FORMAT_VERSION), "origin": origin, "causal": str(int(inputs.causal))}
+    if inputs.scale is not None:
+        metadata["scale"] = repr(float(inputs.scale))
+    tensors = {}
+    for name, tensor in _named_tensors(kept).items():
+        if name != "mask":
+            metadata[f"{name}_layout"] = "BNHD" if tensor.stride(1) < tensor.stride(2) else "BHND"
+        tensors[name] = tensor.detach().to("cpu", copy=True).contiguous()  # safetensors refuses shared memory
+    partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        save_file(tensors, partial, metadata)
+        partial.replace(path)
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"the file cannot be written: {error}") from None
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+def files_in(folder: Path) -> list[Path]:
+    try:
+        return sorted(file for file in folder.iterdir() if file.suffix.lower() == SUFFIX and file.name[0] != ".")
+    except OSError as error:
+        raise UserError(f"{folder} cannot be read: {error.strerror}") from None
+
+
+def find(path: Path) -> list[Workload]:
+    """The capture at `path`, or all in that folder. Reads only their headers."""
+    if not path.is_dir():
+        return [describe(path)]
+    files = files_in(path)
+    if not files:
+        raise UserError(f"{path} holds no {SUFFIX} file. Name a folder that the Capture node wrote.")
+    if len(files) > MAX_CAPTURES:
+        raise UserError(f"{path} holds {len(files)} captures, and one run takes at most {MAX_CAPTURES}. Name one file.")
+    return [describe(file) for file in files]
+
+
+def describe(path: Path) -> Workload:
+    call = Call(*read_inputs(path, torch.device("meta")))
+    with _opened(path) as file:
+        origin = " ".join(file.metadata().get("origin", "")[: 2 * MAX_ORIGIN_LENGTH].split())
+    remark = ", ".join(filter(None, [call.masking * (call.masking != "unmasked"), origin]))
+    batch, heads, queries, head_size = call.query.shape
+    sizes = batch, heads, queries, call.key.shape[2], head_size
+    return Workload(path.stem, *sizes, dtype_name(call.query.dtype), 0.0, str(path), remark, call.masking)
+
+
+def read_inputs(path: Path, device: torch.device) -> Inputs:
+    """For the meta device only the header is read."""
+    with _opened(path) as file:
+        _check_sizes(path, file)
+        metadata = file.metadata()
+
+        def load(name: str, dtype_of: str) -> torch.Tensor:
+            dtype = _STORED_DTYPES[file.get_slice(dtype_of).get_dtype()]
+            if device.type == "meta":
+                tensor = torch.empty(file.get_slice(name).get_shape(), dtype=dtype, device=device)
+            else:
+                tensor = file.get_tensor(name).to(device, dtype)
+            tokens_first = metadata.get(f"{name}_layout") == "BNHD"
+            return tensor.transpose(1, 2).contiguous().transpose(1, 2) if tokens_first else tensor
+
+        query, key, value = (load(name, dtype_of="query") for name in _TENSORS)  # as the selector does
+        mask = load("mask", dtype_of="mask") if "mask" in file.keys() else None  # noqa: SIM118
+        return Inputs(query, key, value, mask, metadata.get("causal") == "1", _scale(path, metadata))
+
+
+def _named_tensors(inputs: Inputs) -> dict[str, torch.Tensor]:
+    tensors = {"query": inputs.query, "key": inputs.key, "value": inputs.value}
+    if (mask := inputs.mask) is not None:
+        # An expanded mask would be written out in full.
+        tensors["mask"] = mask[tuple(slice(None if stride else 1) for stride in mask.stride())]
+    return tensors
+
+
+def _first_heads_within(inputs: Inputs, max_bytes: int) -> Inputs:
+    batch, heads, queries, _ = inputs.query.shape
+    for count in range(heads, 0, -1):
+        kept = inputs.first(batch, count, queries, inputs.key.shape[2])
+        size = HEADER_BYTES + sum(tensor.numel() * tensor.element_size() for tensor in _named_tensors(kept).values())
+        if size <= max_bytes:
+            return kept
+    raise UserError(f"one head of this call takes {size / 2**20:.2f} MB, and {max_bytes / 2**20:.2f} MB are left")
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    from safetensors import SafetensorError, safe_open
+
+    if not path.is_file():
+        raise UserError(f"{path}: no such file. Captures are in ComfyUI's output/attention_pack/captures.")
+    try:
+        with safe_open(path, framework="pt") as file:
+            _check_format(path, file.metadata() or {})
+            yield file
+    except SafetensorError as error:
+        raise UserError(
+            f"{path} is cut short, or is not a safetensors file ({error}). Copy it again, or capture it anew."
+        ) from None
+    except OSError as error:
+        raise UserError(f"{path} cannot be read: {error}") from None
+
+
+def _check_format(path: Path, metadata: dict[str, str]) -> None:
+    if metadata.get("format") != FORMAT:
+        raise UserError(f"{path} is a safetensors file, but not an attention capture. Make one with the Capture node.")
+    if metadata.get("version") != str(FORMAT_VERSION):
+        found = metadata.get("version", "none")[:20]
+        raise UserError(f"{path} is a capture of version {found}, and this pack reads {FORMAT_VERSION}. Update it.")
+
+
+def _damaged(path: Path, what: str) -> UserError:
+    return UserError(f"{path} is a damaged capture: {what}. Capture it anew.")
+
+
+def _check_sizes(path: Path, file: Any) -> None:
+    stored = {name: file.get_slice(name) for name in (*_TENSORS, "mask") if name in file.keys()}  # noqa: SIM118
+    if missing := [name for name in _TENSORS if name not in stored]:
+        raise _damaged(path, f"it has no {missing[0]}")
+    for name, tensor in stored.items():
+        allowed = _STORED_DTYPES if name == "mask" else _CALL_DTYPES
+        if len(tensor.get_shape()) != 4 or 0 in tensor.get_shape() or tensor.get_dtype() not in allowed:
+            raise _damaged(path, f"its {name} is {tensor.get_dtype()} of shape {tensor.get_shape()}")
+    query, key, value = (stored[name].get_shape() for name in _TENSORS)
+    if key[:3] != value[:3] or (query[0], query[3]) != (key[0], key[3]) or query[1] % key[1]:
+        raise _damaged(path, f"query {query}, key {key} and value {value} do not belong together")
+    scores = (*query[:3], key[2])
+    mask = stored["mask"].get_shape() if "mask" in stored else scores
+    if any(size not in (1, full) for size, full in zip(mask, scores, strict=True)):
+        raise _damaged(path, f"its mask {mask} does not fit scores of shape {list(scores)}")
+
+
+def _scale(path: Path, metadata: dict[str, str]) -> float | None:
+    if "scale" not in metadata:
+        return None
+    with contextlib.suppress(ValueError):
+        if math.isfinite(scale := float(metadata["scale"])):
+            return scale
+    raise _damaged(path, f"its scale is {metadata['scale'][:20]!r}")

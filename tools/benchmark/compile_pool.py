@@ -1,0 +1,121 @@
+"""Fills Triton's cache from several child processes at once. None of them touches the GPU."""
+
+from __future__ import annotations
+
+import os
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import asdict
+from typing import Any
+
+from ...kernels.tile import Tile
+from ...system.child import ChildError, Worker
+from ...system.gpu import UNKNOWN, Gpu
+from .session import START_SECONDS, abort
+from .workload import Workload
+
+COMPILE_SECONDS = 90
+MOST_JOBS = 16
+BYTES_PER_JOB = 2**30  # torch and LLVM, with room to spare
+
+
+def default_jobs() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    try:
+        import psutil
+
+        fit = psutil.virtual_memory().available // BYTES_PER_JOB
+    except ImportError:
+        fit = 4
+    return max(1, min(cores - 2, fit, MOST_JOBS))  # The process that times needs a core to itself.
+
+
+def can_compile_for(gpu: Gpu) -> bool:
+    return gpu.vendor != "none" and gpu.arch != UNKNOWN and not gpu.zluda
+
+
+class CompilePool:
+    """Its processes start at once, so that they load torch while the session's does."""
+
+    def __init__(self, jobs: int) -> None:
+        self.jobs = jobs
+        self._threads = ThreadPoolExecutor(max(jobs, 1))
+        self._workers = [Worker({"TRITON_INTERPRET": None}) for _ in range(jobs)]
+        self._busy: dict[Worker, Future[str | None]] = {}
+        self._warm: set[Worker] = set()
+        for worker in self._workers:
+            self._busy[worker] = self._threads.submit(self._call, worker, "load", {})
+
+    def __enter__(self) -> CompilePool:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        for worker, pending in self._busy.items():
+            abort(worker, pending)
+        self._threads.shutdown()
+        for worker in self._workers:
+            worker.close()
+
+    @property
+    def pending(self) -> list[Future[str | None]]:
+        return [future for future in self._busy.values() if not future.done()]
+
+    @property
+    def has_room(self) -> bool:
+        return self._idle() is not None
+
+    def submit(self, workload: Workload, kernel: str, tile: Tile | None, gpu: Gpu) -> Future[str | None]:
+        """Needs room. The result is why the tile cannot be used, or None.
+
+        `kernel` is a bundled one; or, with no tile, a backend that runs sageattention 1.0.6.
+        """
+        worker = self._idle()
+        assert worker is not None
+        arguments = {"workload": asdict(workload), "kernel": kernel, "tile": tile and asdict(tile)}
+        self._busy[worker] = self._threads.submit(self._call, worker, "compile_tile", {**arguments, "gpu": asdict(gpu)})
+        return self._busy[worker]
+
+    def _idle(self) -> Worker | None:
+        return next((each for each in self._workers if self._busy[each].done()), None)
+
+    def _call(self, worker: Worker, function: str, arguments: dict[str, Any]) -> str | None:
+        limit = COMPILE_SECONDS if worker in self._warm else START_SECONDS
+        self._warm.add(worker)
+        try:
+            return worker.call(f"tools.benchmark.compile_pool:{function}", limit, **arguments)
+        except ChildError as error:
+            if error.kind != "raised":
+                self._warm.discard(worker)
+            return f"compiling failed: {error}"
+
+
+def load() -> None:
+    """The child's side, like the function below."""
+    from ...system.rocm import prepare_triton
+
+    prepare_triton()
+    from ...kernels import cache_keys
+
+    cache_keys.settle()
+
+
+def compile_tile(workload: dict[str, Any], kernel: str, tile: dict[str, Any] | None, gpu: dict[str, Any]) -> str | None:
+    load()
+    import torch
+
+    from ...kernels.forward import forward
+    from ...kernels.target import Compiler
+    from . import patched_sage
+
+    target, inputs = Gpu(**gpu), Workload(**workload).inputs(torch.device("meta"))
+    if tile is None:
+        patched_sage.compile_ahead(kernel, inputs, target)
+        return None
+    compiler = Compiler(target)
+    forward(kernel, *inputs[:5], inputs.scale or 1.0, Tile(**tile), target, launch=compiler)
+    shared = max(each.metadata.shared for each in compiler.kernels)
+    if shared > target.shared_memory:
+        return f"needs {shared // 1024} KiB of shared memory, and this GPU has {target.shared_memory // 1024}"
+    return None

@@ -1,0 +1,128 @@
+"""What gets measured: one attention call, made up from a shape or replayed from a capture."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ...system.errors import UserError
+
+if TYPE_CHECKING:
+    import torch  # Only child processes touch tensors, and their parent starts seconds sooner without it.
+
+DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}  # ours -> torch's
+SIZE_LIMITS = {"batch": 65_535, "heads": 1024, "queries": 10**7, "keys": 10**7, "head_size": 1024}
+MOST_FLOPS = 10**16  # half a minute for one call on the fastest GPUs
+# Without a GPU the bundled kernels run under Triton's interpreter, which is slow.
+CPU_TOKENS, CPU_MOST_SCORES = 64, 2**19
+
+
+class Inputs(NamedTuple):
+    """The arguments of one call, as B,H,N,D views."""
+
+    query: torch.Tensor
+    key: torch.Tensor
+    value: torch.Tensor
+    mask: torch.Tensor | None = None
+    causal: bool = False
+    scale: float | None = None
+
+    def first(self, batch: int, heads: int, queries: int, keys: int) -> Inputs:
+        """Views of the leading corner. With grouped heads, `heads` is rounded down to whole groups."""
+        group = self.query.shape[1] // self.key.shape[1]
+        shared = max(1, heads // group)
+        heads = min(heads, shared * group)
+        return self._replace(
+            query=self.query[:batch, :heads, :queries],
+            key=self.key[:batch, :shared, :keys],
+            value=self.value[:batch, :shared, :keys],
+            mask=None if self.mask is None else self.mask[:batch, :heads, :queries, :keys],
+        )
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    batch: int
+    heads: int
+    queries: int
+    keys: int
+    head_size: int
+    dtype: str
+    key_padding: float = 0.0  # the share of the keys, at the end, that a mask hides
+    capture: str | None = None  # the file that holds the inputs; without one they are random
+    remark: str = ""
+    captured_masking: str = "unmasked"
+
+    def __post_init__(self) -> None:
+        for field, limit in SIZE_LIMITS.items():
+            if not 1 <= getattr(self, field) <= limit:
+                raise UserError(f"{self.name}: {field.replace('_', ' ')} must be from 1 to {limit:,}.")
+        if self.dtype not in DTYPES:
+            raise UserError(f"{self.name}: the dtype must be one of {', '.join(DTYPES)}, not {self.dtype!r}.")
+        if not 0 <= self.key_padding < 1:
+            raise UserError(f"{self.name}: padding is the percentage of keys to mask, from 0 to 99.")
+        if self.flops > MOST_FLOPS:
+            raise UserError(f"{self.name} takes {self.flops:.1e} FLOPs per call, and the limit is {MOST_FLOPS:.0e}.")
+
+    @property
+    def flops(self) -> int:
+        return 4 * self.scores * self.head_size
+
+    @property
+    def scores(self) -> int:
+        return self.batch * self.heads * self.queries * self.keys
+
+    @property
+    def masking(self) -> str:
+        """In the words of `Call.masking`."""
+        return "key mask" if self.key_padding else self.captured_masking
+
+    @property
+    def query_bytes(self) -> int:
+        return self.batch * self.heads * self.queries * self.head_size * (4 if self.dtype == "fp32" else 2)
+
+    @property
+    def input_bytes(self) -> int:
+        return self.query_bytes + 2 * self.query_bytes // self.queries * self.keys
+
+    def sizes(self) -> dict[str, Any]:
+        """For reports, which are shared and so hold no path."""
+        return {
+            name: value
+            for name, value in asdict(self).items()
+            if name not in ("name", "capture", "remark", "captured_masking")
+        }
+
+    def describe(self) -> str:
+        heads = f"{self.heads} head{'s' * (self.heads > 1)} of {self.head_size}"
+        parts = [f"batch {self.batch}", heads, f"{self.queries} queries", f"{self.keys} keys", self.dtype]
+        if self.key_padding:
+            parts.append(f"the last {self.key_padding:.0%} of the keys masked")
+        return ", ".join(filter(None, [*parts, self.remark]))
+
+    def cut_for_cpu(self) -> Workload:
+        queries, keys = min(self.queries, CPU_TOKENS), min(self.keys, CPU_TOKENS)
+        return replace(self, batch=1, heads=1, queries=queries, keys=keys)
+
+    def inputs(self, device: torch.device) -> Inputs:
+        """On the meta device they cost nothing, and are enough for compiling."""
+        import torch
+
+        from .captures import read_inputs
+
+        if self.capture:
+            return read_inputs(Path(self.capture), device).first(self.batch, self.heads, self.queries, self.keys)
+        generator = None if device.type == "meta" else torch.Generator(device).manual_seed(0)
+
+        def normal(tokens: int) -> torch.Tensor:
+            size = (self.batch, tokens, self.heads, self.head_size)  # ComfyUI's order in memory
+            tensor = torch.empty(size, device=device, dtype=getattr(torch, DTYPES[self.dtype]))
+            return tensor.normal_(generator=generator).transpose(1, 2)
+
+        mask = None
+        if self.key_padding:
+            kept = max(1, round(self.keys * (1 - self.key_padding)))
+            mask = (torch.arange(self.keys, device=device) < kept).repeat(self.batch, 1, 1, 1)
+        return Inputs(normal(self.queries), normal(self.keys), normal(self.keys), mask)

@@ -1,0 +1,176 @@
+"""Faults of the Triton package and its cache."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ....system import packages
+from ....system.gpu import triton_refusal
+from .. import remedies
+from ..findings import NOTE, WARNING, Fault, Finding, Sign
+from ..snapshot import Snapshot
+
+# Below the cache come a 52-character hash, a temporary folder of about 52, and a file named after the kernel.
+LONGEST_CACHE_PATH = 260 - 52 - 52 - 60
+_MATCH = "Close ComfyUI, and install the one Triton that goes with this torch."
+
+MISSING = Fault(
+    "triton-missing",
+    "Triton is not installed",
+    "The pack's kernels, SageAttention and torch.compile need it. On Windows its package is triton-windows.",
+    _MATCH,
+    remedies.install_triton,
+    (
+        Sign("No module named 'triton'"),
+        Sign("Cannot find a working triton installation"),
+        Sign("No matching distribution found for triton", r"triton($|[^-])"),
+    ),
+)
+SEVERAL = Fault(
+    "triton-several",
+    "More than one Triton is installed",
+    "They share one folder, so their files are mixed.",
+    _MATCH,
+    remedies.install_triton,
+    (Sign("from 'triton._C.libtriton'", "cannot import name"), Sign("No module named 'triton._C")),
+)
+NOT_FOR_WINDOWS = Fault(
+    "triton-not-for-windows",
+    "This Triton is not the Windows build",
+    "The package `triton` is for Linux, or an old unofficial build.",
+    _MATCH,
+    remedies.install_triton,
+)
+TOO_OLD = Fault(
+    "triton-too-old",
+    "Triton is older than 3.6",
+    "The pack's kernels need 3.6 or later, as does any Radeon on Windows. That goes with torch 2.10 or later.",
+    "Close ComfyUI and run this. If it replaces torch, run the doctor again for the Triton that goes with the new one.",
+)
+TOO_NEW = Fault(
+    "triton-too-new",
+    "This Triton cannot compile for the card",
+    "Triton 3.9 dropped RDNA1 and RDNA2.",
+    "Close ComfyUI, and go back to Triton 3.8 or earlier with torch 2.14 or earlier. Then run the doctor again.",
+    lambda snapshot: (
+        remedies.install_triton(snapshot)
+        if snapshot.torch and packages.triton_for_torch(snapshot.torch.version)
+        else remedies.install_radeon_torch(snapshot, remedies.radeon_arch(snapshot) or "gfx1030")
+    ),
+    (Sign("unsupported target: 'gfx10"),),
+)
+MISMATCH = Fault(
+    "triton-mismatch",
+    "Triton does not match torch",
+    "Each torch release is made for one Triton release. With another, torch.compile fails and kernels may.",
+    "Close ComfyUI, and bring the two into step.",
+    remedies.install_triton,
+    (Sign("cannot import name 'AttrsDescriptor'"), Sign("cannot import name 'triton_key'")),
+    WARNING,
+)
+MATCH_UNKNOWN = Fault(
+    "triton-match-unknown",
+    "Whether Triton matches torch is unknown",
+    "This torch is not in the pack's table.",
+    "Go by the backends' results.",
+    severity=NOTE,
+)
+BROKEN = Fault(
+    "triton-broken",
+    "Triton does not start",
+    "It failed on import, or while it compiled its helper for the GPU's driver.",
+    "Mend the other errors in this report first. If there are none, reinstall it.",
+    remedies.install_triton,
+    (Sign("'triton' is not a package"),),
+)
+INTERPRETING = Fault(
+    "triton-interpreting",
+    "Triton runs its kernels on the CPU",
+    "TRITON_INTERPRET is set, which is for tests and thousands of times slower.",
+    "Remove it, here and in the script that starts ComfyUI.",
+    remedies.setting("TRITON_INTERPRET", None),
+    severity=WARNING,
+)
+OUTDATED_USER = Fault(
+    "triton-ops-removed",
+    "A package needs a part of Triton that is gone",
+    "triton.ops was removed. The package that asks for it is nearly always an old bitsandbytes.",
+    "Update the package that the traceback names.",
+    lambda snapshot: [remedies.install(snapshot, "--upgrade", "--no-deps", "bitsandbytes")],
+    (Sign("No module named 'triton.ops'"),),
+)
+STALE_CACHE = Fault(
+    "cache-stale",
+    "Triton's cache is stale",
+    "It holds files that are damaged, or that another Python, compiler or driver made.",
+    "Close ComfyUI and start with an empty cache. Kernels compile once more.",
+    remedies.clear_cache,
+    (
+        Sign("DLL load failed while importing cuda_utils"),
+        Sign("DLL load failed while importing hip_utils"),
+        Sign("DLL load failed while importing __triton_launcher"),
+        Sign("PY_SSIZE_T_CLEAN macro must be defined"),
+    ),
+)
+UNWRITABLE_CACHE = Fault(
+    "cache-unwritable",
+    "Triton cannot write its cache",
+    "The folder is on a drive that is gone, or this user may not write there.",
+    "Point it elsewhere, here and in the script that starts ComfyUI.",
+    remedies.move_cache,
+    (Sign("PermissionError", r"[\\/]\.triton\b"),),
+)
+LONG_CACHE_PATH = Fault(
+    "cache-path-too-long",
+    "Paths in Triton's cache are too long for Windows",
+    "Windows stops at 260 characters unless long paths are turned on.",
+    "Run the first command as administrator and restart Windows, or set the second where ComfyUI starts.",
+    lambda snapshot: remedies.allow_long_paths(snapshot) + remedies.move_cache(snapshot),
+    (Sign("FileNotFoundError", r"(?=.*[A-Z]:\\)(?=.*(torchinductor_|\.triton\\))[^']*'[^']{250}"),),
+)
+
+
+def check(snapshot: Snapshot) -> Iterator[Finding]:
+    if snapshot.torch is None or not (snapshot.gpu or snapshot.adapters):
+        return
+    if not snapshot.triton:
+        yield MISSING.found(snapshot)
+        return
+    yield from _check_version(snapshot, snapshot.torch.version)
+    if snapshot.environment.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y"):
+        yield INTERPRETING.found(snapshot)
+    cache, tools = snapshot.cache, snapshot.windows_tools
+    if not cache.writable:
+        yield UNWRITABLE_CACHE.found(snapshot, cache.path)
+    elif tools and not (tools.long_paths or cache.takes_long_paths) and len(cache.path) > LONGEST_CACHE_PATH:
+        yield LONG_CACHE_PATH.found(snapshot, f"{cache.path} has {len(cache.path)} characters")
+    elif snapshot.trials and (backend := snapshot.trials.cured_by_empty_cache):
+        yield STALE_CACHE.found(snapshot, f"{backend} fails with {cache.path}, and works with an empty cache")
+
+
+def _check_version(snapshot: Snapshot, torch: str) -> Iterator[Finding]:
+    tritons = snapshot.tritons
+    seen = ", ".join(f"{name} {version}" for name, version in {**tritons, "torch": torch}.items())
+    installed, wanted = packages.release(next(iter(tritons.values()), "")), packages.triton_for_torch(torch)
+    if len(tritons) > 1:
+        yield SEVERAL.found(snapshot, seen)
+    elif not installed:
+        return
+    # AMD's and ZLUDA's own Windows builds have this name too, so one that starts is left alone.
+    elif snapshot.windows and "triton" in tritons and snapshot.trials and snapshot.trials.triton_error:
+        yield NOT_FOR_WINDOWS.found(snapshot, seen)
+    elif snapshot.gpu and triton_refusal(snapshot.gpu, next(iter(tritons.values()))):
+        yield TOO_NEW.found(snapshot, f"{seen}, on {snapshot.gpu.arch}")
+    elif installed < packages.OLDEST_TRITON:
+        old_torch = packages.release(torch) < min(packages.TRITON_FOR_TORCH) or (
+            wanted and wanted < packages.OLDEST_TRITON
+        )
+        yield TOO_OLD.found(
+            snapshot, seen, (remedies.install_torch if old_torch else remedies.install_triton)(snapshot)
+        )
+    elif wanted is None:
+        yield MATCH_UNKNOWN.found(snapshot, seen)
+    elif installed != wanted:
+        # Going back to an old torch's Triton would cost the pack's kernels.
+        commands = remedies.install_torch(snapshot) if wanted < packages.OLDEST_TRITON else None
+        yield MISMATCH.found(snapshot, f"{seen}, which goes with Triton {wanted[0]}.{wanted[1]}", commands)

@@ -1,0 +1,66 @@
+"""One real, checked call of a backend. The doctor runs this in a child process."""
+
+from __future__ import annotations
+
+import math
+import traceback
+
+import torch
+
+from ...attention_backends import direct, status
+from ...attention_backends.backend import Unsupported
+from ...attention_backends.call import Call
+from ...attention_backends.guard import check
+from ...attention_backends.names import ADAPTER_NAMES
+from ...attention_backends.outside import describe_error
+from ...attention_backends.registry import BACKENDS
+from .snapshot import FAILED, UNAVAILABLE, WORKS
+
+HEADS, HEAD_SIZE = 2, 128  # The head size of Flux and Wan, and the one at which tiles stop fitting.
+# Queries that end in a ragged tile, and keys in whole tiles of 64, without which sageattention 1 is refused.
+LENGTHS = {"cuda": (1000, 1024), "cpu": (150, 192)}
+
+
+def backend_names() -> list[str]:
+    return list(ADAPTER_NAMES)
+
+
+def trial_call(device: torch.device) -> Call:
+    generator, (queries, keys) = torch.Generator().manual_seed(0), LENGTHS[device.type]
+    tensors = (torch.randn(1, length, HEADS, HEAD_SIZE, generator=generator) for length in (queries, keys, keys))
+    query, key, value = (tensor.half().to(device).transpose(1, 2) for tensor in tensors)
+    return Call(query, key, value)
+
+
+def prove(backend: str) -> dict[str, str]:
+    device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+    call = trial_call(device)
+    try:
+        out = _launch(backend, call)
+        finite = math.isfinite(check.peak(out))  # waits for the GPU, whose errors show only now
+    except Unsupported as reason:
+        return {"status": UNAVAILABLE, "detail": str(reason)}
+    except Exception as error:
+        return {"status": FAILED, "detail": describe_error(error), "output": traceback.format_exc()}
+    if not finite:
+        return {"status": FAILED, "detail": "it returned NaN or inf"}
+    reference = check.Reference(call)
+    error_size = reference.error(out)
+    if not reference.allows(error_size, BACKENDS[backend].precision):
+        return {"status": FAILED, "detail": f"it returned wrong values, off by {error_size:.0%}"}
+    set_aside = [row["message"] for row in status.set_aside(device) if row["backend"] == backend]
+    details = [f"relative error {error_size:.1e}", BACKENDS[backend].build(), *set_aside[:1]]
+    return {"status": WORKS, "detail": "; ".join(filter(None, details))}
+
+
+def _launch(backend: str, call: Call) -> torch.Tensor:
+    """Steps down the ladder past tiles that do not fit, as a real run would."""
+    plan = direct.prepare(backend, call)
+    for smaller in BACKENDS[backend].tiles(call)[1:]:
+        try:
+            return plan.launch(call)
+        except Exception as error:
+            if type(error).__name__ != "OutOfResources":
+                raise
+        plan = direct.prepare(backend, call, smaller)
+    return plan.launch(call)

@@ -1,0 +1,107 @@
+"""All that the doctor knows of a machine. Its checks are pure functions of this."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from ...system.gpu import Gpu
+from ...system.packages import TRITON_DISTRIBUTIONS, TorchBuild
+from ...system.rocm_sdks import RocmSdk
+from .display_adapters import Adapter
+from .interpreter import Interpreter
+from .shell import Shell
+from .windows_tools import WindowsTools
+
+WORKS, UNAVAILABLE, FAILED = "works", "unavailable", "failed"
+
+
+@dataclass(frozen=True)
+class TritonCache:
+    path: str
+    writable: bool = True
+    takes_long_paths: bool = True  # whether this Triton gets past Windows' limit by itself
+
+
+@dataclass(frozen=True)
+class FlashAttn:
+    extension: str | None = None  # the compiled flash_attn_2_cuda; the AMD Triton build has none
+    archs: tuple[str, ...] = ()  # the Radeon targets in it, where they can be read
+
+
+@dataclass(frozen=True)
+class Proof:
+    """The outcome of one real call of a backend."""
+
+    name: str
+    status: str
+    detail: str = ""
+    output: str = ""  # what a failed child printed last
+
+    @property
+    def works(self) -> bool:
+        return self.status == WORKS
+
+
+@dataclass(frozen=True)
+class Trials:
+    """What child processes found. Each error is empty where the trial passed or was not made."""
+
+    torch_error: str = ""
+    gpus: tuple[Gpu, ...] = ()
+    no_gpu_reason: str = ""
+    kernel_error: str = ""  # of torch's own simplest kernel
+    distributed: bool = True
+    triton_error: str = ""
+    flash_extension_error: str = ""
+    proofs: tuple[Proof, ...] = ()
+    cured_by_empty_cache: str = ""  # a backend that failed with Triton's cache and worked without
+    needs_experimental_aotriton: bool = False
+
+    def proof(self, backend: str) -> Proof | None:
+        return next((proof for proof in self.proofs if proof.name == backend), None)
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    system: str
+    shell: Shell
+    python: Interpreter
+    pack: str  # this package's folder, which runs as a program
+    cache: TritonCache
+    environment: Mapping[str, str] = field(default_factory=dict)  # what the user set, of the variables that matter
+    supplied: Mapping[str, str] = field(default_factory=dict)  # what the pack added
+    adapters: tuple[Adapter, ...] = ()
+    packages: Mapping[str, str] = field(default_factory=dict)
+    torch: TorchBuild | None = None
+    triton: bool = False  # whether `import triton` would find anything
+    sdks: tuple[RocmSdk, ...] = ()
+    compiler: str | None = None  # the C compiler that Triton will call, if it exists
+    programs: Mapping[str, str] = field(default_factory=dict)  # those found on PATH
+    windows_tools: WindowsTools | None = None
+    kfd_denied: bool = False
+    flash: FlashAttn | None = None
+    stock_sage: bool = False  # sageattention 1.x with its own 128×64 tile
+    in_comfyui: bool = False
+    trials: Trials | None = None
+
+    @property
+    def windows(self) -> bool:
+        return self.windows_tools is not None
+
+    @property
+    def rocm(self) -> bool:
+        return bool(self.torch and self.torch.hip)
+
+    @property
+    def gpu(self) -> Gpu | None:
+        """The one that ComfyUI would use."""
+        return self.trials.gpus[0] if self.trials and self.trials.gpus else None
+
+    @property
+    def tritons(self) -> dict[str, str]:
+        return {name: self.packages[name] for name in TRITON_DISTRIBUTIONS if name in self.packages}
+
+    @property
+    def pip_sdk(self) -> RocmSdk | None:
+        return next((sdk for sdk in self.sdks if sdk.source == "pip"), None)

@@ -1,0 +1,1 @@
+"""The search for the fastest correct tiles and backends on one GPU."""

@@ -1,0 +1,1 @@
+"""The compile check, for a GPU that need not be present."""

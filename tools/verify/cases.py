@@ -1,0 +1,84 @@
+"""Which calls the compile check makes for a target: each tile of a config, in each variant that Triton compiles."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+
+from ...kernels.config import KERNELS, Config, Row, Unsupported, pinned_32x16
+from ...kernels.tile import Tile
+from ...system.gpu import RADEON_FAMILIES, Gpu
+
+DTYPES = ("fp16", "bf16")
+# One bool per key; an additive matrix; and a bool matrix whose rows cannot be loaded as vectors.
+MASKS = ("none", "padding", "additive", "ragged")
+MODEL_HEAD_SIZES = (40, 64, 80, 96, 128, 160, 256)
+USUAL_KEYS = 4096
+SPILL_FREE_HEAD_SIZE = 128
+
+
+@dataclass(frozen=True)
+class Case:
+    kernel: str
+    head_size: int
+    keys: int
+    tile: Tile
+    first_choice: bool
+    dtype: str = "fp16"
+    mask: str = "none"
+    over_2gb: bool = False  # AMD's backend compiles other addressing for such tensors
+
+    def must_not_spill(self, gpu: Gpu) -> bool:
+        return self.first_choice and gpu.family in RADEON_FAMILIES and self.head_size <= SPILL_FREE_HEAD_SIZE
+
+    def __str__(self) -> str:
+        size = ", over 2 GB" if self.over_2gb else ""
+        return f"{self.kernel}, head size {self.head_size}, {self.tile}, {self.dtype}, mask {self.mask}{size}"
+
+
+def plan_cases(
+    gpu: Gpu, config: Config, kernels: Collection[str] = KERNELS, head_sizes: Collection[int] = (), quick: bool = False
+) -> list[Case]:
+    """Every tile in every dtype and kind of mask. With `quick`, the tiles share out those variants among them."""
+    variants = [(dtype, mask) for mask in MASKS for dtype in DTYPES]
+    # Successive turns differ in both dtype and mask, and eight of them cover every pair.
+    turns = itertools.cycle(variants[index] for index in (0, 5, 2, 7, 4, 1, 6, 3))
+    cases = []
+    for case, widest in _tiles(gpu, config, kernels, head_sizes):
+        if not quick:
+            cases += [replace(case, dtype=dtype, mask=mask) for dtype, mask in variants]
+            if case.first_choice and gpu.vendor == "amd":
+                cases += [replace(case, dtype=dtype, over_2gb=True) for dtype in DTYPES]
+        elif widest:
+            repeats = len(MASKS) if case.must_not_spill(gpu) else 1
+            cases += [replace(case, dtype=dtype, mask=mask) for dtype, mask in itertools.islice(turns, repeats)]
+    return cases
+
+
+def unsupported(config: Config, kernels: Collection[str] = KERNELS) -> dict[str, str]:
+    """Why a kernel has no tiles, for each that lacks some."""
+    return {kernel: row.unsupported for kernel in kernels for row in config.kernels[kernel] if row.unsupported}
+
+
+def _tiles(
+    gpu: Gpu, config: Config, kernels: Collection[str], head_sizes: Collection[int]
+) -> Iterator[tuple[Case, bool]]:
+    """Each tile at its row's largest head size, or at those asked for (True); first choices at models' too (False)."""
+    for kernel in kernels:
+        for row in config.kernels[kernel]:
+            for size in sorted(head_sizes or {row.max_head_size, *MODEL_HEAD_SIZES}):
+                if not _serves(config, kernel, row, size):
+                    continue
+                widest = bool(head_sizes) or size == row.max_head_size
+                pinned = pinned_32x16(gpu, size)[:1] if kernel == "sage" else ()
+                tiles = dict.fromkeys((*row.tiles, *pinned)) if widest else row.tiles[:1]
+                for tile in tiles:
+                    yield Case(kernel, size, row.max_keys or USUAL_KEYS, tile, tile == row.tiles[0]), widest
+
+
+def _serves(config: Config, kernel: str, row: Row, head_size: int) -> bool:
+    try:
+        return config.row(kernel, head_size, row.max_keys) is row
+    except Unsupported:
+        return False

@@ -1,0 +1,116 @@
+"""The compile check: builds a config's kernels for a named GPU in child processes, which a compiler may crash."""
+
+from __future__ import annotations
+
+import dataclasses
+import queue
+import re
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+from ...kernels.tile import Tile
+from ...system.child import ChildError, Worker
+from ...system.gpu import Gpu, named
+from .cases import Case
+from .resources import Resources, inspect
+
+# One target for each way that a family's members compile or differ in shared memory. gfx908 is in no family.
+TARGETS = {
+    "rdna2": ("gfx1030",),
+    "rdna3": ("gfx1100",),
+    "rdna3_5": ("gfx1151",),
+    "rdna4": ("gfx1201",),
+    "cdna": ("gfx90a", "gfx942", "gfx950"),
+    "turing": ("sm75", "sm70"),
+    "ampere": ("sm86",),
+    "ada": ("sm89",),
+    "hopper": ("sm90",),
+    "blackwell": ("sm100", "sm120"),
+    "unknown": ("gfx908",),
+}
+SECONDS_PER_CASE = 600
+# Either variable would make Triton do something else than compile for the named target.
+CHILD_ENVIRONMENT = {"TRITON_INTERPRET": None, "TRITON_OVERRIDE_ARCH": None, "OMP_NUM_THREADS": "1"}
+HEADS = 2
+
+
+@dataclass(frozen=True)
+class Outcome:
+    arch: str
+    case: Case
+    kernels: list[Resources]  # in order of launch, so attention is last; empty if the compiler failed
+    faults: list[str]
+
+
+def check(work: Sequence[tuple[Gpu, Case]], jobs: int) -> Iterator[Outcome]:
+    """Compile the cases, `jobs` at a time, and yield their outcomes in order."""
+    workers = [Worker(CHILD_ENVIRONMENT) for _ in range(jobs)]
+    idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
+    for worker in workers:
+        idle.put(worker)
+
+    def check_on_idle_worker(item: tuple[Gpu, Case]) -> Outcome:
+        worker = idle.get()
+        try:
+            return check_case(worker, *item)
+        finally:
+            idle.put(worker)
+
+    pool = ThreadPoolExecutor(jobs)
+    try:
+        yield from pool.map(check_on_idle_worker, work)
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+        for worker in workers:
+            worker.interrupt()
+        pool.shutdown()
+        for worker in workers:
+            worker.close()
+
+
+def check_case(worker: Worker, gpu: Gpu, case: Case) -> Outcome:
+    try:
+        found = worker.call(
+            "tools.verify.compiling:compile_case", SECONDS_PER_CASE, arch=gpu.arch, **dataclasses.asdict(case)
+        )
+    except ChildError as error:
+        return Outcome(gpu.arch, case, [], [_describe_failure(error)])
+    kernels = [Resources(**fields) for fields in found]
+    faults = [f"{kernel.name} {fault}" for kernel in kernels for fault in kernel.faults]
+    if case.must_not_spill(gpu):
+        faults += [f"{kernel.name} spills {kernel.spills} registers" for kernel in kernels if kernel.spills]
+    return Outcome(gpu.arch, case, kernels, faults)
+
+
+def _describe_failure(error: ChildError) -> str:
+    if error.kind == "raised":
+        return f"does not compile: {str(error).strip().splitlines()[-1][:300]}"
+    hints = re.findall(r"^.*(?:error|ERROR|Assertion).*$", error.output, re.MULTILINE)
+    return f"the compiler {error.kind}: {error}" + (f" ({hints[-1].strip()[:300]})" if hints else "")
+
+
+def compile_case(arch: str, tile: dict[str, Any], **fields: Any) -> list[dict[str, Any]]:
+    """The child's side: make the call through the real launcher, on tensors that have no memory."""
+    import torch
+
+    from ...kernels.forward import forward
+    from ...kernels.target import Compiler
+
+    gpu, case = named(arch), Case(tile=Tile(**tile), **fields)
+    dtype = {"fp16": torch.float16, "bf16": torch.bfloat16}[case.dtype]
+    keys = case.keys - (case.mask == "ragged" and case.keys % 8 == 0)
+    batches = -(-(2**31) // (keys * HEADS * case.head_size)) if case.over_2gb else 1
+    with torch.device("meta"):
+        tokens = torch.empty(batches, keys, HEADS, case.head_size, dtype=dtype).transpose(1, 2)
+        mask = {
+            "none": None,
+            "padding": torch.empty(batches, 1, 1, keys, dtype=torch.bool),
+            "additive": torch.empty(1, 1, keys, keys, dtype=dtype),
+            "ragged": torch.empty(1, 1, keys, keys, dtype=torch.bool),
+        }[case.mask]
+        overflow = torch.empty(1, dtype=torch.int32)
+    compiler = Compiler(gpu)
+    forward(case.kernel, tokens, tokens, tokens, mask, False, 1.0, case.tile, gpu, overflow, compiler)
+    return [dataclasses.asdict(inspect(kernel, gpu)) for kernel in compiler.kernels]
