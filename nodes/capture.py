@@ -1,4 +1,4 @@
-"""The capture node, and the keeping of a call that the guard caught."""
+"""The capture node."""
 
 from __future__ import annotations
 
@@ -12,7 +12,6 @@ from torch import Tensor
 
 from comfy_api.latest import io
 
-from ..attention_backends.call import Call
 from ..system.errors import UserError
 from ..tools.benchmark.workload import Inputs
 from . import capture_files
@@ -23,7 +22,6 @@ from .patching.selection import LAST_STEP
 from .schema import CATEGORY
 
 DISTINCT = "distinct"
-CAUGHT_FOLDER, CAUGHT_MEGABYTES = "caught", 2048
 MAX_LIST_LENGTH = 1000
 
 log = logging.getLogger(__name__)
@@ -114,15 +112,3 @@ class Recorder:
                 advice = "Raise max_megabytes, choose another name or delete old captures"
                 log.warning("Attention Pack: %s was not captured in %s: %s. %s.", origin, self._folder, error, advice)
             self._warned = True
-
-
-def keep_caught_call(call: Call, backend: str) -> str | None:
-    """Save the call, and return its path from the output folder. None, with a log line, if it cannot be saved."""
-    inputs = Inputs(call.query, call.key, call.value, call.mask, call.causal, call.scale)
-    folder, origin = capture_files.folder_for(CAUGHT_FOLDER), f"the guard caught {backend}"
-    try:
-        path = capture_files.save(folder, backend, inputs, origin, CAUGHT_MEGABYTES * MEGABYTE)
-    except (UserError, RuntimeError) as error:  # After a GPU fault the tensors cannot be read.
-        log.warning("Attention Pack: the caught call was not kept in %s: %s", folder, error)
-        return None
-    return f"{SUBFOLDER}/{CAUGHT_FOLDER}/{path.name}"

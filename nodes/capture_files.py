@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import itertools
+import logging
 import re
 from pathlib import Path
 
 import folder_paths
 
+from ..attention_backends.call import Call
 from ..system.errors import UserError
 from ..tools.benchmark import captures
 from ..tools.benchmark.workload import Inputs
 
 SUBFOLDER = "attention_pack/captures"
 MEGABYTE = 2**20
+CAUGHT_FOLDER, CAUGHT_MEGABYTES = "caught", 2048
+
+log = logging.getLogger(__name__)
 
 
 def root() -> Path:
@@ -49,3 +54,15 @@ def resolve(entry: str) -> Path:
     if entry not in listed():
         raise UserError(f"There is no capture {entry[:200]!r} in output/{SUBFOLDER}. Refresh the page and choose one.")
     return root() / entry
+
+
+def keep_caught_call(call: Call, backend: str) -> str | None:
+    """Save the call, and return its path from the output folder. None, with a log line, if it cannot be saved."""
+    inputs = Inputs(call.query, call.key, call.value, call.mask, call.causal, call.scale)
+    folder, origin = folder_for(CAUGHT_FOLDER), f"the guard caught {backend}"
+    try:
+        path = save(folder, backend, inputs, origin, CAUGHT_MEGABYTES * MEGABYTE)
+    except (UserError, RuntimeError) as error:  # After a GPU fault the tensors cannot be read.
+        log.warning("Attention Pack: the caught call was not kept in %s: %s", folder, error)
+        return None
+    return f"{SUBFOLDER}/{CAUGHT_FOLDER}/{path.name}"

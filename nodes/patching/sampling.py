@@ -18,6 +18,7 @@ from ...attention_backends.call import Call
 from ...attention_backends.guard.run import Run
 from ...attention_backends.names import HOST
 from .. import events
+from ..capture_files import keep_caught_call
 from . import redo, report
 from .calls import Observer
 from .compiled import drop_graphs_without_op
@@ -107,11 +108,9 @@ class Sampling:
         events.send(events.GUARD, {"message": message, "backend": backend})
 
     def _keep_call(self, call: Call, backend: str, _cause: str) -> None:
-        if any(choice.selection.keep_caught_call for choice in self.choices):
-            from ..capture import keep_caught_call  # The capture node itself patches models.
-
-            if path := keep_caught_call(call, backend):
-                self.guard.notes.append(f"The call that {backend} failed on is in the output folder, as {path}.")
+        wanted = any(choice.selection.keep_caught_call for choice in self.choices)
+        if wanted and (path := keep_caught_call(call, backend)):
+            self.guard.notes.append(f"The call that {backend} failed on is in the output folder, as {path}.")
 
 
 def _diffusion_model(executor: Any, *args: Any, **kwargs: Any) -> Any:
