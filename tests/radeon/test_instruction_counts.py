@@ -1,4 +1,4 @@
-"""The inner loop beside sageattention 1.0.6 patched to 32×16. `pytest -s` prints the figures of docs/gpus.md."""
+"""The inner loop beside sageattention 1.0.6 patched to 32×16. `pytest -s` prints the docs' figures."""
 
 import pytest
 import torch
