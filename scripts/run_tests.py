@@ -1,4 +1,4 @@
-"""Installs what the checks need, then runs ruff, mypy and pytest. Given pytest's arguments, it runs only pytest."""
+"""Installs what the checks need, then runs the linters and the quick tests. Given pytest's arguments, only pytest."""
 
 from __future__ import annotations
 
@@ -20,9 +20,14 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--no-setup", action="store_true", help="use this Python as it is")
     parser.add_argument("--lint", action="store_true", help="run only ruff and mypy")
+    parser.add_argument("--slow", action="store_true", help="add the slow tests: compiles, emulator, browser, installs")
+    parser.add_argument("--setup-only", action="store_true", help="install what the checks need, and run none")
     args, pytest_args = parser.parse_known_args()
     if not args.no_setup:
         set_up("requirements.txt", "requirements-dev.txt")
+    if args.setup_only:
+        return 0
+    if not args.no_setup:
         return rerun_in_venv(__file__)
 
     passed = {}
@@ -33,13 +38,20 @@ def main() -> int:
     if not args.lint:
         os.environ["ATTENTION_PACK_CHROMIUM"] = chromium()
         os.environ.setdefault("OMP_NUM_THREADS", "1")
-        workers = str(min(os.cpu_count() or 1, MAX_WORKERS))
-        passed["pytest"] = passes(
-            "pytest", *(pytest_args or ["-q", "-n", workers, "--dist=loadfile", "--durations=10"])
-        )
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Each server and child would compile its sources anew.
+        passed["pytest"] = passes("pytest", *(pytest_args or whole_run(args.slow)))
+        if not pytest_args and not args.slow:
+            print("The slow tests were left out. --slow adds them.")
     if failed := [name for name, ok in passed.items() if not ok]:
         print(f"Failed: {', '.join(failed)}")
     return bool(failed)
+
+
+def whole_run(slow: bool) -> list[str]:
+    workers = str(min(os.cpu_count() or 1, MAX_WORKERS))
+    # Kept in order, a folder's files share its server and its browser.
+    spread = ["-n", workers, "--dist=loadfile", "--no-loadscope-reorder"]
+    return ["-q", *spread, "--durations=10", *([] if slow else ["-m", "not slow"])]
 
 
 def passes(*command: str, folder: Path = ROOT) -> bool:
@@ -70,7 +82,8 @@ def chromium() -> str:
         return str(found)
     if sys.platform == "linux" and os.geteuid() == 0 and _is_debian():
         run("apt-get", "update", "-qq")
-        run("apt-get", "install", "-y", "-qq", "chromium", env={**os.environ, "DEBIAN_FRONTEND": "noninteractive"})
+        packages = ["--no-install-recommends", "chromium", "fonts-liberation"]
+        run("apt-get", "install", "-y", "-qq", *packages, env={**os.environ, "DEBIAN_FRONTEND": "noninteractive"})
         return "/usr/bin/chromium"
     run(sys.executable, "-m", "playwright", "install", "--no-shell", "chromium")
     with sync_playwright() as playwright:

@@ -41,4 +41,4 @@ jobs:
         run: bash pack/.ci/run
       - name: Lint and test
         if: runner.os == 'Windows'
-        run: python pack/scripts/run_tests.py
+        run: python pack/scripts/run_tests.py --slow

@@ -3,10 +3,13 @@
 import importlib
 import os
 import runpy
+import warnings
 from pathlib import Path
 
 import pytest
 import torch
+
+from . import slow
 
 ROOT = Path(__file__).resolve().parents[2]
 HAS_GPU = torch.cuda.is_available()
@@ -19,6 +22,14 @@ runpy.run_path(str(ROOT / "__main__.py"))["load_package"]()
 def pytest_collect_directory(path, parent):
     # As a package, the root would be imported a second time under its folder's name.
     return pytest.Dir.from_parent(parent, path=path) if path == ROOT else None
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m picks by marks
+def pytest_collection_modifyitems(config, items):
+    for item in filter(slow.is_slow, items):
+        item.add_marker(pytest.mark.slow)
+    if config.args_source is config.ArgsSource.TESTPATHS and (unused := slow.unused_patterns(items)):
+        warnings.warn(f"These patterns of tests/support/slow.py match no test: {unused}", stacklevel=1)
 
 
 def pytest_runtest_setup(item):
