@@ -5,24 +5,30 @@ A head is held in one or two power-of-two parts, so that 80 channels cost 64 + 1
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
+
+
+class Head(NamedTuple):
+    start: tl.tensor
+    row_stride: tl.tensor
 
 
 @triton.jit
 def locate_head(
     base: tl.tensor, stride_b: tl.tensor, stride_h: tl.tensor, stride_n: tl.tensor, batch: tl.tensor, head: tl.tensor
-) -> tl.tuple:
-    """One head's first element and row stride."""
+) -> Head:
     # Rows are 16-byte aligned. Rounding changes nothing, but lets the compiler see it and load vectors.
     ALIGN: tl.constexpr = 128 // base.dtype.element_ty.primitive_bitwidth
     offset = batch.to(tl.int64) * stride_b + head.to(tl.int64) * stride_h
-    return base + offset // ALIGN * ALIGN, stride_n // ALIGN * ALIGN
+    return Head(base + offset // ALIGN * ALIGN, stride_n // ALIGN * ALIGN)
 
 
 @triton.jit
 def block_pointers(
-    head: tl.tuple,
+    head: Head,
     first_row: tl.tensor,
     ROWS: tl.constexpr,
     FIRST_CHANNEL: tl.constexpr,
@@ -38,7 +44,7 @@ def block_pointers(
 
 @triton.jit
 def load_block(
-    head: tl.tuple,
+    head: Head,
     first_row: tl.tensor,
     wanted_rows: tl.tensor,
     ROWS: tl.constexpr,
@@ -64,7 +70,7 @@ def load_block(
 
 @triton.jit
 def load_parts(
-    head: tl.tuple,
+    head: Head,
     first_row: tl.tensor,
     wanted_rows: tl.tensor,
     ROWS: tl.constexpr,
@@ -75,7 +81,7 @@ def load_parts(
 ) -> tl.tuple:
     parts: tl.tuple = (load_block(head, first_row, wanted_rows, ROWS, 0, MAIN, SIZE, FLIP),)
     if TAIL:
-        parts = (parts[0], load_block(head, first_row, wanted_rows, ROWS, MAIN, TAIL, SIZE, FLIP))
+        parts += (load_block(head, first_row, wanted_rows, ROWS, MAIN, TAIL, SIZE, FLIP),)
     return parts
 
 

@@ -8,15 +8,20 @@ the online softmax, and so do all of them if the fixed anchor did overflow.
 
 from __future__ import annotations
 
-import triton.language as tl
-from triton.language.target_info import is_hip
+from typing import NamedTuple
 
-from .addressing import block_pointers, live_keys, load_parts, locate_head
+import triton
+import triton.language as tl
+
+from .addressing import Head, block_pointers, live_keys, load_parts, locate_head
 from .launch import entry_point
-from .masks import load_bias, locate_mask, scheduled_tile
+from .masks import MaskRows, load_bias, locate_mask, scheduled_tile
 from .narrow import fp16_step
 from .quantize import locate_steps
 from .softmax import (
+    FP8_HEADROOM,
+    LOG2_E,
+    Queries,
     accumulate,
     empty_sums,
     not_finite,
@@ -24,16 +29,26 @@ from .softmax import (
     raise_anchor,
     row_totals,
     tile_products,
+    tile_scores,
     tile_step,
     weigh,
 )
-from .sweep import FP8_HEADROOM, load_values, sweep_clear_tiles
+from .sweep import Keys, load_keys, load_values, sweep_clear_tiles
 
-LOG2_E = tl.constexpr(1.4426950408889634)
 LOWEST_BIAS = tl.constexpr(-2e38)  # still finite when multiplied by log2(e), which finfo.min is not
 # fp16 weights overflow 16 bits above the anchor. Where probed scores span more than this, a fixed one is not tried.
 FP16_CALM_SPREAD = tl.constexpr(24.0)
 FEWEST_CLEAR_TILES = tl.constexpr(3)  # Fewer do not repay the probe.
+
+
+class Visits(NamedTuple):
+    """Tiles are visited by index: first the clear ones, then those with something masked. Hidden ones never are."""
+
+    schedule: tl.tensor  # None: index and tile are the same
+    listed_clear: tl.tensor
+    swept: tl.tensor  # how many of the clear ones are worth the hot loop
+    end: tl.tensor
+    tile_count: tl.tensor
 
 
 @entry_point
@@ -77,157 +92,206 @@ def attend(
     scale: tl.float32,
     watched: tl.int32,
     first_program: tl.int32,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    K_SIZE: tl.constexpr,
-    K_MAIN: tl.constexpr,
-    K_TAIL: tl.constexpr,
-    V_SIZE: tl.constexpr,
-    V_MAIN: tl.constexpr,
-    V_TAIL: tl.constexpr,
-    V_TILED: tl.constexpr,
-    MASK_ROWS: tl.constexpr,
-    MASK_ALIGNED: tl.constexpr,
-    REORDER: tl.constexpr,
-    LAGGED: tl.constexpr,
+    FORM: tl.constexpr,
 ) -> None:
     """Query i sees keys up to i + lookahead: 0 is causal, and `key_count` is not. `out` is B,N,H,D."""
-    FP8: tl.constexpr = value.dtype.element_ty.is_fp8()
-    FP16: tl.constexpr = value.dtype.element_ty == tl.float16
     program = first_program + tl.program_id(0)
-    blocks = tl.cdiv(query_count, BLOCK_M)
+    blocks = tl.cdiv(query_count, FORM.block_m)
     plane = program // blocks
     batch = plane // heads
     head = plane % heads
     key_head = head // group
     key_plane = (plane // group).to(tl.int64)
-    first_query = program % blocks * BLOCK_M
-    queries = first_query + tl.arange(0, BLOCK_M)
-    tile_count = tl.cdiv(key_count, BLOCK_N)
+    first_query = program % blocks * FORM.block_m
+    rows = first_query + tl.arange(0, FORM.block_m)
+    tile_count = tl.cdiv(key_count, FORM.block_n)
     k_head = locate_head(key, key_b, key_h, key_n, batch, key_head)
     v_head = locate_head(value, value_b, value_h, value_n, batch, key_head)
 
     q_head = locate_head(query, query_b, query_h, query_n, batch, head)
-    q = load_parts(q_head, first_query, queries < query_count, BLOCK_M, K_SIZE, K_MAIN, K_TAIL)
-    row_scale = tl.full([BLOCK_M], LOG2_E, tl.float32) * scale
+    q = load_parts(q_head, first_query, rows < query_count, FORM.block_m, FORM.k_size, FORM.k_main, FORM.k_tail)
+    row_scale = tl.full([FORM.block_m], LOG2_E, tl.float32) * scale
     steps = None
     if query_steps is not None:  # INT8
-        row_scale *= tl.load(query_steps + plane.to(tl.int64) * query_count + queries, queries < query_count, 0.0)
-        steps = locate_steps(key_steps, key_plane, tile_count, BLOCK_N)
+        row_scale *= tl.load(query_steps + plane.to(tl.int64) * query_count + rows, rows < query_count, 0.0)
+        steps = locate_steps(key_steps, key_plane, tile_count, FORM.block_n)
     elif key_steps is not None:  # K was narrowed to fp16, and Q follows here
-        peak = tl.max(tl.abs(q[0].to(tl.float32)), 1)
-        if K_TAIL:
-            peak = tl.maximum(peak, tl.max(tl.abs(q[1].to(tl.float32)), 1))
-        step = fp16_step(peak)
-        row_scale *= step * tl.load(key_steps + key_plane * (2 * K_SIZE))
-        narrowed: tl.tuple = ((q[0].to(tl.float32) / step[:, None]).to(tl.float16),)
-        if K_TAIL:
-            narrowed = (narrowed[0], (q[1].to(tl.float32) / step[:, None]).to(tl.float16))
-        q = narrowed
+        q, row_scale = narrow_queries(q, row_scale, key_steps + key_plane * (2 * FORM.k_size))
+    queries = Queries(q, row_scale)
+    keys = Keys(k_head, v_head, steps, key_descriptor, value_descriptor, batch, key_head)
 
-    # Tiles are visited by index: first the clear ones, then those with something masked. Hidden ones never are.
     schedule = None
-    if mask is None:
-        listed_clear = tl.minimum(key_count, first_query + 1 + lookahead) // BLOCK_N
-        visit_count = tl.cdiv(tl.minimum(key_count, first_query + BLOCK_M + lookahead), BLOCK_N)
-        clear_count = listed_clear
+    if schedules is None:
+        listed_clear = tl.minimum(key_count, first_query + 1 + lookahead) // FORM.block_n
+        end = tl.cdiv(tl.minimum(key_count, first_query + FORM.block_m + lookahead), FORM.block_n)
+        swept = listed_clear
     else:
         schedule = schedules + batch.to(tl.int64) * schedule_b + head.to(tl.int64) * schedule_h
         schedule += (program % blocks).to(tl.int64) * schedule_m
         listed_clear = tl.load(schedule)
-        visit_count = listed_clear + tl.load(schedule + 1)
-        clear_count = tl.where(lookahead > 0, listed_clear, 0)
+        end = listed_clear + tl.load(schedule + 1)
+        swept = tl.where(lookahead > 0, listed_clear, 0)
+    if live is not None:
         live += batch.to(tl.int64) * live_b + key_head.to(tl.int64) * live_h
-    clear_count = tl.where(clear_count < FEWEST_CLEAR_TILES, 0, clear_count)
+    visits = Visits(schedule, listed_clear, tl.where(swept < FEWEST_CLEAR_TILES, 0, swept), end, tile_count)
 
-    acc, total, anchor = empty_sums(BLOCK_M, BLOCK_N, V_MAIN, V_TAIL)
-    sources = (k_head, v_head, batch, key_head)
-    done = 0
-    if not FP8:  # noqa: SIM102 (decided at compile time). FP8 has no range to spare.
-        if clear_count > 0:
-            # Scores peak on the queries' own keys and on the first ones. bf16 has range enough to look only once,
-            # but without a loop here AMD's compiler holds Q twice.
-            PROBES: tl.constexpr = 1 + (BLOCK_M + BLOCK_N - 1) // BLOCK_N if FP16 else 1 + is_hip()
-            lowest = -anchor
-            # It also spills if it can unroll this loop, or cannot tell that it runs at least once.
-            probes = tl.maximum(tl.minimum(PROBES, tile_count), 1) if is_hip() else PROBES
-            for probe in tl.range(0, probes, num_stages=1, disable_licm=is_hip()):
-                place = tl.minimum(first_query // BLOCK_N + probe - 1, clear_count - 1)
-                tile = scheduled_tile(schedule, tl.where(probe == 0, 0, place))
-                k = load_parts(k_head, tile * BLOCK_N, None, BLOCK_N, K_SIZE, K_MAIN, K_TAIL, FLIP=True)
-                raw, origin, factor = tile_products(q, k, row_scale, steps, tile, tile_step(steps, tile))
-                anchor = tl.maximum(anchor, (tl.max(raw, 1) - origin) * factor)
-                lowest = tl.minimum(lowest, (tl.min(raw, 1) - origin) * factor)
-            hopeful = clear_count
-            if FP16:
-                hopeful = tl.where(over_rows(anchor - lowest, tl.max) < FP16_CALM_SPREAD, clear_count, 0)
-            acc, total, anchor, done = sweep_clear_tiles(
-                q, row_scale, steps, sources, key_descriptor, value_descriptor, schedule, anchor, hopeful, False,
-                BLOCK_N, K_SIZE, K_MAIN, K_TAIL, V_SIZE, V_MAIN, V_TAIL, V_TILED, REORDER, LAGGED,
-            )  # fmt: skip
-    if FP8 or FP16:  # noqa: SIM102
-        if done < clear_count:
-            acc, total, anchor, done = sweep_clear_tiles(
-                q, row_scale, steps, sources, key_descriptor, value_descriptor, schedule, anchor, clear_count, True,
-                BLOCK_N, K_SIZE, K_MAIN, K_TAIL, V_SIZE, V_MAIN, V_TAIL, V_TILED, REORDER, False,
-            )  # fmt: skip
-
+    sums, done = add_clear_tiles(queries, keys, visits, first_query, FORM)
+    mask_rows = None
     if mask is not None:
         mask_rows = locate_mask(
-            mask, mask_b, mask_h, mask_m, mask_n, batch, head, first_query, query_count, MASK_ROWS, MASK_ALIGNED
-        )
-    last_keys = tl.minimum(queries + lookahead, key_count - 1)
-    # On a Radeon, what the compiler hoists out of this loop and the probe's would crowd the hot loop's registers.
-    for index in tl.range(done, visit_count, num_stages=1, disable_licm=is_hip()):
+            mask, mask_b, mask_h, mask_m, mask_n, batch, head, first_query, query_count,
+            FORM.mask_rows, FORM.mask_aligned,
+        )  # fmt: skip
+    last_keys = tl.minimum(rows + lookahead, key_count - 1)
+    acc, total = add_other_tiles(sums, done, queries, keys, visits, mask_rows, live, last_keys, key_count, FORM)
+
+    if value_scales is not None:
+        value_scales += key_plane * (2 * FORM.v_size)
+    out_head = Head(out + (batch.to(tl.int64) * query_count * heads + head) * FORM.v_size, heads * FORM.v_size)
+    spoiled = store_quotient(out_head, first_query, rows < query_count, acc, total, value_scales, keys, FORM)
+    tl.store(overflow + rows * 0, 1, mask=(spoiled != 0) & (rows < query_count) & (watched != 0))
+
+
+@triton.jit
+def narrow_queries(q: tl.tuple, row_scale: tl.tensor, key_step: tl.tensor) -> tl.tuple:
+    """Q in fp16, and the rows' scale with what Q and K were divided by."""
+    peak = tl.max(tl.abs(q[0].to(tl.float32)), 1)
+    for part in tl.static_range(1, len(q)):
+        peak = tl.maximum(peak, tl.max(tl.abs(q[part].to(tl.float32)), 1))
+    step = fp16_step(peak)
+    row_scale *= step * tl.load(key_step)
+    narrowed: tl.tuple = ()
+    for part in tl.static_range(len(q)):
+        narrowed += ((q[part].to(tl.float32) / step[:, None]).to(tl.float16),)
+    return narrowed, row_scale
+
+
+@triton.jit
+def add_clear_tiles(
+    queries: Queries, keys: Keys, visits: Visits, first_query: tl.tensor, FORM: tl.constexpr
+) -> tl.tuple:
+    """The sums, and how many visits they hold."""
+    VALUES: tl.constexpr = keys.v_head.start.dtype.element_ty
+    sums = empty_sums(FORM)
+    done = 0
+    if not VALUES.is_fp8():  # noqa: SIM102 (decided at compile time). FP8 has no range to spare for a fixed anchor.
+        if visits.swept > 0:
+            _, _, anchor = sums
+            anchor, hopeful = probe_anchor(anchor, queries, keys, visits, first_query, VALUES.is_fp16(), FORM)
+            sums, done = sweep_clear_tiles(queries, keys, visits.schedule, anchor, hopeful, False, FORM)
+    if VALUES.is_fp8() or VALUES.is_fp16():  # noqa: SIM102
+        if done < visits.swept:
+            _, _, anchor = sums
+            sums, done = sweep_clear_tiles(queries, keys, visits.schedule, anchor, visits.swept, True, FORM)
+    return sums, done
+
+
+@triton.jit
+def probe_anchor(
+    anchor: tl.tensor,
+    queries: Queries,
+    keys: Keys,
+    visits: Visits,
+    first_query: tl.tensor,
+    FP16: tl.constexpr,
+    FORM: tl.constexpr,
+) -> tl.tuple:
+    """Each row's highest score in a few tiles, and how many tiles are worth trying with that as the anchor."""
+    # Scores peak on the queries' own keys and on the first ones. bf16 has range enough to look only once,
+    # but without a loop here AMD's compiler holds Q twice.
+    PROBES: tl.constexpr = 1 + (FORM.block_m + FORM.block_n - 1) // FORM.block_n if FP16 else 1 + FORM.scarce_registers
+    lowest = -anchor
+    # It also spills if it can unroll this loop, or cannot tell that it runs at least once.
+    probes = tl.maximum(tl.minimum(PROBES, visits.tile_count), 1) if FORM.scarce_registers else PROBES
+    for probe in tl.range(0, probes, num_stages=1, disable_licm=FORM.scarce_registers):
+        place = tl.minimum(first_query // FORM.block_n + probe - 1, visits.swept - 1)
+        tile = scheduled_tile(visits.schedule, tl.where(probe == 0, 0, place))
+        k = load_keys(keys.k_head, tile, None, FORM)
+        raw, origin, factor = tile_products(queries, k, keys.steps, tile, tile_step(keys.steps, tile), FORM)
+        anchor = tl.maximum(anchor, (tl.max(raw, 1) - origin) * factor)
+        lowest = tl.minimum(lowest, (tl.min(raw, 1) - origin) * factor)
+    hopeful = visits.swept
+    if FP16:
+        hopeful = tl.where(over_rows(anchor - lowest, tl.max, FORM) < FP16_CALM_SPREAD, visits.swept, 0)
+    return anchor, hopeful
+
+
+@triton.jit
+def add_other_tiles(
+    sums: tl.tuple,
+    done: tl.tensor,
+    queries: Queries,
+    keys: Keys,
+    visits: Visits,
+    mask_rows: MaskRows,
+    live: tl.tensor,
+    last_keys: tl.tensor,
+    key_count: tl.tensor,
+    FORM: tl.constexpr,
+) -> tl.tuple:
+    """The online softmax, with masking, over all visits after the first `done`."""
+    VALUES: tl.constexpr = keys.v_head.start.dtype.element_ty
+    acc, total, anchor = sums
+    for index in tl.range(done, visits.end, num_stages=1, disable_licm=FORM.scarce_registers):
         tile = scheduled_tile(None, index)
-        if mask is not None:
-            tile = scheduled_tile(schedule, tl.where(tile < listed_clear, tile, tile_count - 1 + listed_clear - tile))
-        keys = tile * BLOCK_N + tl.arange(0, BLOCK_N)
-        # Dead keys load as zeros, since a weight of 0 would not cancel a NaN.
-        wanted = live_keys(live, keys, key_count)
-        if mask is not None and is_hip():  # Loaded after the product, it would impose its layout on the softmax.
-            bias = load_bias(mask_rows, keys, key_count, MASK_ALIGNED)
-        k = load_parts(k_head, tile * BLOCK_N, wanted, BLOCK_N, K_SIZE, K_MAIN, K_TAIL, FLIP=True)
-        if not is_hip():
+        if visits.schedule is not None:  # It lists these from its end backwards.
+            backwards = visits.tile_count - 1 + visits.listed_clear - tile
+            tile = scheduled_tile(visits.schedule, tl.where(tile < visits.listed_clear, tile, backwards))
+        columns = tile * FORM.block_n + tl.arange(0, FORM.block_n)
+        wanted = live_keys(live, columns, key_count)  # Dead keys load as zeros: a weight of 0 would not cancel a NaN.
+        if mask_rows is not None and FORM.scarce_registers:  # Loaded later, it would impose its layout on the softmax.
+            bias = load_bias(mask_rows, columns, key_count, FORM.mask_aligned)
+        k = load_keys(keys.k_head, tile, wanted, FORM)
+        if not FORM.scarce_registers:
             # V must not reuse K's shared memory: CUDA 12.8's ptxas can then leave V's address register unset.
-            v = load_values(v_head, tile * BLOCK_N, wanted, BLOCK_N, V_SIZE, V_MAIN, V_TAIL, V_TILED)
-        raw, origin, factor = tile_products(q, k, row_scale, steps, tile, tile_step(steps, tile))
-        scores = (raw - origin) * factor[:, None]
-        seen = keys[None, :] <= last_keys[:, None]
-        if mask is not None:
-            if not is_hip():
-                bias = load_bias(mask_rows, keys, key_count, MASK_ALIGNED)
+            v = load_values(keys.v_head, tile, wanted, FORM)
+        scores = tile_scores(queries, k, keys.steps, tile, FORM)
+        seen = columns[None, :] <= last_keys[:, None]
+        if mask_rows is not None:
+            if not FORM.scarce_registers:
+                bias = load_bias(mask_rows, columns, key_count, FORM.mask_aligned)
             seen &= bias != float("-inf")
-            if not mask.dtype.element_ty.is_int():
+            if not mask_rows.corner.dtype.element_ty.is_int():
                 scores += tl.where(bias < LOWEST_BIAS, LOWEST_BIAS, bias) * LOG2_E
         scores = tl.where(seen, scores, float("-inf"))
-        anchor, shrink = raise_anchor(anchor, tl.max(scores, 1))
+        anchor, decay = raise_anchor(anchor, tl.max(scores, 1))
         exponents = scores - anchor[:, None]
-        if FP8:
+        if VALUES.is_fp8():
             exponents += FP8_HEADROOM
-        if is_hip():  # which has no registers to hold V any earlier
-            v = load_values(v_head, tile * BLOCK_N, wanted, BLOCK_N, V_SIZE, V_MAIN, V_TAIL, V_TILED)
-        weights, total = weigh(total, shrink, exponents, v[0].dtype)
-        acc = accumulate(acc, shrink, weights, v, REORDER)
+        if FORM.scarce_registers:
+            v = load_values(keys.v_head, tile, wanted, FORM)
+        weights, total = weigh(total, decay, exponents, VALUES, FORM)
+        acc = accumulate(acc, decay, weights, v, VALUES, FORM)
+    return acc, row_totals(total)
 
-    total = row_totals(total)
+
+@triton.jit
+def store_quotient(
+    out: Head,
+    first_query: tl.tensor,
+    exists: tl.tensor,
+    acc: tl.tuple,
+    total: tl.tensor,
+    scales: tl.tensor,
+    keys: Keys,
+    FORM: tl.constexpr,
+) -> tl.tensor:
+    """`scales` undo V's narrowing. Returns per row NaN if what was stored is not finite, else 0."""
+    OUT: tl.constexpr = out.start.dtype.element_ty
     unseeing = total == 0
     share = 1.0 / tl.where(unseeing, 1.0, total)
-    out_head = (out + (batch.to(tl.int64) * query_count * heads + head) * V_SIZE, heads * V_SIZE)
-    spoiled = tl.zeros([BLOCK_M], tl.float32)
+    spoiled = tl.zeros([FORM.block_m], tl.float32)
     for part in tl.static_range(len(acc)):
-        channels = part * V_MAIN + tl.arange(0, acc[part].shape[1])
+        channels = part * FORM.v_main + tl.arange(0, acc[part].shape[1])
+        in_head = channels < FORM.v_size
         result = acc[part] * share[:, None]
-        if value_scales is not None:
-            scales = value_scales + key_plane * (2 * V_SIZE) + channels
-            result *= tl.load(scales, channels < V_SIZE, 0.0)[None, :]
-            if FP8:
-                result += tl.where(unseeing[:, None], 0.0, tl.load(scales + V_SIZE, channels < V_SIZE, 0.0)[None, :])
-        if out.dtype.element_ty == tl.float16:
-            spoiled += not_finite(result.to(tl.float16).to(tl.float32))
-        else:
-            spoiled += not_finite(result)
-        pointers = block_pointers(out_head, first_query, BLOCK_M, part * V_MAIN, acc[part].shape[1])
-        stored = (queries < query_count)[:, None] & (channels < V_SIZE)[None, :]
-        tl.store(pointers, result.to(out.dtype.element_ty), mask=stored)
-    tl.store(overflow + queries * 0, 1, mask=(spoiled != 0) & (queries < query_count) & (watched != 0))
+        if scales is not None:
+            result *= tl.load(scales + channels, in_head, 0.0)[None, :]
+            if keys.v_head.start.dtype.element_ty.is_fp8():  # which lost its mean
+                result += tl.where(
+                    unseeing[:, None], 0.0, tl.load(scales + channels + FORM.v_size, in_head, 0.0)[None, :]
+                )
+        spoiled += not_finite(result.to(OUT).to(tl.float32) if OUT.is_fp16() else result)
+        pointers = block_pointers(out, first_query, FORM.block_m, part * FORM.v_main, acc[part].shape[1])
+        tl.store(pointers, result.to(OUT), mask=exists[:, None] & in_head[None, :])
+    return spoiled

@@ -2,26 +2,25 @@
 
 from __future__ import annotations
 
-from typing import Any
+import operator
 
 import torch
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..system.gpu import Gpu
 from . import masks, replay
-from .addressing import split_head
 from .attention import attend
+from .form import FAMILIES_WITHOUT_BF16_DOT, Form, form_for, launch_options, uses_descriptors
 from .launch import INTERPRETING, Launch, on_device
 from .narrow import narrow
-from .quantize import DOT_DEPTH, quantize
-from .tile import FAMILIES_WITH_DESCRIPTORS, Tile
+from .quantize import quantize
+from .tile import Tile
 from .transpose import to_tiles
 from .watchdog import flops_per_launch
 
 ROW_ALIGNMENT = 8  # elements, which is 16 bytes
 LONGEST_ROW_STRIDE = 2**31 // 256 - 256  # Offsets inside a tile are 32-bit.
-FAMILIES_WITHOUT_BF16_DOT = ("rdna2",)
-NO_MASK_STRIDES = (0,) * 9
+NO_MASK_STRIDES: tuple[int, ...] = (0,) * 4
 
 
 def forward(
@@ -36,15 +35,17 @@ def forward(
     gpu: Gpu,
     overflow: torch.Tensor | None = None,
     launch: Launch = on_device,
+    schedules: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Attention by "fa2", "sage" or "sage_fp8", on B,H,N,D views of one dtype and a 4-D mask or None.
 
     Returns a B,H,N,D view of B,N,H,D memory. `overflow`, one int32, is set to 1 if that holds NaN or inf.
+    In place of a mask, `schedules` from `masks.schedules_of` say which whole tiles each block of queries sees.
     """
     if query.is_cuda and query.get_device() != torch.cuda.current_device():
         with torch.cuda.device(query.device):
-            return forward(kernel, query, key, value, mask, causal, scale, tile, gpu, overflow, launch)
-    replays = launch is on_device and not INTERPRETING
+            return forward(kernel, query, key, value, mask, causal, scale, tile, gpu, overflow, launch, schedules)
+    replays = launch is on_device and not INTERPRETING and schedules is None
     # Most calls need none of the preparation below. Those that do are never recorded as they came.
     if replays and mask is None:
         out = replay.repeat((kernel, causal, scale, tile, gpu), (query, key, value, None, overflow))
@@ -66,7 +67,7 @@ def forward(
     tensors = (_aligned(query), _aligned(key), _aligned(value), mask, overflow)
     settings = (kernel, causal, scale, tile, gpu)
     if not replays or (mask is not None and mask.shape[1:3] != (1, 1)):
-        out = _launch_kernels(*settings, *tensors, launch)
+        out = _launch_kernels(*settings, *tensors, launch, schedules)
     elif (out := replay.repeat(settings, tensors)) is None:
         out = replay.record(_launch_kernels, settings, tensors)
     if out.shape[3] != value_size:
@@ -86,6 +87,7 @@ def _launch_kernels(
     mask: torch.Tensor | None,
     overflow: torch.Tensor | None,
     launch: Launch,
+    schedules: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Unless the mask differs by head or query, this only allocates and launches, which `replay` relies on."""
     batches, heads, query_count, k_size = query.shape
@@ -94,87 +96,55 @@ def _launch_kernels(
         (batches, heads, query_count, v_size), (query_count * heads * v_size, v_size, heads * v_size, 1)
     )
 
-    schedules = live = None
-    mask_strides: tuple[int, ...] = NO_MASK_STRIDES
-    mask_rows, mask_aligned = 0, False
+    live, mask_strides, mask_rows, mask_aligned = None, NO_MASK_STRIDES, 0, False
     if mask is not None:
-        strides, mask_rows, mask_aligned, schedules, live = masks.survey(mask, key_heads, key_count, tile, launch)
-        mask_strides = (*strides, *masks.broadcast_strides(schedules)[:3], *masks.live_strides(live))
+        mask_strides, mask_rows, mask_aligned, schedules, live = masks.survey(mask, key_heads, key_count, tile, launch)
+    schedule_strides = (0, 0, 0) if schedules is None else masks.broadcast_strides(schedules)[:3]
 
     query_steps = key_steps = value_scales = None
     fp8 = kernel == "sage_fp8"
-    reorder = fp8 and gpu.vendor != "amd"
     tile_keys = tile.block_n if fp8 or tile.transposed_v else 0
-    # The interpreter gets bf16 as float32, which takes the same path.
-    needs_fp16 = query.dtype != torch.float16 and gpu.family in FAMILIES_WITHOUT_BF16_DOT
+    needs_fp16 = multiplies_as_fp16(query.dtype, gpu)
     if kernel != "fa2":
         query, key, query_steps, key_steps, k_size = quantize(query, key, live, out, tile.block_n, launch)
     elif needs_fp16:
         key, key_steps = narrow(key, live, torch.float16, launch, per_channel=False, stages=tile.stages)
     if fp8 or needs_fp16:
         narrow_type = torch.float8_e4m3fn if fp8 else torch.float16
+        reorder = fp8 and gpu.vendor != "amd"
         value, value_scales = narrow(
             value, live, narrow_type, launch, per_channel=True, stages=tile.stages, tile_keys=tile_keys, reorder=reorder
         )
     elif tile_keys:
         value = to_tiles(value, live, tile_keys, launch)
 
-    # A descriptor fills a head up with zeros by itself, which measured faster than a head in two parts.
-    described = tile.descriptors and gpu.family in FAMILIES_WITH_DESCRIPTORS
-    halved = _halves_head(tile, gpu, k_size, mask is not None, max(out.nbytes, value.nbytes) >= 2**31)
-    k_main, k_tail = split_head(k_size, 16 if kernel == "fa2" else DOT_DEPTH, not described, halved)
-    v_main, v_tail = split_head(v_size, 16, not described, halved)
-    key_descriptor = value_descriptor = None
-    if described:
-        key_descriptor = _describe(key, tile.block_n, k_main)
-        if tile_keys:
-            value_descriptor = _describe(value.view(batches, key_heads, -1, tile_keys), v_main, tile_keys)
-        else:
-            value_descriptor = _describe(value, tile.block_n, v_main)
-
+    form = form_for(kernel, tile, gpu, k_size, v_size, mask_rows, mask_aligned, max(out.nbytes, value.nbytes) >= 2**31)
+    descriptors = describe_tiles(key, value, form) if uses_descriptors(tile, gpu) else (None, None)
     watched = overflow is not None  # Without a flag the kernel gets a stand-in, which saves compiling it twice.
     arguments = (
-        query, key, value, out, key_descriptor, value_descriptor, query_steps, key_steps, value_scales,
+        query, key, value, out, *descriptors, query_steps, key_steps, value_scales,
         mask, schedules, live, overflow if watched else out.view(torch.int32),
-        *query.stride()[:3], *key.stride()[:3], *value.stride()[:3], *mask_strides,
+        *query.stride()[:3], *key.stride()[:3], *value.stride()[:3],
+        *mask_strides, *schedule_strides, *masks.live_strides(live),
         heads, heads // key_heads, query_count, key_count, 0 if causal else key_count, float(scale), int(watched),
     )  # fmt: skip
-    constants = {
-        "BLOCK_M": tile.block_m,
-        "BLOCK_N": tile.block_n,
-        "K_SIZE": k_size,
-        "K_MAIN": k_main,
-        "K_TAIL": k_tail,
-        "V_SIZE": v_size,
-        "V_MAIN": v_main,
-        "V_TAIL": v_tail,
-        "V_TILED": bool(tile_keys),
-        "MASK_ROWS": mask_rows,
-        "MASK_ALIGNED": mask_aligned,
-        "REORDER": reorder,
-        "LAGGED": tile.lagged,
-    }
-    options: dict[str, Any] = {"num_warps": tile.warps, "num_stages": tile.stages}
-    if gpu.vendor == "amd":
-        options["waves_per_eu"] = tile.waves_per_eu
-    else:
-        options["maxnreg"] = tile.max_registers or None
-
     programs = batches * heads * -(-query_count // tile.block_m)
-    flops_per_program = 2 * tile.block_m * key_count * (k_size + v_size)
-    programs_per_launch = max(int(flops_per_launch(gpu)) // flops_per_program, 1)
-    for first in range(0, programs, programs_per_launch):
-        launch(attend, (min(programs_per_launch, programs - first), 1, 1), (*arguments, first), constants, options)
+    for first, count in launch_shares(programs, 2 * tile.block_m * key_count * (k_size + v_size), gpu):
+        launch(attend, (count, 1, 1), (*arguments, first), {"FORM": form}, launch_options(tile, gpu))
     return out
 
 
-def _halves_head(tile: Tile, gpu: Gpu, head_size: int, masked: bool, over_2gb: bool) -> bool:
-    """A mask and 64-bit addresses take registers that the best Radeon tiles do not have to spare."""
-    if gpu.family == "rdna2" and (masked or over_2gb):
+def launch_shares(programs: int, flops_per_program: int, gpu: Gpu) -> list[tuple[int, int]]:
+    """The first program and the count of each launch, so that none is long enough for Windows to reset the GPU."""
+    most = max(int(flops_per_launch(gpu)) // flops_per_program, 1)
+    return [(first, min(most, programs - first)) for first in range(0, programs, most)]
+
+
+def multiplies_as_fp16(dtype: torch.dtype, gpu: Gpu) -> bool:
+    """Whether operands of this dtype are first scaled into fp16, since the GPU has no fast product for it."""
+    if dtype == torch.float32 and not INTERPRETING:  # The interpreter gets bf16 as float32, and is exact in that.
         return True
-    if gpu.family in ("rdna3", "rdna3_5") and over_2gb and head_size <= 128:  # There each half holds its own addresses.
-        return False
-    return tile.halved_head
+    return dtype != torch.float16 and gpu.family in FAMILIES_WITHOUT_BF16_DOT
 
 
 def _without_bf16(tensor: torch.Tensor) -> torch.Tensor:
@@ -195,6 +165,13 @@ def _aligned(tensor: torch.Tensor) -> torch.Tensor:
     copy = tensor.new_zeros((*tensor.shape[:3], size + -size % ROW_ALIGNMENT))
     copy[..., :size] = tensor
     return copy
+
+
+def describe_tiles(key: torch.Tensor, value: torch.Tensor, form: Form) -> tuple[TensorDescriptor | None, ...]:
+    keys, k_main, v_main = map(operator.index, (form.block_n, form.k_main, form.v_main))
+    if form.v_tiled:
+        return _describe(key, keys, k_main), _describe(value.view(*value.shape[:2], -1, keys), v_main, keys)
+    return _describe(key, keys, k_main), _describe(value, keys, v_main)
 
 
 def _describe(tensor: torch.Tensor, rows: int, columns: int) -> TensorDescriptor | None:

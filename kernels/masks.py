@@ -18,6 +18,12 @@ LONGEST_RUN = tl.constexpr(256)
 SURVEY_ELEMENTS = 4096  # read per step
 
 
+class MaskRows(NamedTuple):
+    corner: tl.tensor
+    row_offsets: tl.tensor
+    key_stride: tl.tensor
+
+
 @triton.jit
 def locate_mask(
     mask: tl.tensor,
@@ -31,18 +37,18 @@ def locate_mask(
     query_count: tl.tensor,
     ROWS: tl.constexpr,
     ALIGNED: tl.constexpr,
-) -> tl.tuple:
+) -> MaskRows:
     """Where a block of queries' mask rows start. Rows past the last query repeat it."""
     corner = batch.to(tl.int64) * stride_b + head.to(tl.int64) * stride_h + first_query.to(tl.int64) * stride_m
     rows = tl.minimum(tl.arange(0, ROWS), query_count - 1 - first_query)
     if ALIGNED:
         corner = corner // VECTOR * VECTOR
         stride_m = stride_m // VECTOR * VECTOR
-    return mask + corner, rows * stride_m, stride_n
+    return MaskRows(mask + corner, rows * stride_m, stride_n)
 
 
 @triton.jit
-def load_bias(mask_rows: tl.tuple, keys: tl.tensor, key_count: tl.tensor, ALIGNED: tl.constexpr) -> tl.tensor:
+def load_bias(mask_rows: MaskRows, keys: tl.tensor, key_count: tl.tensor, ALIGNED: tl.constexpr) -> tl.tensor:
     """[ROWS, keys] of a boolean or additive mask, as float32 to add to the scores. Past the last key it is -inf."""
     corner, row_offsets, stride_n = mask_rows
     if ALIGNED:
@@ -182,6 +188,14 @@ def survey(mask: torch.Tensor, key_heads: int, key_count: int, tile: Tile, launc
     if heads > key_heads:  # A key lives if any head of its group sees it.
         live = live.unflatten(1, (key_heads, -1)).amax(2)
     return Survey(strides, rows, aligned, schedules, live)
+
+
+def schedules_of(seen: torch.Tensor, key_count: int, tile: Tile) -> torch.Tensor:
+    """What `survey_mask` would write, from a boolean [batches or 1, heads or 1, query blocks or 1, key tiles]."""
+    clear = seen.clone()
+    clear[..., key_count // tile.block_n :] = False  # A ragged last tile is partial, and so listed last.
+    tiles = clear.logical_not().to(torch.int8).argsort(dim=3, stable=True)
+    return torch.cat([clear.sum(3, keepdim=True), (seen & ~clear).sum(3, keepdim=True), tiles], 3).int()
 
 
 def live_strides(live: torch.Tensor | None) -> tuple[int, ...]:

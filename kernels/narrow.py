@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from .addressing import block_pointers, live_keys, load_block, locate_head
+from .addressing import Head, block_pointers, live_keys, load_block, locate_head
 from .launch import INTERPRETING, Launch, entry_point
 from .masks import live_strides
 from .transpose import ROWS, padded_keys, store_tiled
@@ -148,7 +148,7 @@ def narrow_rows(
             store_tiled(target, first_row, scaled, SIZE, TILE_KEYS)
         else:
             stored = (keys < stored_keys)[:, None] & (channels < SIZE)[None, :]
-            tl.store(block_pointers((target, SIZE), first_row, ROWS, 0, WIDTH), scaled, mask=stored)
+            tl.store(block_pointers(Head(target, SIZE), first_row, ROWS, 0, WIDTH), scaled, mask=stored)
 
 
 def narrow(

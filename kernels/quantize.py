@@ -12,7 +12,7 @@ import torch
 import triton
 import triton.language as tl
 
-from .addressing import live_keys, locate_head
+from .addressing import Head, live_keys, locate_head
 from .launch import Launch, entry_point
 from .masks import live_strides
 
@@ -132,7 +132,7 @@ def slab_places(ROWS: tl.constexpr, WIDTH: tl.constexpr, RUN: tl.constexpr) -> t
 
 @triton.jit
 def load_slabs(
-    head: tl.tuple,
+    head: Head,
     first_row: tl.tensor,
     count: tl.tensor,
     live: tl.tensor,
@@ -174,7 +174,7 @@ def hadamard(block: tl.tensor, STAGES: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def store_int8(
-    head: tl.tuple, first_row: tl.tensor, count: tl.tensor, block: tl.tensor, peaks: tl.tensor, STORED: tl.constexpr
+    head: Head, first_row: tl.tensor, count: tl.tensor, block: tl.tensor, peaks: tl.tensor, STORED: tl.constexpr
 ) -> None:
     PAIRS: tl.constexpr = block.shape[0] // 2
     ROWS: tl.constexpr = block.shape[1]
@@ -197,18 +197,24 @@ def row_peaks(block: tl.tensor) -> tl.tensor:
     return tl.minimum(bits, 0x7F800000).to(tl.float32, bitcast=True)
 
 
+class Steps(NamedTuple):
+    """What one unit of a head's INT8 keys is worth."""
+
+    per_key: tl.tensor
+    per_tile: tl.tensor  # A tile whose keys have their own steps holds a negative marker.
+
+
 @triton.jit
-def locate_steps(key_steps: tl.tensor, plane: tl.tensor, tile_count: tl.tensor, BLOCK_N: tl.constexpr) -> tl.tuple:
-    """One head's steps per key, and per tile. A tile whose keys have their own steps holds a negative marker."""
+def locate_steps(key_steps: tl.tensor, plane: tl.tensor, tile_count: tl.tensor, BLOCK_N: tl.constexpr) -> Steps:
     per_key = key_steps + plane.to(tl.int64) * tile_count * (BLOCK_N + STEP_PADDING)
-    return per_key, per_key + tile_count * BLOCK_N
+    return Steps(per_key, per_key + tile_count * BLOCK_N)
 
 
 @triton.jit
-def load_own_steps(steps: tl.tuple, marker: tl.tensor, BLOCK_N: tl.constexpr) -> tl.tensor:
+def load_own_steps(steps: Steps, marker: tl.tensor, BLOCK_N: tl.constexpr) -> tl.tensor:
     # The marker names its tile. From the loop's own counter, the compiler would advance a pointer per key.
     tile = marker.to(tl.int32, bitcast=True) ^ MINUS_ONE_BITS
-    return tl.load(steps[0] + tile * BLOCK_N + tl.arange(0, BLOCK_N))
+    return tl.load(steps.per_key + tile * BLOCK_N + tl.arange(0, BLOCK_N))
 
 
 @entry_point
@@ -266,12 +272,12 @@ def quantize_rows(
         largest = tl.max(peaks, 0)
         uneven = largest > tl.min(tl.where(peaks > 0, peaks, float("inf")), 0) * UNEVEN_RATIO
         peaks = tl.where(uneven, peaks, largest)
-        target = (key_int8 + plane.to(tl.int64) * key_count * STORED, STORED)
+        target = Head(key_int8 + plane.to(tl.int64) * key_count * STORED, STORED)
         store_int8(target, index * BLOCK_N, key_count, block, peaks, STORED)
         steps = locate_steps(key_steps, plane, tile_count, BLOCK_N)
-        tl.store(steps[0] + keys, peaks / 127.0)
+        tl.store(steps.per_key + keys, peaks / 127.0)
         marker = (index | MINUS_ONE_BITS).to(tl.float32, bitcast=True)
-        tl.store(steps[1] + index, tl.where(uneven, marker, largest / 127.0))
+        tl.store(steps.per_tile + index, tl.where(uneven, marker, largest / 127.0))
     else:
         member = (index - tile_count) // query_blocks
         first_row = (index - tile_count) % query_blocks * BLOCK_N
@@ -302,6 +308,7 @@ def quantize(
     batches, heads, query_count, size = query.shape
     _, key_heads, key_count, _ = key.shape
     group = heads // key_heads
+    # 40 channels are stored as 64. Two half calls would save that memory, but take 261 TFLOP/s down to 207 (H200).
     stored = -(-size // DOT_DEPTH) * DOT_DEPTH
     width = 1 << (stored - 1).bit_length()
     tile_count = -(-key_count // block_n)

@@ -1,13 +1,21 @@
-"""The hot loop, over the tiles of keys in which nothing is masked."""
+"""The hot loop, over the tiles of keys in which nothing is masked.
+
+Measured on an H200, none of these is faster: warp specialisation, exp2 as a polynomial, row sums on the tensor cores.
+"""
 
 from __future__ import annotations
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from .addressing import load_block, load_parts
+from .addressing import Head, load_block, load_parts
 from .masks import run_length, scheduled_tile
+from .quantize import Steps
 from .softmax import (
+    FP8_HEADROOM,
+    Queries,
     accumulate,
     empty_sums,
     not_finite,
@@ -19,50 +27,62 @@ from .softmax import (
     weigh,
 )
 
-FP8_HEADROOM = tl.constexpr(8.0)  # Weights reach 2^8 and not 1, or FP8 would flush the small ones.
+
+class Keys(NamedTuple):
+    """Where one head's keys and values are."""
+
+    k_head: Head
+    v_head: Head
+    steps: Steps  # None unless K is INT8
+    k_descriptor: tl.tensor  # None, or a faster way to whole tiles, by `batch` and `head`
+    v_descriptor: tl.tensor
+    batch: tl.tensor
+    head: tl.tensor
 
 
 @triton.jit
-def load_values(
-    head: tl.tuple,
-    first_key: tl.tensor,
-    wanted: tl.tensor,
-    BLOCK_N: tl.constexpr,
-    SIZE: tl.constexpr,
-    MAIN: tl.constexpr,
-    TAIL: tl.constexpr,
-    TILED: tl.constexpr,
-) -> tl.tuple:
-    if TILED:  # stored transposed, with dead keys already zero
-        columns = (head[0] + first_key.to(tl.int64) * SIZE, BLOCK_N)
+def load_keys(head: Head, tile: tl.tensor, wanted: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
+    """A tile of K, transposed."""
+    return load_parts(head, tile * FORM.block_n, wanted, FORM.block_n, FORM.k_size, FORM.k_main, FORM.k_tail, True)
+
+
+@triton.jit
+def load_values(head: Head, tile: tl.tensor, wanted: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
+    KEYS: tl.constexpr = FORM.block_n
+    first_key = tile * KEYS
+    if FORM.v_tiled:  # stored transposed, with dead keys already zero
+        columns = Head(head.start + first_key.to(tl.int64) * FORM.v_size, KEYS)
         top = tl.zeros([], tl.int32)
-        v: tl.tuple = (load_block(columns, top, tl.arange(0, MAIN) < SIZE, MAIN, 0, BLOCK_N, BLOCK_N, FLIP=True),)
-        if TAIL:
-            in_head = MAIN + tl.arange(0, TAIL) < SIZE
-            v = (v[0], load_block(columns, top + MAIN, in_head, TAIL, 0, BLOCK_N, BLOCK_N, FLIP=True))
+        in_head = tl.arange(0, FORM.v_main) < FORM.v_size
+        v: tl.tuple = (load_block(columns, top, in_head, FORM.v_main, 0, KEYS, KEYS, FLIP=True),)
+        if FORM.v_tail:
+            in_tail = FORM.v_main + tl.arange(0, FORM.v_tail) < FORM.v_size
+            v += (load_block(columns, top + FORM.v_main, in_tail, FORM.v_tail, 0, KEYS, KEYS, FLIP=True),)
     else:
-        v = load_parts(head, first_key, wanted, BLOCK_N, SIZE, MAIN, TAIL)
+        v = load_parts(head, first_key, wanted, KEYS, FORM.v_size, FORM.v_main, FORM.v_tail)
     return v
 
 
 @triton.jit
-def load_clear_values(
-    sources: tl.tuple,
-    descriptor: tl.tensor,
-    tile: tl.tensor,
-    BLOCK_N: tl.constexpr,
-    SIZE: tl.constexpr,
-    MAIN: tl.constexpr,
-    TAIL: tl.constexpr,
-    TILED: tl.constexpr,
-) -> tl.tuple:
-    _, head, batch, key_head = sources
-    if descriptor is None:
-        v = load_values(head, tile * BLOCK_N, None, BLOCK_N, SIZE, MAIN, TAIL, TILED)
-    elif TILED:
-        v = (descriptor.load([batch, key_head, tile * SIZE, 0]).reshape(MAIN, BLOCK_N).T,)
+def load_clear_keys(keys: Keys, tile: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
+    if keys.k_descriptor is None:
+        k = load_keys(keys.k_head, tile, None, FORM)
     else:
-        v = (descriptor.load([batch, key_head, tile * BLOCK_N, 0]).reshape(BLOCK_N, MAIN),)
+        block = keys.k_descriptor.load([keys.batch, keys.head, tile * FORM.block_n, 0])
+        k = (block.reshape(FORM.block_n, FORM.k_main).T,)
+    return k
+
+
+@triton.jit
+def load_clear_values(keys: Keys, tile: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
+    if keys.v_descriptor is None:
+        v = load_values(keys.v_head, tile, None, FORM)
+    elif FORM.v_tiled:
+        block = keys.v_descriptor.load([keys.batch, keys.head, tile * FORM.v_size, 0])
+        v = (block.reshape(FORM.v_main, FORM.block_n).T,)
+    else:
+        block = keys.v_descriptor.load([keys.batch, keys.head, tile * FORM.block_n, 0])
+        v = (block.reshape(FORM.block_n, FORM.v_main),)
     return v
 
 
@@ -71,116 +91,76 @@ def sweep_run(
     sums: tl.tuple,
     first_tile: tl.tensor,
     end_tile: tl.tensor,
-    q: tl.tuple,
-    row_scale: tl.tensor,
-    steps: tl.tuple,
-    sources: tl.tuple,
-    key_descriptor: tl.tensor,
-    value_descriptor: tl.tensor,
+    queries: Queries,
+    keys: Keys,
     ONLINE: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    K_SIZE: tl.constexpr,
-    K_MAIN: tl.constexpr,
-    K_TAIL: tl.constexpr,
-    V_SIZE: tl.constexpr,
-    V_MAIN: tl.constexpr,
-    V_TAIL: tl.constexpr,
-    V_TILED: tl.constexpr,
-    REORDER: tl.constexpr,
-    LAGGED: tl.constexpr,
+    FORM: tl.constexpr,
 ) -> tl.tuple:
-    """Add neighbouring tiles to (acc, total, anchor). Only ONLINE moves the anchor.
-
-    LAGGED multiplies each tile's weights a turn late, so that the product runs beside the next tile's exp2.
-    """
-    k_head, v_head, batch, key_head = sources
-    FP8: tl.constexpr = v_head[0].dtype.element_ty.is_fp8()
+    """Add neighbouring tiles to the sums. Only ONLINE moves the anchor."""
+    VALUES: tl.constexpr = keys.v_head.start.dtype.element_ty
+    # Each tile's weights are multiplied a turn late, so that the product runs beside the next tile's exp2.
+    LAGGED: tl.constexpr = FORM.lagged and not ONLINE
     acc, total, anchor = sums
     # Each step is loaded a tile early. Triton would otherwise stage it in shared memory, behind a barrier.
-    next_step = tile_step(steps, first_tile)
+    next_step = tile_step(keys.steps, first_tile)
     if LAGGED:
-        weights = tl.zeros([anchor.shape[0], BLOCK_N], tl.float32)
+        weights = tl.zeros([FORM.block_m, FORM.block_n], tl.float32)
     for index in range(first_tile, end_tile):
         tile = tl.cast(index, tl.int32)
         step = next_step
-        next_step = tile_step(steps, tl.minimum(tile + 1, end_tile - 1))
-        first_key = tile * BLOCK_N
-        if key_descriptor is None:
-            k = load_parts(k_head, first_key, None, BLOCK_N, K_SIZE, K_MAIN, K_TAIL, FLIP=True)
-        else:
-            k = (key_descriptor.load([batch, key_head, first_key, 0]).reshape(BLOCK_N, K_MAIN).T,)
-        raw, origin, factor = tile_products(q, k, row_scale, steps, tile, step)
+        next_step = tile_step(keys.steps, tl.minimum(tile + 1, end_tile - 1))
+        raw, origin, factor = tile_products(queries, load_clear_keys(keys, tile, FORM), keys.steps, tile, step, FORM)
         decay = None
         if ONLINE:
             peak = tl.max(raw, 1)
             anchor, decay = raise_anchor(anchor, (peak - origin) * factor)
         shift = anchor
-        if q[0].dtype == tl.int8:
+        if keys.steps is not None:
             shift += origin * factor
-        if FP8:
+        if VALUES.is_fp8():
             shift -= FP8_HEADROOM
         if LAGGED:
             tile = tl.maximum(tile - 1, first_tile)
-        v = load_clear_values(sources, value_descriptor, tile, BLOCK_N, V_SIZE, V_MAIN, V_TAIL, V_TILED)
+        v = load_clear_values(keys, tile, FORM)
         if LAGGED:
-            acc = accumulate(acc, None, weights, v, REORDER)
-        weights, total = weigh(total, decay, raw * factor[:, None] - shift[:, None], v[0].dtype)
+            acc = accumulate(acc, None, weights, v, VALUES, FORM)
+        weights, total = weigh(total, decay, raw * factor[:, None] - shift[:, None], VALUES, FORM)
         if not LAGGED:
-            acc = accumulate(acc, decay, weights, v, REORDER)
+            acc = accumulate(acc, decay, weights, v, VALUES, FORM)
     if LAGGED:
-        tile = tl.maximum(end_tile - 1, first_tile)
-        v = load_clear_values(sources, value_descriptor, tile, BLOCK_N, V_SIZE, V_MAIN, V_TAIL, V_TILED)
-        acc = accumulate(acc, None, weights, v, REORDER)
+        v = load_clear_values(keys, tl.maximum(end_tile - 1, first_tile), FORM)
+        acc = accumulate(acc, None, weights, v, VALUES, FORM)
     return acc, total, anchor
 
 
 @triton.jit
 def sweep_clear_tiles(
-    q: tl.tuple,
-    row_scale: tl.tensor,
-    steps: tl.tuple,
-    sources: tl.tuple,
-    key_descriptor: tl.tensor,
-    value_descriptor: tl.tensor,
+    queries: Queries,
+    keys: Keys,
     schedule: tl.tensor,
     anchor: tl.tensor,
     count: tl.tensor,
     ONLINE: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    K_SIZE: tl.constexpr,
-    K_MAIN: tl.constexpr,
-    K_TAIL: tl.constexpr,
-    V_SIZE: tl.constexpr,
-    V_MAIN: tl.constexpr,
-    V_TAIL: tl.constexpr,
-    V_TILED: tl.constexpr,
-    REORDER: tl.constexpr,
-    LAGGED: tl.constexpr,
+    FORM: tl.constexpr,
 ) -> tl.tuple:
-    """Returns the sums, their anchor and how many tiles they hold: `count`, or 0 after an overflow."""
-    acc, total, _ = empty_sums(anchor.shape[0], BLOCK_N, V_MAIN, V_TAIL)
+    """Returns the sums, and how many tiles they hold: `count`, or 0 after an overflow."""
+    acc, total, _ = empty_sums(FORM)
     sums = (acc, total, anchor)
     start = tl.zeros([], tl.int32)
     if schedule is None:
-        sums = sweep_run(
-            sums, start, count, q, row_scale, steps, sources, key_descriptor, value_descriptor,
-            ONLINE, BLOCK_N, K_SIZE, K_MAIN, K_TAIL, V_SIZE, V_MAIN, V_TAIL, V_TILED, REORDER, LAGGED,
-        )  # fmt: skip
+        sums = sweep_run(sums, start, count, queries, keys, ONLINE, FORM)
     else:
         # Run by run, since looking up each tile would halve the loads that are in flight.
         while start < count:
             first = scheduled_tile(schedule, start)
             length = run_length(schedule, start, count)
-            sums = sweep_run(
-                sums, first, first + length, q, row_scale, steps, sources, key_descriptor, value_descriptor,
-                ONLINE, BLOCK_N, K_SIZE, K_MAIN, K_TAIL, V_SIZE, V_MAIN, V_TAIL, V_TILED, REORDER, LAGGED,
-            )  # fmt: skip
+            sums = sweep_run(sums, first, first + length, queries, keys, ONLINE, FORM)
             start += length
     acc, total, anchor = sums
 
     # The anchor's own key weighs 1, unless scores are so large that the fused rounding above lost it.
     witness = row_totals(total) + not_finite(acc[0])
-    if over_rows(((witness > 0.25) & (witness < 1e30)).to(tl.int32), tl.min) == 0:
-        acc, total, anchor = empty_sums(anchor.shape[0], BLOCK_N, V_MAIN, V_TAIL)
+    if over_rows(((witness > 0.25) & (witness < 1e30)).to(tl.int32), tl.min, FORM) == 0:
+        acc, total, anchor = empty_sums(FORM)
         count = 0
-    return acc, total, anchor, count
+    return (acc, total, anchor), count

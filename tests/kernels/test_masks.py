@@ -85,3 +85,14 @@ def test_hidden_tiles_are_never_scheduled(device):
     schedule = masks.survey(keep.to(torch.int8), 1, 640, Tile(64, 64, 4, 1), on_device).schedules.flatten().tolist()
     assert schedule[:5] == [3, 1, 1, 2, 8]
     assert schedule[-1] == 3
+
+
+@every_kernel
+@pytest.mark.parametrize("keys", [448, 420])
+def test_a_schedule_of_tiles_needs_no_mask(device, kernel, keys):
+    tile = Tile(64, 64, warps=4, stages=1)
+    inputs = normal(device, 100, keys)
+    seen = torch.tensor([[1, 1, 0, 1, 1, 0, 1], [0, 1, 0, 0, 0, 0, 0]], dtype=torch.bool, device=device)[None, None]
+    out = run(kernel, *inputs, tile=tile, schedules=masks.schedules_of(seen, keys, tile))
+    mask = seen.repeat_interleave(64, 2).repeat_interleave(64, 3)[:, :, :100, :keys]
+    assert relative_error(out, reference(*inputs, mask)) < TOLERANCE[kernel]

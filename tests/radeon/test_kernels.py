@@ -190,3 +190,10 @@ def test_a_planted_fault_fails(attend, name):
             raise
         error = float("inf")
     assert not error < 10 * radeon.tolerance("sage", FP16)
+
+
+@pytest.mark.parametrize(("arch", "backend"), [("gfx1030", "fa2"), ("gfx1030", "sage"), ("gfx1201", "sage_fp8")])
+def test_float32_beyond_the_range_of_fp16(attend, arch, backend):
+    q, k, v = normal(torch.float32, 64)
+    q, k, v = q * 1e-6, k * 1e6, v * 1e9
+    assert_right(attend(arch, backend, q, k, v), reference(q, k, v), backend, torch.float32)

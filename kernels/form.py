@@ -1,0 +1,105 @@
+"""All that an attention kernel is compiled for, as one constant: its tile, its heads and what the GPU is good at."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from typing import Any, NamedTuple
+
+import triton.language as tl
+
+from ..system.gpu import Gpu
+from .addressing import split_head
+from .config import CONFIG_FOLDER
+from .launch import INTERPRETING
+from .quantize import DOT_DEPTH
+from .tile import FAMILIES_WITH_DESCRIPTORS, Tile
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+FAMILIES_WITHOUT_BF16_DOT = ("rdna2",)
+
+
+class Form(NamedTuple):
+    block_m: int
+    block_n: int
+    k_size: int  # A head of `size` channels is held as a main part and a tail, which may be 0.
+    k_main: int
+    k_tail: int
+    v_size: int
+    v_main: int
+    v_tail: int
+    v_tiled: bool  # V is stored with each tile transposed
+    lagged: bool
+    mask_rows: int
+    mask_aligned: bool
+
+    scarce_registers: bool  # Load late, hoist nothing and unroll nothing, or the hot loop spills.
+    slow_rounding: bool  # Rounding to bf16 takes five instructions and to FP8 forty, so bits are moved instead.
+    threadwise_products: bool  # No matrix unit: each thread multiplies a few queries by a few keys.
+    column_totals: bool  # A row of scores spans the warps, and summing it would take four barriers.
+    reordered_keys: bool  # The FP8 product wants its keys in an order of its own.
+    short_fp8_sums: bool  # The FP8 product adds in few bits.
+    tensor_memory: bool
+
+
+@functools.lru_cache(maxsize=256)
+def form_for(
+    kernel: str,
+    tile: Tile,
+    gpu: Gpu,
+    k_size: int,
+    v_size: int,
+    mask_rows: int = 0,
+    mask_aligned: bool = False,
+    over_2gb: bool = False,
+) -> Form:
+    amd, fp8 = gpu.vendor == "amd", kernel == "sage_fp8"
+    threadwise = gpu.family == "rdna2" or gpu.arch.startswith("gfx10")
+    # A descriptor fills a head up with zeros by itself, which measured faster than a head in two parts.
+    in_parts = not uses_descriptors(tile, gpu)
+    halved = _halves_head(tile, gpu, k_size, {"masked": mask_rows > 0, "over_2gb": over_2gb})
+    form = Form(
+        tile.block_m,
+        tile.block_n,
+        k_size,
+        *split_head(k_size, 16 if kernel == "fa2" else DOT_DEPTH, in_parts, halved),
+        v_size,
+        *split_head(v_size, 16, in_parts, halved),
+        v_tiled=fp8 or tile.transposed_v,
+        lagged=tile.lagged,
+        mask_rows=mask_rows,
+        mask_aligned=mask_aligned,
+        scarce_registers=amd,
+        slow_rounding=amd,
+        threadwise_products=threadwise,
+        column_totals=threadwise or (tile.block_n == 16 and not amd),
+        reordered_keys=fp8 and not amd,
+        short_fp8_sums=fp8 and not amd,
+        tensor_memory=gpu.arch.startswith("sm") and 100 <= int(gpu.arch[2:]) < 120,
+    )
+    # The compiler takes only wrapped fields for shapes, and the interpreter only bare ones.
+    return form if INTERPRETING else Form(*map(tl.constexpr, form))
+
+
+def uses_descriptors(tile: Tile, gpu: Gpu) -> bool:
+    return tile.descriptors and gpu.family in FAMILIES_WITH_DESCRIPTORS
+
+
+def launch_options(tile: Tile, gpu: Gpu) -> dict[str, Any]:
+    hint = {"waves_per_eu": tile.waves_per_eu} if gpu.vendor == "amd" else {"maxnreg": tile.max_registers or None}
+    return {"num_warps": tile.warps, "num_stages": tile.stages, **hint}
+
+
+def _halves_head(tile: Tile, gpu: Gpu, head_size: int, call_is: dict[str, bool]) -> bool:
+    for exception in tomllib.loads((CONFIG_FOLDER / "exceptions.toml").read_text("utf-8"))["exception"]:
+        if (
+            gpu.family in exception["families"]
+            and call_is[exception["when"]]
+            and head_size <= exception["max_head_size"]
+        ):
+            return exception["halved_head"]
+    return tile.halved_head
