@@ -2,34 +2,27 @@
 
 from __future__ import annotations
 
-import shutil
 import sys
-import time
 
-LOG_INTERVAL_SECONDS = 2
+from tqdm import tqdm
+
+LOG_INTERVAL_SECONDS = 10
 
 
-class ProgressLine:
-    """One line that rewrites itself on a terminal. In a log, a new line now and then."""
+def redraw_seconds() -> float:
+    """A log keeps every drawing of a bar."""
+    return 0.1 if sys.stderr.isatty() else LOG_INTERVAL_SECONDS
+
+
+class ProgressLine(tqdm):
+    """A bar that is called with the share that is done, and what is going on."""
 
     def __init__(self) -> None:
-        self._live = sys.stderr.isatty()
-        self._width = 0
-        self._begun = self._next_line = time.monotonic()
-
-    def __enter__(self) -> ProgressLine:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if self._live:
-            print("\r" + " " * self._width, end="\r", file=sys.stderr, flush=True)
+        layout = "{percentage:3.0f}%|{bar:20}| {elapsed} {desc}"
+        super().__init__(
+            total=1, bar_format=layout, leave=False, dynamic_ncols=True, miniters=0, mininterval=redraw_seconds()
+        )
 
     def __call__(self, share: float, doing: str) -> None:
-        text = "".join(filter(str.isprintable, f"{share:4.0%} {time.monotonic() - self._begun:4.0f} s  {doing}"))
-        if self._live:
-            text = text[: shutil.get_terminal_size().columns - 1]
-            print("\r" + text.ljust(self._width), end="", file=sys.stderr, flush=True)
-            self._width = len(text)
-        elif time.monotonic() >= self._next_line:
-            print(text, file=sys.stderr, flush=True)
-            self._next_line = time.monotonic() + LOG_INTERVAL_SECONDS
+        self.set_description_str("".join(filter(str.isprintable, doing)), refresh=sys.stderr.isatty())
+        self.update(min(share, 1) - self.n)

@@ -7,17 +7,18 @@ import dataclasses
 import itertools
 import json
 import os
-import sys
-import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+
+from tqdm import tqdm
 
 from ..kernels import MAX_HEAD_SIZE, config
 from ..system import gpu, packages
 from ..system.errors import UserError
 from ..tools.verify import compiling as verify
 from ..tools.verify.cases import Case, plan_cases, unsupported
+from .progress import redraw_seconds
 
 REPORT_VERSION = 1
 MOST_DEFAULT_JOBS = 8  # Each holds a torch and a compiler, about 1 GB.
@@ -141,14 +142,9 @@ def _why_foreign(target: gpu.Gpu) -> str | None:
 def _compile(targets: Sequence[Target], jobs: int) -> None:
     work = [(target.gpu, case) for target in targets for case in target.cases]
     by_arch = {target.gpu.arch: target for target in targets}
-    if work:
-        print(f"Compiling {_count(len(work), 'call')}, {jobs} at a time.", file=sys.stderr)
-    start = time.monotonic()
-    for done, outcome in enumerate(verify.check(work, jobs), 1):
+    outcomes = verify.check(work, jobs)
+    for outcome in tqdm(outcomes, f"Compiling, {jobs} at a time", len(work), unit="call", mininterval=redraw_seconds()):
         by_arch[outcome.arch].outcomes.append(outcome)
-        verdict = "FAULT" if outcome.faults else "ok"
-        clock = f"{done}/{len(work)}, {time.monotonic() - start:.0f} s"
-        print(f"[{clock}] {outcome.arch} {outcome.case}: {verdict}", file=sys.stderr, flush=True)
 
 
 def _to_json(target: Target) -> dict[str, object]:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import codecs
 import contextlib
+import json
 import locale
 import os
 import stat
+import statistics
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -15,13 +17,6 @@ from .errors import UserError
 
 MEBIBYTE = 1 << 20
 SNIFF_BYTES = 4096
-# UTF-32's marks come first, since the little-endian one begins with UTF-16's.
-BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-)
 
 
 def read_text(path: str | os.PathLike[str], max_bytes: int = MEBIBYTE) -> str:
@@ -43,34 +38,38 @@ def decode(data: bytes) -> str:
 
 
 def read_blocks(path: str | os.PathLike[str], max_bytes: int, block_bytes: int = 4 * MEBIBYTE) -> Iterator[str]:
-    """A log's text in blocks that end with a line, in constant memory. A line longer than a block is split."""
+    """A log's text in blocks that end with a line, in constant memory. A line longer than a block is split.
+
+    A progress bar's carriage returns stay as they are, unless the log has no other line ends.
+    """
     with _open(path, max_bytes) as file:
         data = file.read(max(block_bytes, SNIFF_BYTES))
         encoding = _wide_encoding(data[:SNIFF_BYTES])
         if not encoding and _looks_binary(data[:SNIFF_BYTES]):
             raise _not_text(path)
         wide = codecs.getincrementaldecoder(encoding)("replace") if encoding else None
-        rest, total = b"", 0
+        rest, total, has_line_feeds = b"", 0, False
         while data:
             if (total := total + len(data)) > max_bytes:
                 raise _too_large(path, max_bytes)
             rest += wide.decode(data).encode() if wide else data
             # PowerShell's >> appends UTF-16 to whatever the file held. Without the NULs, its ASCII still reads.
             rest = rest.replace(b"\0", b"")
-            end = rest.rfind(b"\n") + 1 or (len(rest) if len(rest) > block_bytes else 0)
+            has_line_feeds = has_line_feeds or b"\n" in rest
+            end = rest.rfind(b"\n") + 1 or (len(rest.rstrip(b"\r")) if len(rest) > block_bytes else 0)
             if end:
-                yield _decode_log(rest[:end])
+                yield _decode_log(rest[:end], has_line_feeds)
             rest, data = rest[end:], file.read(block_bytes)
         if rest:
-            yield _decode_log(rest)
+            yield _decode_log(rest, has_line_feeds)
 
 
-def _decode_log(data: bytes) -> str:
+def _decode_log(data: bytes, has_line_feeds: bool) -> str:
     try:
         text = data.decode()
     except UnicodeDecodeError:  # Each tool that wrote to the log chose its own encoding.
         text = "\n".join(line.decode() if line.isascii() else _decode_narrow(line) for line in data.split(b"\n"))
-    return _tidy(text).replace("\ufeff", "")
+    return _tidy(text, "\r" if has_line_feeds else "\n").replace("\ufeff", "")
 
 
 @contextlib.contextmanager
@@ -90,14 +89,12 @@ def _open(path: str | os.PathLike[str], max_bytes: int) -> Iterator[BinaryIO]:
 
 
 def _wide_encoding(head: bytes) -> str | None:
-    for mark, encoding in BYTE_ORDER_MARKS:
-        if head.startswith(mark):
-            return encoding
-    # Without a mark, UTF-16 shows by the zero half of each ASCII character.
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) // 4 and min(even, odd) <= max(even, odd) // 8:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return None
+    """By the BOM, or else by what most groups of four bytes look like. The doctor may have no other library."""
+    encoding = json.detect_encoding(head)
+    if encoding not in ("utf-16", "utf-32"):
+        groups = filter(any, (head[start : start + 4] for start in range(0, len(head), 4)))
+        encoding = statistics.mode([*map(json.detect_encoding, groups)] or ["utf-8"])
+    return None if encoding.startswith("utf-8") else encoding
 
 
 def _decode_narrow(data: bytes) -> str:
@@ -117,8 +114,8 @@ def _looks_binary(head: bytes) -> bool:
     return controls > max(2, len(head) // 50)
 
 
-def _tidy(text: str) -> str:
-    return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
+def _tidy(text: str, lone_return: str = "\n") -> str:
+    return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", lone_return) if "\r" in text else text
 
 
 def _too_large(path: str | os.PathLike[str], max_bytes: int) -> UserError:

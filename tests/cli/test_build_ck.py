@@ -119,7 +119,7 @@ def test_a_build_ends_with_a_checked_wheel_and_its_install_command(build):
     assert 0 < result["error"] < 0.01
     assert "install --force-reinstall --no-deps" in result["install"][0]
     assert Path(wheel).name in result["install"][0]
-    assert "2/2 files (100%)" in progress
+    assert "2/2" in progress
     assert "GPU_ARCHS=gfx1100" in Path(result["log"]).read_text(encoding="utf-8")
 
 

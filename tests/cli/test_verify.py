@@ -19,7 +19,7 @@ def test_a_shipped_config_is_compiled_with_no_gpu(capsys):
     assert re.search(r"fa2 +64 +128x32, 8 warps.* \* +4 +\d+ of 64 +\d+ +0 +\d+ +v_wmma_f32_16x16x16_bf16 v_wmma", out)
     assert "sage_fp8 is unsupported: RDNA3 has no FP8" in out
     assert out.endswith("6 calls compiled and none run: no faults.\n")
-    assert re.findall(r"\[(\d)/6", err) == list("123456")
+    assert "6/6" in err
 
 
 def test_a_fault_in_a_users_config_fails_the_command(tmp_path, capsys):

@@ -31,6 +31,21 @@ def test_any_bytes_decode_to_text_with_plain_line_ends(data):
     assert "\r" not in decode(data)
 
 
+@pytest.mark.parametrize(
+    ("data", "text"),
+    [
+        ("Ошибка: no module named triton\n".encode("utf-16-le"), "Ошибка: no module named triton\n"),
+        ("模型: no module named triton\n".encode("utf-16-be"), "模型: no module named triton\n"),
+        (bytes(5001) + b"after a crash\n", "after a crash\n"),
+        (bytes(4001) + b"after a crash\n", "after a crash\n"),
+        (b"start\r\n\r 0%\r50%\r100%\r\n\r 0%\rcrash", "start\n\r 0%\r50%\r100%\n\r 0%\rcrash"),
+    ],
+)
+def test_logs_with_no_bom_with_zeros_and_with_progress_bars(tmp_path, data, text):
+    (tmp_path / "log").write_bytes(data)
+    assert "".join(read_blocks(tmp_path / "log", 1 << 20)) == text
+
+
 def test_a_file_at_the_limit_is_read_and_one_past_it_is_refused(tmp_path):
     path = tmp_path / "a.txt"
     path.write_bytes(b"x" * 10)

@@ -5,50 +5,33 @@ from __future__ import annotations
 import contextlib
 import re
 import subprocess
-import time
+import sys
 from collections.abc import Callable, Mapping
 from typing import BinaryIO
+
+from tqdm import tqdm
 
 from .plan import Step
 
 POLL_SECONDS = 0.5
-QUIET_SECONDS = 60
+LOG_SECONDS = 60  # A log keeps every drawing of the bar.
 _NINJA_STATUS = re.compile(rb"^\s*\[(\d+)/(\d+)\] ", re.MULTILINE)
 
 
-class Progress:
-    """Tells each percent of ninja's count, and says something at least once a minute."""
+class NinjaBar(tqdm):
+    """Ninja's count of files, read from its output. Until that comes, only the time that has passed."""
 
-    def __init__(self, say: Callable[[str], None], clock: Callable[[], float] = time.monotonic) -> None:
-        self._say, self._clock = say, clock
-        self._started = self._said = clock()
-        self._first: tuple[float, int] | None = None
-        self._done = self._total = 0
-        self._percent = -1
-        self._rest = b""
+    def __init__(self) -> None:
+        interval = POLL_SECONDS if sys.stderr.isatty() else LOG_SECONDS
+        super().__init__(unit=" files", miniters=0, smoothing=0, mininterval=interval)
+        self._unfinished_line = b""
 
-    def read(self, output: bytes) -> None:
-        lines, _, self._rest = (self._rest + output).rpartition(b"\n")
-        now = self._clock()
+    def follow(self, output: bytes) -> None:
+        lines, _, self._unfinished_line = (self._unfinished_line + output).rpartition(b"\n")
+        done = self.n
         if counts := _NINJA_STATUS.findall(lines):
-            self._done, self._total = map(int, counts[-1])
-            self._first = self._first or (now, self._done)
-        percent = 100 * self._done // self._total if self._total else -1
-        if percent != self._percent or now - self._said >= QUIET_SECONDS:
-            self._percent, self._said = percent, now
-            self._say(f"  {self._state(now)}")
-
-    def _state(self, now: float) -> str:
-        spent = f"{(now - self._started) / 60:.0f} min"
-        if self._first is None:
-            return f"still at work after {spent}"
-        since, done_then = self._first
-        state = f"{self._done}/{self._total} files ({self._percent}%) after {spent}"
-        if done_then < self._done < self._total:
-            state += (
-                f", about {(now - since) / (self._done - done_then) * (self._total - self._done) / 60:.0f} min left"
-            )
-        return state
+            done, self.total = map(int, counts[-1])
+        self.update(done - self.n)
 
 
 def run_step(step: Step, environment: Mapping[str, str], log: BinaryIO, say: Callable[[str], None]) -> bool:
@@ -56,8 +39,7 @@ def run_step(step: Step, environment: Mapping[str, str], log: BinaryIO, say: Cal
     say(f"{step.title}...")
     log.write(f"\n> {subprocess.list2cmdline(step.command)}\n".encode(errors="replace"))
     log.flush()
-    progress = Progress(say)
-    with open(log.name, "rb") as output:
+    with open(log.name, "rb") as output, NinjaBar() as bar:
         output.seek(0, 2)
         try:
             process = subprocess.Popen(step.command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment)
@@ -68,7 +50,7 @@ def run_step(step: Step, environment: Mapping[str, str], log: BinaryIO, say: Cal
             while process.returncode is None:
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     process.wait(POLL_SECONDS)
-                progress.read(output.read())
+                bar.follow(output.read())
         finally:
             if process.poll() is None:
                 _end_with_descendants(process)

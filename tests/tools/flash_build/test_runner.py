@@ -5,7 +5,7 @@ import psutil
 import pytest
 
 from attention_pack.tools.flash_build.plan import Step
-from attention_pack.tools.flash_build.runner import Progress, run_step
+from attention_pack.tools.flash_build.runner import NinjaBar, run_step
 
 START_COMPILER = """
 import subprocess, sys
@@ -15,16 +15,14 @@ compiler.wait()
 """
 
 
-def test_progress_tells_each_percent_with_the_time_left_and_is_never_silent_for_long():
-    said, clock = [], iter([0, 1, 60, 120, 121, 720])
-    progress = Progress(said.append, clock.__next__)
-    for output in (b"hipify\n", b"", b"  [10/1000] hipcc\n  [1", b"1/1000] hipcc\n", b"[110/1000] x\n"):
-        progress.read(output)
-    assert [line.strip() for line in said] == [
-        "still at work after 1 min",
-        "10/1000 files (1%) after 2 min",
-        "110/1000 files (11%) after 12 min, about 89 min left",
-    ]
+def test_the_bar_follows_ninjas_count_wherever_its_output_is_cut(capsys):
+    counts = []
+    with NinjaBar() as bar:
+        for output in (b"hipify\n", b"", b"  [10/1000] hipcc\n  [1", b"1/1000] hipcc\n", b"[110/1000] x\n"):
+            bar.follow(output)
+            counts.append(bar.n)
+    assert counts == [0, 0, 10, 11, 110]
+    assert "110/1000" in capsys.readouterr().err
 
 
 def test_a_program_that_cannot_start_is_logged(tmp_path):
@@ -33,15 +31,16 @@ def test_a_program_that_cannot_start_is_logged(tmp_path):
     assert "cannot start no-such-program" in (tmp_path / "log").read_text()
 
 
-def test_an_interrupt_ends_the_compilers_too(tmp_path):
+def test_an_interrupt_ends_the_compilers_too(tmp_path, monkeypatch):
     compilers = []
 
-    def interrupt(line):
-        if "1/2" in line:
+    def interrupt(bar, files):
+        if files:
             compilers.append(psutil.Process(int((tmp_path / "log").read_text().split()[-1])))
             raise KeyboardInterrupt
 
+    monkeypatch.setattr(NinjaBar, "update", interrupt)
     with (tmp_path / "log").open("ab") as log, pytest.raises(KeyboardInterrupt):
-        run_step(Step("x", (sys.executable, "-c", START_COMPILER)), os.environ, log, interrupt)
+        run_step(Step("x", (sys.executable, "-c", START_COMPILER)), os.environ, log, print)
     _, left = psutil.wait_procs(compilers, timeout=5)
     assert all(process.status() == psutil.STATUS_ZOMBIE for process in left)
