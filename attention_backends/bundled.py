@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import sys
 from typing import Any
 
 import torch
@@ -13,9 +12,9 @@ from torch import Tensor
 from .. import __version__
 from ..kernels import MAX_HEAD_SIZE, config
 from ..kernels.tile import Tile
-from ..system import packages, rocm
+from ..system import tritons
 from ..system.errors import UserError
-from ..system.gpu import Gpu, detect, triton_refusal
+from ..system.gpu import Gpu, detect
 from . import tuned_tiles
 from .backend import HALF_DTYPES, Backend, Limits, Unsupported
 from .call import Call
@@ -28,15 +27,7 @@ INTERPRETER_FAMILY = "ada"
 @functools.cache
 def _load() -> Any:
     """The kernels' launcher module, or why there is none."""
-    if packages.module_path("triton") is None:
-        return "Triton is not installed; `attention-pack doctor` gives the command that installs it"
     try:
-        rocm.prepare_triton()
-        import triton
-
-        if packages.release(triton.__version__) < packages.OLDEST_TRITON:
-            oldest = ".".join(map(str, packages.OLDEST_TRITON))
-            return f"it needs Triton {oldest} or later, and {triton.__version__} is installed"
         from ..kernels import forward
     except Exception as error:
         return f"Triton fails to load ({describe_error(error)}); `attention-pack doctor` looks for the cause"
@@ -46,7 +37,7 @@ def _load() -> Any:
 def interpreting() -> bool:
     if isinstance(_load(), str):
         return False
-    from ..kernels.launch import INTERPRETING
+    from ..kernels.dialect import INTERPRETING
 
     return INTERPRETING
 
@@ -60,12 +51,12 @@ class Bundled(Backend):
     limits = Limits(max_head_size=MAX_HEAD_SIZE, other_value_size=True, masks=True, oblong_causal=True)
 
     def why_unavailable(self, device: torch.device) -> str | None:
+        if refusal := tritons.refusal(detect(device)):
+            return refusal
         if isinstance(loaded := _load(), str):
             return loaded
         if device.type != "cuda" and not (device.type == "cpu" and interpreting()):
             return "it needs an NVIDIA or AMD GPU (TRITON_INTERPRET=1 runs it on the CPU, very slowly)"
-        if refusal := triton_refusal(detect(device), sys.modules["triton"].__version__):
-            return refusal.rstrip(".")
         try:
             self.ladder(device, head_size=64)
         except (config.Unsupported, UserError) as error:
@@ -94,10 +85,10 @@ class Bundled(Backend):
         return tuple(dict.fromkeys((hand_set, *tiles) if hand_set else tiles))
 
     def run(self, call: Call, tile: Tile | None, overflow: Tensor | None) -> Tensor:
-        query, key, value, mask, causal, scale, _, _, _ = call
-        if scale is None:
-            scale = query.shape[3] ** -0.5
-        return _load().forward(self.kernel, query, key, value, mask, causal, scale, tile, _gpu(query.device), overflow)
+        query, gpu = call.query, _gpu(call.query.device)
+        scale = query.shape[3] ** -0.5 if call.scale is None else call.scale
+        forward = _load().forward
+        return forward(self.kernel, query, call.key, call.value, call.mask, call.causal, scale, tile, gpu, overflow)
 
     def competes(self, device: torch.device) -> bool:
         return super().competes(device) and not interpreting()

@@ -20,6 +20,7 @@ VERBS = {
     "verify": "compile the shipped configs for a named GPU, without that GPU",
     "doctor": "find what is wrong with this set-up, or in a log",
     "build-ck": "build flash-attention for a Radeon card",
+    "private-triton": "give the bundled kernels a Triton of their own, and leave the installed one alone",
 }
 EXIT_BAD_INPUT = 2
 EXIT_INTERRUPTED = 130

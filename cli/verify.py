@@ -14,7 +14,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from ..kernels import MAX_HEAD_SIZE, config
-from ..system import gpu, packages
+from ..system import gpu, tritons
 from ..system.errors import UserError
 from ..tools.verify import compiling as verify
 from ..tools.verify.cases import Case, plan_cases, unsupported
@@ -59,8 +59,9 @@ def run(args: argparse.Namespace) -> int:
     own_config = config.read(args.config) if args.config else None
     names = [name.strip().lower() for words in args.arch or () for name in words.split(",")]
     gpus = _named_gpus(names or ([own_config.family] if own_config else _local_targets()))
-    triton = _triton_version()
-    targets = [_plan(target, own_config, triton, args) for target in gpus]
+    if not tritons.present():
+        raise UserError(f"Triton is not installed. {gpu.PRIVATE_TRITON_ADVICE}.")
+    targets = [_plan(target, own_config, args) for target in gpus]
 
     _compile(targets, jobs)
     faults = sum(len(outcome.faults) for target in targets for outcome in target.outcomes)
@@ -69,14 +70,14 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         report = {
             "version": REPORT_VERSION,
-            "triton": triton,
+            "triton": _triton_version(gpus[0]),
             "faults": faults,
             "targets": list(map(_to_json, targets)),
         }
         print(json.dumps(report, indent=2))
     else:
         for target in targets:
-            print("\n".join(_to_lines(target, triton)), end="\n\n")
+            print("\n".join(_to_lines(target)), end="\n\n")
         calls = sum(len(target.outcomes) for target in targets)
         print(f"{_count(calls, 'call')} compiled and none run: {_count(faults, 'fault') if faults else 'no faults'}.")
     return 1 if faults else 0
@@ -102,17 +103,11 @@ def _local_targets() -> list[str]:
     return names
 
 
-def _triton_version() -> str:
-    import triton
-
-    if packages.release(triton.__version__) < packages.OLDEST_TRITON:
-        raise UserError(
-            f"Triton {triton.__version__} is too old. `attention-pack doctor` prints the command to update."
-        )
-    return str(triton.__version__)
+def _triton_version(target: gpu.Gpu) -> str:
+    return (tritons.serving(target) or tritons.present()[-1]).version
 
 
-def _plan(target: gpu.Gpu, own_config: config.Config | None, triton: str, args: argparse.Namespace) -> Target:
+def _plan(target: gpu.Gpu, own_config: config.Config | None, args: argparse.Namespace) -> Target:
     chosen = own_config or config.load(target.family)
     if chosen.family != target.family:
         raise UserError(
@@ -120,7 +115,7 @@ def _plan(target: gpu.Gpu, own_config: config.Config | None, triton: str, args: 
             "Name another --arch, or none."
         )
     kernels = list(dict.fromkeys(args.kernel or config.KERNELS))
-    refusal = gpu.triton_refusal(target, triton) or _why_foreign(target)
+    refusal = tritons.refusal(target) or _why_foreign(target)
     cases = [] if refusal else plan_cases(target, chosen, kernels, set(args.head_size or ()), args.quick)
     return Target(target, chosen, cases, unsupported(chosen, kernels), refusal)
 
@@ -159,8 +154,8 @@ def _to_json(target: Target) -> dict[str, object]:
     }
 
 
-def _to_lines(target: Target, triton: str) -> list[str]:
-    lines = [f"{target.gpu.arch} ({target.gpu.family}), Triton {triton}"]
+def _to_lines(target: Target) -> list[str]:
+    lines = [f"{target.gpu.arch} ({target.gpu.family}), Triton {_triton_version(target.gpu)}"]
     if target.refusal:
         return [*lines, f"Not compiled: {target.refusal}"]
     if rows := _rows(target):

@@ -7,8 +7,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-import triton
-import triton.language as tl
+from .dialect import tl, triton
 
 
 class Head(NamedTuple):

@@ -10,10 +10,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-import triton
-import triton.language as tl
-
 from .addressing import Head, block_pointers, live_keys, load_parts, locate_head
+from .dialect import tl, triton
 from .launch import entry_point
 from .masks import MaskRows, load_bias, locate_mask, scheduled_tile
 from .narrow import fp16_step

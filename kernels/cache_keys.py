@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import functools
 import importlib
+import pkgutil
+from pathlib import Path
 
-import triton
-
-KERNEL_MODULES = ("attention", "masks", "narrow", "quantize", "transpose")
+from .dialect import REAL, triton
 
 
 @functools.cache
@@ -17,7 +17,9 @@ def settle() -> None:
     In Triton 3.6 a kernel's key depends on which of its helpers were hashed before it. A process that starts with
     another kernel would miss all that an earlier one compiled.
     """
-    for name in KERNEL_MODULES:
-        for member in vars(importlib.import_module(f".{name}", __package__)).values():
+    if not REAL:
+        return
+    for module in pkgutil.walk_packages([str(Path(__file__).parent)], f"{__package__}."):
+        for member in vars(importlib.import_module(module.name)).values():
             if isinstance(member, triton.JITFunction):
                 member.cache_key  # noqa: B018 (computed once, and kept)

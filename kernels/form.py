@@ -6,12 +6,10 @@ import functools
 import sys
 from typing import Any, NamedTuple
 
-import triton.language as tl
-
 from ..system.gpu import Gpu
 from .addressing import split_head
 from .config import CONFIG_FOLDER
-from .launch import INTERPRETING
+from .dialect import INTERPRETING, tl
 from .quantize import DOT_DEPTH
 from .tile import FAMILIES_WITH_DESCRIPTORS, Tile
 

@@ -1,31 +1,20 @@
-"""Starts kernels, with less Python per launch than Triton's own dispatch."""
+"""How a kernel is declared, and how it is started."""
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-import triton
-from triton.tools.tensor_descriptor import TensorDescriptor
 
-from .cache_keys import settle
+from .dialect import INTERPRETING, triton
+from .interpreter import interpret
+from .launcher.device import Function, on_index
 
 # launch(jit_function, grid, arguments, constants, options)
 Launch = Callable[[Any, tuple[int, int, int], tuple[Any, ...], Mapping[str, Any], Mapping[str, Any]], Any]
 
-INTERPRETING = bool(triton.knobs.runtime.interpret)
-SCALAR_ANNOTATIONS = ("tl.int32", "tl.int64", "tl.float32")
-COMMON_OPTIONS = {"enable_fp_fusion": True}  # The hot loop counts on FMAs, which Triton is to stop assuming.
-
-
-class Started(NamedTuple):
-    binary: Any  # Triton's CompiledKernel
-    constants: tuple[Any, ...]  # what its launcher expects after the arguments
-
-
-_compiled: dict[tuple[Any, ...], Started] = {}
+SCALAR_FORMATS = {"tl.int32": "i", "tl.int64": "q", "tl.float32": "f"}  # struct's code for each annotation
 
 
 def entry_point(function: Callable[..., None]) -> Any:
@@ -34,26 +23,11 @@ def entry_point(function: Callable[..., None]) -> Any:
     No scalar's value is compiled in, so a new length or stride never recompiles.
     """
     annotations = {name: kind for name, kind in function.__annotations__.items() if name != "return"}
-    scalars = [name for name, kind in annotations.items() if kind in SCALAR_ANNOTATIONS]
-    kernel = triton.jit(function, do_not_specialize=scalars)
-    kernel.tensor_count = list(annotations).index(scalars[0])
+    scalars = {name: SCALAR_FORMATS[kind] for name, kind in annotations.items() if kind in SCALAR_FORMATS}
+    kernel = triton.jit(function, do_not_specialize=list(scalars))
+    kernel.tensor_count = sum(kind not in (*SCALAR_FORMATS, "tl.constexpr") for kind in annotations.values())
+    kernel.scalar_formats = tuple(scalars.values())
     return kernel
-
-
-@functools.cache
-def _addresses_by_size(device: int) -> bool:
-    # AMD's backend addresses tensors under 2 GB with 32 bits. It also serves ZLUDA, whose torch claims CUDA.
-    return bool(triton.runtime.driver.active.get_current_target().backend == "hip")
-
-
-def specialization(argument: Any, device: int) -> Any:
-    """All that Triton compiles in about a tensor argument on the current device."""
-    if argument is None:
-        return None
-    if type(argument) is TensorDescriptor:
-        return argument.base.dtype
-    small = _addresses_by_size(device) and argument.untyped_storage().size() < 2**31
-    return argument.dtype, argument.data_ptr() % 16 == 0, small
 
 
 def on_device(
@@ -62,21 +36,9 @@ def on_device(
     arguments: tuple[Any, ...],
     constants: Mapping[str, Any],
     options: Mapping[str, Any],
-) -> Started | None:
-    """Run `kernel` on the current device and stream."""
+) -> Function | None:
+    """Run `kernel` on torch's current device and stream."""
     if INTERPRETING:
-        import numpy
-
-        with numpy.errstate(all="ignore"):  # The kernels overflow on purpose, and look for it afterwards.
-            kernel[grid](*arguments, **constants)
+        interpret(kernel, grid, arguments, constants)
         return None
-    device = torch.cuda.current_device()
-    tensors = [specialization(argument, device) for argument in arguments[: kernel.tensor_count]]
-    key = (kernel.fn, device, *tensors, *constants.values(), *options.items())
-    if known := _compiled.get(key):
-        known.binary[grid](*arguments, *known.constants)
-        return known
-    settle()
-    binary = kernel[grid](*arguments, **constants, **options, **COMMON_OPTIONS)
-    _compiled[key] = Started(binary, tuple(constants[name] for name in kernel.arg_names[len(arguments) :]))
-    return _compiled[key]
+    return on_index(torch.cuda.current_device()).launch(kernel, grid, arguments, constants, options)

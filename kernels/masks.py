@@ -5,9 +5,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import torch
-import triton
-import triton.language as tl
 
+from .dialect import tl, triton
 from .launch import Launch, entry_point
 from .tile import Tile
 

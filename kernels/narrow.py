@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import torch
-import triton
-import triton.language as tl
 
 from .addressing import Head, block_pointers, live_keys, load_block, locate_head
-from .launch import INTERPRETING, Launch, entry_point
+from .dialect import INTERPRETING, tl, triton
+from .launch import Launch, entry_point
 from .masks import live_strides
 from .transpose import ROWS, padded_keys, store_tiled
 

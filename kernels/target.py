@@ -7,12 +7,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from triton import knobs
-from triton.backends.compiler import GPUTarget
-from triton.runtime import driver
-
+from ..system import tritons
 from ..system.gpu import Gpu
-from .launch import COMMON_OPTIONS
+from .cache_keys import settle
+from .dialect import REAL
+from .launcher import compiler
+
+COMMON_OPTIONS = {"enable_fp_fusion": True}  # The hot loop counts on FMAs, which Triton is to stop assuming.
 
 
 def wave_size(gpu: Gpu) -> int:
@@ -25,7 +26,9 @@ class _AbsentDriver:
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
 
-    def get_current_target(self) -> GPUTarget:
+    def get_current_target(self) -> Any:
+        from triton.backends.compiler import GPUTarget
+
         if self._gpu.vendor == "amd":
             return GPUTarget("hip", self._gpu.arch, wave_size(self._gpu))
         return GPUTarget("cuda", int(self._gpu.arch.removeprefix("sm")), wave_size(self._gpu))
@@ -40,6 +43,9 @@ class _AbsentDriver:
 @contextlib.contextmanager
 def pretending(gpu: Gpu) -> Iterator[None]:
     """Make Triton see `gpu`. This holds for the whole process, so use it in a child and never inside ComfyUI."""
+    from triton import knobs
+    from triton.runtime import driver
+
     if knobs.runtime.interpret:
         raise RuntimeError("Triton cannot compile while TRITON_INTERPRET is set")
     previous = driver._active  # The public `active` would look for a real GPU.
@@ -50,12 +56,21 @@ def pretending(gpu: Gpu) -> Iterator[None]:
         driver.set_active(previous)
 
 
+def compile_here(
+    function: Any, arguments: Sequence[Any], constants: Mapping[str, Any], options: Mapping[str, Any], gpu: Gpu
+) -> Any:
+    """With this process's Triton, whose own binder specialises the arguments. Returns its CompiledKernel."""
+    with pretending(gpu):
+        settle()
+        return function.run(*arguments, **constants, **options, **COMMON_OPTIONS, grid=None, warmup=True)
+
+
 @dataclass
 class Compiler:
     """A `launch` for `forward` that compiles each kernel and starts none. CPU and meta tensors will do."""
 
     gpu: Gpu
-    kernels: list[Any] = field(default_factory=list)  # Triton's CompiledKernel objects, in order of first launch
+    kernels: list[Any] = field(default_factory=list)  # each a CompiledKernel or a Binary, in order of first launch
 
     def __call__(
         self,
@@ -65,8 +80,9 @@ class Compiler:
         constants: Mapping[str, Any],
         options: Mapping[str, Any],
     ) -> Any:
-        with pretending(self.gpu):
-            kernel = function.run(*arguments, **constants, **options, **COMMON_OPTIONS, grid=grid, warmup=True)
-        if kernel not in self.kernels:
+        triton = tritons.serving(self.gpu)
+        build = compile_here if REAL and triton and not triton.private else compiler.build
+        kernel = build(function, arguments, constants, options, self.gpu)
+        if all(kernel.hash != known.hash for known in self.kernels):
             self.kernels.append(kernel)
         return kernel

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import torch
-import triton
-import triton.language as tl
 
 from .addressing import live_keys, load_block, locate_head
+from .dialect import tl, triton
 from .launch import Launch, entry_point
 from .masks import live_strides
 

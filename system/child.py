@@ -7,6 +7,7 @@ import importlib
 import json
 import os
 import queue
+import re
 import subprocess
 import sys
 import tempfile
@@ -24,10 +25,11 @@ OUTPUT_TAIL_BYTES = 4000
 class ChildError(RuntimeError):
     """A call gave no result. `kind` is "raised", "crashed" or "timed out"; `output` ends the child's log."""
 
-    def __init__(self, kind: str, message: str, output: str) -> None:
+    def __init__(self, kind: str, message: str, output: str, exit_code: int | None = None) -> None:
         super().__init__(message)
         self.kind = kind
         self.output = output
+        self.exit_code = exit_code  # if it crashed
 
 
 class Worker:
@@ -53,7 +55,8 @@ class Worker:
         except queue.Empty:
             raise self._give_up("timed out", f"no answer within {timeout:.0f} s") from None
         if not line.endswith(b"\n"):
-            raise self._give_up("crashed", f"the process died with {_describe_exit(process.wait())}")
+            code = process.wait()
+            raise self._give_up("crashed", f"the process died with {_describe_exit(code)}", code)
         reply = json.loads(line)
         if "error" in reply:
             raise ChildError("raised", reply["error"], reply["traceback"])
@@ -96,11 +99,18 @@ class Worker:
         threading.Thread(target=_forward_lines, args=(self._process.stdout, self._replies), daemon=True).start()
         return self._process
 
-    def _give_up(self, kind: str, message: str) -> ChildError:
+    def _give_up(self, kind: str, message: str, exit_code: int | None = None) -> ChildError:
         self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - OUTPUT_TAIL_BYTES))
         output = self._log.read().decode(errors="replace")
         self.close()
-        return ChildError(kind, message, output)
+        return ChildError(kind, message, output, exit_code)
+
+
+def describe_compile_failure(error: ChildError) -> str:
+    if error.kind == "raised":
+        return f"does not compile: {str(error).strip().splitlines()[-1][:300]}"
+    hints = re.findall(r"^.*(?:error|ERROR|Assertion).*$", error.output, re.MULTILINE)
+    return f"the compiler {error.kind}: {error}" + (f" ({hints[-1].strip()[:300]})" if hints else "")
 
 
 def _forward_lines(stream: Any, replies: queue.Queue[bytes]) -> None:

@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from . import packages
+from . import packages, tritons
 from .gpu import UNKNOWN, Gpu, detect
 
 if TYPE_CHECKING:
@@ -25,12 +25,13 @@ def fingerprint(device: torch.device) -> dict[str, str]:
     import torch
 
     gpu = detect(device)
+    triton = tritons.serving(gpu)
     return {
         "gpu": gpu.name,
         "arch": gpu.arch,
         "driver": driver_version(gpu),
         "torch": str(torch.__version__),
-        "triton": _triton_version(),
+        "triton": f"{triton.version} (private)" if triton and triton.private else _triton_version(),
     }
 
 

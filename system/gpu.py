@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .errors import UserError
-from .packages import release
+from .packages import OLDEST_TRITON, release
+from .runtimes.hip import reported_arch
 
 if TYPE_CHECKING:
     import torch
@@ -35,15 +36,29 @@ FAMILIES: dict[str, dict[str, int]] = {
 }
 RADEON_FAMILIES = ("rdna2", "rdna3", "rdna3_5", "rdna4")
 FIRST_TRITON_WITHOUT_GFX10 = (3, 9)
+WITHOUT_DOT_INSTRUCTIONS = ("gfx1010", "gfx1013")  # Triton emits them all the same, and LLVM aborts.
+PRIVATE_TRITON_ADVICE = "`attention-pack private-triton` gives the kernels one of their own, and changes nothing else"
 _LEAST_SHARED_KIB = {"amd": 64, "nvidia": 48}
 _AMD_ARCH = re.compile(r"gfx\d{2,3}[0-9a-f]")
 _NVIDIA_ARCH = re.compile(r"sm_?(\d{2,3})[af]?")
-# ZLUDA hides the target, so without TRITON_OVERRIDE_ARCH the product name is all there is.
-_FAMILY_BY_PRODUCT = {
-    "rdna2": r"\b(RX 6\d{3}|W6\d00|6[168]0M)",
-    "rdna3": r"\b(RX 7\d{3}|W7\d00|7[468]0M)",
-    "rdna3_5": r"\b(8[4689]0M|80[456]0S)",
-    "rdna4": r"\b(RX 90\d0|R9\d00)",
+# The first match counts, since a laptop's chip is smaller than the desktop one with its number.
+_ARCH_BY_PRODUCT = {
+    "gfx1201": r"RX 9070|R9[67]00",
+    "gfx1200": r"RX 9060",
+    "gfx1150": r"8[89]0M",
+    "gfx1151": r"80[456]0S",
+    "gfx1152": r"8[46]0M",
+    "gfx1103": r"7[468]0M",
+    "gfx1102": r"RX 7700S|RX 7[46][05]0|W7[456]00",
+    "gfx1101": r"RX 7[78]00|W7700",
+    "gfx1100": r"RX 7900|W7[89]00",
+    "gfx1035": r"6[68]0M",
+    "gfx1034": r"RX 6[345][05]0|W6[345]00",
+    "gfx1032": r"RX 6[78]00S|RX 66[05]0|W6600",
+    "gfx1031": r"RX 68[05]0M|RX 67[05]0",
+    "gfx1030": r"RX 6[89][05]0|W6800",
+    "gfx1012": r"RX 5[35]00|W5[35]00",
+    "gfx1010": r"RX 5[67]00|W5700",
 }
 
 
@@ -51,7 +66,7 @@ _FAMILY_BY_PRODUCT = {
 class Gpu:
     vendor: str  # "nvidia", "amd", or "none" for the CPU
     name: str
-    arch: str  # what Triton compiles for: "sm90", "gfx1100", "cpu", or "unknown" under ZLUDA
+    arch: str  # what Triton compiles for: "sm90", "gfx1100", "cpu", or "unknown"
     family: str  # names a file in kernels/configs
     shared_memory: int  # bytes that one program may use
     compute_units: int  # as the driver counts them: on RDNA, pairs of CUs
@@ -82,16 +97,39 @@ def named(arch: str) -> Gpu:
     return Gpu(vendor, target, target, family, shared_kib * KIB, compute_units=32)
 
 
+def card_refusal(gpu: Gpu) -> str | None:
+    """Why no release of Triton compiles the bundled kernels for this GPU; None if one does."""
+    if arch := next((arch for arch in (gpu.real_arch, gpu.arch) if arch in WITHOUT_DOT_INSTRUCTIONS), None):
+        return f"this card ({arch}) has no dot instructions, and Triton's compiler aborts on it. Use `sdpa`"
+    if gpu.arch == UNKNOWN:
+        return "this Radeon does not tell its target. Set TRITON_OVERRIDE_ARCH to it, such as gfx1030"
+    return None
+
+
 def triton_refusal(gpu: Gpu, triton_version: str) -> str | None:
     """Why this release of Triton compiles nothing at all for the GPU, and what to do; None if it does."""
-    if (gpu.family == "rdna2" or gpu.arch.startswith("gfx10")) and release(
-        triton_version
-    ) >= FIRST_TRITON_WITHOUT_GFX10:
-        return (
-            f"Triton {triton_version} cannot compile for RDNA1 and RDNA2 cards. "
-            "Use Triton 3.6 to 3.8, with the torch that goes with it (2.10 to 2.14)"
-        )
+    found = release(triton_version)
+    if gpu.arch.startswith("gfx10") and found >= FIRST_TRITON_WITHOUT_GFX10:
+        return f"Triton {triton_version} cannot compile for RDNA1 and RDNA2 cards. {PRIVATE_TRITON_ADVICE}"
+    if found < OLDEST_TRITON:
+        oldest = ".".join(map(str, OLDEST_TRITON))
+        return f"it needs Triton {oldest} or later, and {triton_version} is installed. {PRIVATE_TRITON_ADVICE}"
     return None
+
+
+def arch_of_product(text: str) -> str | None:
+    """The target of the Radeon that the text names, such as "gfx1201" for "AMD Radeon RX 9070 XT"."""
+    plain = re.sub(r"\bRX\s*", "RX ", text.upper())
+    if not re.search(r"RADEON|\bRX ", plain):  # GeForces have had names like 860M too.
+        return None
+    return next((arch for arch, names in _ARCH_BY_PRODUCT.items() if re.search(rf"\b({names})(?!\d)", plain)), None)
+
+
+def override_fault(gpu: Gpu, value: str) -> str | None:
+    """What is wrong with this TRITON_OVERRIDE_ARCH. The bundled kernels ignore it, but other users of Triton obey."""
+    if not value.strip() or gpu.vendor != "amd" or gpu.arch in (UNKNOWN, _parse_arch(value)):
+        return None
+    return f"TRITON_OVERRIDE_ARCH is {value.strip()}, but {gpu.name} is {gpu.arch}. Set it to {gpu.arch}"
 
 
 def detect(device: torch.device) -> Gpu:
@@ -107,19 +145,22 @@ def detect(device: torch.device) -> Gpu:
 def _detect_index(index: int) -> Gpu:
     import torch
 
-    return from_properties(torch.cuda.get_device_properties(index), hip=torch.version.hip is not None)
+    return from_properties(torch.cuda.get_device_properties(index), torch.version.hip is not None, index)
 
 
-def from_properties(properties: Any, hip: bool) -> Gpu:
-    """Read what `torch.cuda.get_device_properties` returned, in a ROCm build of torch or a CUDA one."""
+def from_properties(properties: Any, hip: bool, index: int = 0) -> Gpu:
+    """Read what `torch.cuda.get_device_properties` returned, in a ROCm build of torch or a CUDA one.
+
+    A runtime loads only code for the target that it reports, so TRITON_OVERRIDE_ARCH counts only where none is.
+    """
     name = properties.name.strip()
     zluda = name.endswith("[ZLUDA]")
     if zluda:
-        gpu = _behind_zluda(name)
+        gpu = _radeon(reported_arch(index) or arch_of_product(name))
     elif hip:
         gpu = _on_rocm(properties)
     else:
-        gpu = named(_triton_override("sm") or f"sm{properties.major}{properties.minor}")
+        gpu = named(f"sm{properties.major}{properties.minor}")
         gpu = replace(gpu, shared_memory=getattr(properties, "shared_memory_per_block_optin", 0) or gpu.shared_memory)
     return replace(
         gpu,
@@ -137,32 +178,20 @@ def _parse_arch(text: str) -> str | None:
     return bare if _AMD_ARCH.fullmatch(bare) else None
 
 
-def _triton_override(prefix: str) -> str | None:
-    arch = _parse_arch(os.environ.get("TRITON_OVERRIDE_ARCH", ""))
-    return arch if arch and arch.startswith(prefix) else None
-
-
-def _unnamed_radeon(family: str) -> Gpu:
-    return Gpu("amd", UNKNOWN, UNKNOWN, family, _LEAST_SHARED_KIB["amd"] * KIB, 1)
-
-
-def _behind_zluda(name: str) -> Gpu:
-    if arch := _triton_override("gfx"):
-        return named(arch)
-    families = (family for family, pattern in _FAMILY_BY_PRODUCT.items() if re.search(pattern, name, re.IGNORECASE))
-    return _unnamed_radeon(next(families, UNKNOWN))
+def _radeon(reported: str | None) -> Gpu:
+    for text in (reported or "", os.environ.get("TRITON_OVERRIDE_ARCH", "")):
+        if (arch := _parse_arch(text)) and arch.startswith("gfx"):
+            return named(arch)
+    return Gpu("amd", UNKNOWN, UNKNOWN, UNKNOWN, _LEAST_SHARED_KIB["amd"] * KIB, 1)
 
 
 def _on_rocm(properties: Any) -> Gpu:
     # The runtime has already applied HSA_OVERRIDE_GFX_VERSION where it honours it (not on Windows), and loads
     # only code for the target that it reports. So the variable's own value is never the answer.
-    arch = _triton_override("gfx") or _parse_arch(properties.gcnArchName)
-    if arch is None:
-        return _unnamed_radeon(UNKNOWN)
-    gpu = named(arch)
+    gpu = _radeon(properties.gcnArchName)
     overridden = any(variable.startswith("HSA_OVERRIDE_GFX_VERSION") for variable in os.environ)
     real_arch = _silicon(properties) if overridden else None
-    if real_arch in (None, arch):
+    if real_arch is None or real_arch == gpu.arch:
         return gpu
     # Within a generation the instructions are the same. Across generations, the family's evidence does not hold.
     compatible = gpu.family == family_of(real_arch) or (gpu.family, family_of(real_arch)) == ("rdna3", "rdna3_5")

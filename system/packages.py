@@ -24,6 +24,7 @@ TRITON_FOR_TORCH = {
     (2, 14): (3, 8),
 }
 OLDEST_TRITON = (3, 6)
+TORCH_ONE_BEHIND = (2, 9)  # Its own Triton is too old for the kernels, and it loads beside the next.
 # Each of these unpacks into the one folder `triton`.
 TRITON_DISTRIBUTIONS = (
     "triton",
@@ -51,14 +52,18 @@ def release(version: str) -> tuple[int, ...]:
 
 
 def triton_for_torch(torch_version: str) -> tuple[int, ...] | None:
-    """The Triton release that goes with this torch; None where that is unknown."""
+    """The Triton release that this torch's own compiler wants; None where that is unknown."""
     return next((triton for torch, triton in TRITON_FOR_TORCH.items() if torch == release(torch_version)), None)
 
 
 def triton_requirement(torch_version: str, distribution: str = "triton-windows") -> str | None:
-    """What to give pip, such as "triton-windows>=3.6,<3.7"; None where the match is unknown."""
-    wanted = triton_for_torch(torch_version)
-    return f"{distribution}>={wanted[0]}.{wanted[1]},<{wanted[0]}.{wanted[1] + 1}" if wanted else None
+    """What to install beside this torch, such as "triton-windows>=3.6,<3.7"; None where the match is unknown."""
+    wanted = OLDEST_TRITON if release(torch_version) == TORCH_ONE_BEHIND else triton_for_torch(torch_version)
+    return requirement(distribution, wanted) if wanted else None
+
+
+def requirement(distribution: str, wanted: tuple[int, ...]) -> str:
+    return f"{distribution}>={wanted[0]}.{wanted[1]},<{wanted[0]}.{wanted[1] + 1}"
 
 
 def installed_version(distribution: str) -> str | None:

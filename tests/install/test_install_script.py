@@ -5,11 +5,17 @@ import zipfile
 
 import pytest
 
+from attention_pack.system import tritons
 from support.installs import Environment
 from support.locations import ROOT
 
 TRITON_WINDOWS = ("3.5.1.post24", "3.6.0.post25", "3.6.0.post26", "3.7.1.post27", "3.8.0.post29")
-INSTALL = "import runpy, sys; print(runpy.run_path(sys.argv[1])['install_triton'](sys.argv[2]))"
+INSTALL = """
+import runpy, sys
+runpy.run_path(sys.argv[1])["load_package"]()
+from attention_pack.system.install import provide_triton
+print(provide_triton(sys.argv[2]))
+"""
 
 
 @pytest.fixture(scope="module")
@@ -18,7 +24,7 @@ def wheelhouse(tmp_path_factory):
     for version in TRITON_WINDOWS:
         info = f"triton_windows-{version}.dist-info"
         with zipfile.ZipFile(folder / f"triton_windows-{version}-py3-none-any.whl", "w") as wheel:
-            wheel.writestr("triton/__init__.py", "")
+            wheel.writestr("triton/__init__.py", f"__version__ = '{version[:5]}'")
             wheel.writestr(f"{info}/METADATA", f"Metadata-Version: 2.1\nName: triton-windows\nVersion: {version}\n")
             wheel.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
             wheel.writestr(f"{info}/RECORD", "")
@@ -31,16 +37,17 @@ def bare(tmp_path_factory):
 
 
 @pytest.fixture
-def install(bare, wheelhouse):
+def install(bare, wheelhouse, pack_home):
     """Returns install.py's message, and the packages that it added."""
 
     def run(torch, platform="win32", wheels=wheelhouse):
         if torch:
             (bare.site / "torch").mkdir()
             (bare.site / "torch" / "__init__.py").write_text("raise OSError('install.py must not import torch')")
-            (bare.site / "torch" / "version.py").write_text(f"__version__ = '{torch}'")
+            (bare.site / "torch" / "version.py").write_text(f"__version__ = '{torch}'\nhip = '7.2'")
         before = bare.own_packages()
-        printed = bare.python("-c", INSTALL, ROOT / "install.py", platform, PIP_FIND_LINKS=wheels.as_uri())
+        variables = {"PIP_FIND_LINKS": wheels.as_uri(), "ATTENTION_PACK_HOME": str(pack_home)}
+        printed = bare.python("-c", INSTALL, ROOT / "__main__.py", platform, **variables)
         return printed.splitlines()[-1], bare.own_packages() - before
 
     yield run
@@ -50,7 +57,7 @@ def install(bare, wheelhouse):
 
 @pytest.mark.parametrize(
     ("torch", "triton"),
-    [("2.10.0+cu130", "3.6.0.post26"), ("2.12.0a0+rocm7.13.0", "3.7.1.post27"), ("2.14.1+cu130", "3.8.0.post29")],
+    [("2.9.1+rocmsdk20260116", "3.6.0.post26"), ("2.12.0a0+rocm7.13.0", "3.7.1.post27"), ("2.14.1", "3.8.0.post29")],
 )
 def test_windows_gets_the_triton_that_matches_torch(install, torch, triton):
     message, added = install(torch)
@@ -59,7 +66,7 @@ def test_windows_gets_the_triton_that_matches_torch(install, torch, triton):
 
 
 def test_a_triton_that_is_there_stays_even_if_it_does_not_match(install, bare, wheelhouse):
-    bare.python("-m", "pip", "install", next(wheelhouse.glob("*3.5.1*")))
+    bare.python("-m", "pip", "install", next(wheelhouse.glob("*3.6.0.post25*")))
     assert install("2.14.1") == ("Triton is installed, and stays as it is.", set())
 
 
@@ -67,18 +74,27 @@ def test_a_triton_that_is_there_stays_even_if_it_does_not_match(install, bare, w
     ("torch", "platform", "words"),
     [
         ("2.14.1", "linux", "comes with a GPU build of torch"),
-        ("2.9.1", "win32", "too old"),
-        ("3.4.0", "win32", "unknown"),
         (None, "win32", "ComfyUI's own Python"),
     ],
 )
-def test_nothing_is_installed_where_no_match_is_known(install, torch, platform, words):
+def test_nothing_is_installed_where_torch_is_the_one_to_bring_it(install, torch, platform, words):
     message, added = install(torch, platform)
     assert words in message
     assert not added
 
 
-def test_a_failed_download_does_not_fail_the_install(install, tmp_path):
-    message, added = install("2.14.1", wheels=tmp_path)
+@pytest.mark.parametrize(("torch", "old_triton"), [("2.16.0+rocm7.14", False), ("2.7.0+cu118", True)])
+def test_a_triton_that_torch_does_not_know_is_kept_out_of_its_sight(install, bare, wheelhouse, torch, old_triton):
+    if old_triton:
+        bare.python("-m", "pip", "install", next(wheelhouse.glob("*3.5.1*")))
+    message, added = install(torch)
+    assert "Installed Triton 3.8.0 for the bundled kernels alone" in message
+    assert (tritons.private().version, added) == ("3.8.0", set())
+
+
+@pytest.mark.parametrize("torch", ["2.14.1", "2.16.0"])
+def test_a_failed_download_does_not_fail_the_install(install, tmp_path, pack_home, torch):
+    message, added = install(torch, wheels=tmp_path)
     assert "failed" in message
     assert not added
+    assert not [path for path in pack_home.iterdir() if path.is_dir()]

@@ -7,6 +7,7 @@ import torch
 from attention_pack.kernels import config, launch, replay
 from attention_pack.kernels.addressing import split_head
 from attention_pack.kernels.attention import attend
+from attention_pack.kernels.launcher.device import on_index
 from attention_pack.kernels.tile import Tile
 from attention_pack.system.gpu import detect, named
 from support.hard_inputs import reference, relative_error
@@ -171,10 +172,10 @@ def test_every_tile_of_this_gpus_ladders(device, kernel, size):
 @every_kernel
 def test_new_lengths_compile_nothing(device, kernel):
     run(kernel, *normal(device, 100, 100))
-    compiled = len(launch._compiled), sum(len(cache[0]) for cache in attend.device_caches.values())
+    loaded = len(on_index(device.index).functions)
     for queries, keys, heads in [(1, 1, 1), (16, 77, 3), (1024, 1024, 16), (4097, 999, 1)]:
         run(kernel, *normal(device, queries, keys, heads=heads))
-    assert (len(launch._compiled), sum(len(cache[0]) for cache in attend.device_caches.values())) == compiled
+    assert len(on_index(device.index).functions) == loaded
 
 
 @pytest.mark.gpu

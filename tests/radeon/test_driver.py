@@ -1,4 +1,4 @@
-"""Launches through Triton's own AMD driver, which the pack calls below its public interface. The card is emulated."""
+"""Launches through a stand-in for HIP's library, behind which the cards are emulated."""
 
 import pytest
 import torch
@@ -32,9 +32,17 @@ def test_a_replay_uses_its_own_tensors_and_stream(compiling, kernel, masked):
     calls[0] = calls[0]._replace(value=calls[0].key)
     first, second = made = compiling(radeon_driver.make_calls, kernel, calls)
     assert_right(kernel, made, calls)
-    assert (first.planned, second.planned, second.dispatched) == (True, False, False)
+    assert (first.planned, second.planned, second.compiled) == (True, False, False)
     assert second.launches == [launch._replace(stream=1) for launch in first.launches]
     assert second.launches[-1].name == "attend"
+
+
+@pytest.mark.parametrize("card", radeon_driver.CARDS[1:], ids=str)
+def test_each_card_gets_its_own_code_and_streams(compiling, card):
+    calls = [small_call(seed) for seed in range(3)]
+    made = compiling(radeon_driver.make_calls, "fa2", calls, card=card)
+    assert_right("fa2", made, calls)
+    assert [one.launches[-1].stream for one in made] == [0, 1, 2]
 
 
 def test_a_replay_raises_its_own_flag(compiling):
@@ -45,11 +53,11 @@ def test_a_replay_raises_its_own_flag(compiling):
     assert not made[0].overflow
 
 
-def test_a_new_length_starts_the_cached_launchers(compiling):
+def test_a_new_length_starts_the_loaded_kernels(compiling):
     calls = [small_call(), small_call(keys=KEYS + 9)]
     made = compiling(radeon_driver.make_calls, "sage", calls)
     assert_right("sage", made, calls)
-    assert (made[1].planned, made[1].dispatched) == (True, False)
+    assert (made[1].planned, made[1].compiled) == (True, False)
 
 
 def test_a_call_that_needs_preparing_is_not_replayed_as_it_came(compiling):

@@ -1,4 +1,4 @@
-"""Calls that go the whole way that they go on a Radeon: cached launchers, Triton's AMD driver, then the emulator.
+"""Calls that go the whole way that they go on a Radeon: replay, the launcher, HIP's interface, the emulator.
 
 Call these through the `compiling` fixture of a module that uses it for nothing else: its process stays a Radeon's.
 """
@@ -10,18 +10,21 @@ from typing import NamedTuple
 from unittest import mock
 
 import torch
-import triton
 
 from attention_pack.attention_backends import status
 from attention_pack.attention_backends.dispatch import attend
 from attention_pack.attention_backends.guard.run import Run
 from attention_pack.attention_backends.registry import BACKENDS
 from attention_pack.kernels import config, forward, replay
+from attention_pack.kernels.launcher import compiler
 from attention_pack.system import gpu
 
-from .emulator.hip_runtime import Runtime
+from .emulator import hip_runtime
+from .emulator.hip_runtime import Card
 
-CARD = gpu.named("gfx1201")  # It has all three kernels.
+RDNA4 = Card("gfx1201")  # It has all three kernels.
+CARDS = [RDNA4, Card("gfx1030"), Card("gfx1100"), Card("gfx1030", zluda=True)]
+PREBUILT = "STAND_IN_LIBRARIES"  # a variable with their paths, where no C compiler is
 HOST = torch.device("cpu")
 
 
@@ -31,14 +34,15 @@ class Made(NamedTuple):
     launches: list
     prepared: bool  # not replayed as it came
     planned: bool  # not replayed
-    dispatched: bool  # through Triton's JIT, and not a cached launcher
+    compiled: bool  # not loaded already
 
 
 @functools.cache
-def _runtime():
+def emulated_machine():
     torch.use_deterministic_algorithms(True)  # It fills each new tensor with NaN, or with the largest integer.
     folder = tempfile.TemporaryDirectory()
-    runtime = Runtime(CARD, folder.name)
+    libraries = os.environ[PREBUILT].split(os.pathsep) if PREBUILT in os.environ else hip_runtime.build(folder.name)
+    runtime = hip_runtime.Runtime(CARDS, libraries)
     runtime.folder = folder  # Triton 3.6 opens the library again for each kernel.
     return runtime
 
@@ -53,18 +57,19 @@ def _in_storage_of(tensor, size):
     return tensor.new_empty(0).set_(storage, 0, tensor.shape, tensor.stride()).copy_(tensor)
 
 
-def make_calls(kernel, calls, key_storage_bytes=()):
+def make_calls(kernel, calls, key_storage_bytes=(), card=RDNA4):
     """Call number n runs on stream n, and has its K in a storage of `key_storage_bytes[n]` if that is given."""
     replay._recordings.clear()
-    made = []
+    emulated_machine().select(card)
+    found, made = gpu.detect(torch.device("cuda")), []
     for number, call in enumerate(calls):
         query, key, value, mask, causal, scale = call[:6]
-        tile = config.ladder(CARD.family, kernel, query.shape[3])[0]
+        tile = config.ladder(found.family, kernel, query.shape[3])[0]
         with (
-            _runtime() as runtime,
+            emulated_machine() as runtime,
             _spy(forward, "_aligned") as prepare,
             _spy(forward, "_launch_kernels") as plan,
-            _spy(triton.JITFunction, "run") as jit,
+            _spy(compiler, "build") as build,
         ):
             runtime.stream, runtime.launches = number, []
             runtime.admit(query, key, value, mask)
@@ -72,8 +77,8 @@ def make_calls(kernel, calls, key_storage_bytes=()):
                 key = _in_storage_of(key, key_storage_bytes[number])
             flag = torch.zeros(1, dtype=torch.int32)
             scale = query.shape[3] ** -0.5 if scale is None else scale
-            out = forward.forward(kernel, query, key, value, mask, causal, scale, tile, CARD, flag)
-        made.append(Made(out, bool(flag), runtime.launches, prepare.called, plan.called, jit.called))
+            out = forward.forward(kernel, query, key, value, mask, causal, scale, tile, found, flag)
+        made.append(Made(out, bool(flag), runtime.launches, prepare.called, plan.called, build.called))
     return made
 
 
@@ -82,6 +87,9 @@ def sample(request, calls, home):
     os.environ["ATTENTION_PACK_HOME"] = str(home)
     status.forget()
     said, backend = [], BACKENDS[request.backend]
+    emulated_machine().select(RDNA4)
+    if not backend.kernel:
+        emulated_machine().serve_tritons_driver()
     run = Run(lambda *message: said.append(message))
 
     def on_the_card(*arguments):
@@ -89,8 +97,8 @@ def sample(request, calls, home):
             return type(backend).run(backend, *arguments)
 
     with (
-        _runtime() as runtime,
-        mock.patch.object(gpu, "CPU", CARD),
+        emulated_machine() as runtime,
+        mock.patch.object(gpu, "CPU", gpu.named(RDNA4.arch)),
         mock.patch.multiple(backend, why_unavailable=lambda device: None, run=on_the_card),
     ):
         runtime.admit(*calls)

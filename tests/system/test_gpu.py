@@ -126,6 +126,43 @@ def test_zluda_with_the_target_that_triton_was_given(monkeypatch):
     assert (found.arch, found.family) == ("gfx1103", "rdna3")
 
 
+@pytest.mark.parametrize(
+    ("product", "arch"),
+    [
+        ("AMD Radeon RX 9070 XT", "gfx1201"),
+        ("Device: cuda:0 AMD Radeon RX 9060 XT [ZLUDA] : native", "gfx1200"),
+        ("AMD Radeon AI PRO R9700", "gfx1201"),
+        ("rx7900xtx", "gfx1100"),
+        ("AMD Radeon RX 7800 XT", "gfx1101"),
+        ("AMD Radeon RX 7700S", "gfx1102"),
+        ("AMD Radeon(TM) 780M", "gfx1103"),
+        ("AMD Radeon 880M Graphics", "gfx1150"),
+        ("AMD Radeon RX 6800", "gfx1030"),
+        ("AMD Radeon RX 6800M", "gfx1031"),
+        ("AMD Radeon RX 6800S", "gfx1032"),
+        ("AMD Radeon RX 580", None),
+        ("NVIDIA GeForce GTX 860M", None),
+    ],
+)
+def test_the_target_of_a_product(product, arch):
+    assert gpu.arch_of_product(product) == arch
+
+
+@pytest.mark.parametrize("properties", [radeon("gfx1201"), geforce(8, 8, "AMD Radeon RX 9070 XT [ZLUDA]")])
+def test_a_wrong_override_is_named_and_not_obeyed(monkeypatch, properties):
+    monkeypatch.setenv("TRITON_OVERRIDE_ARCH", "gfx1200")
+    found = gpu.from_properties(properties, hip="ZLUDA" not in properties.name)
+    assert found.arch == "gfx1201"
+    assert gpu.override_fault(found, "gfx1200").endswith("Set it to gfx1201")
+    assert gpu.override_fault(found, "GFX1201 ") is gpu.override_fault(found, "") is None
+
+
+def test_cards_that_no_triton_serves():
+    assert "gfx1010" in gpu.card_refusal(gpu.from_properties(radeon("gfx1010:xnack-"), hip=True))
+    assert "TRITON_OVERRIDE_ARCH" in gpu.card_refusal(gpu.from_properties(geforce(8, 8, "Radeon [ZLUDA]"), hip=False))
+    assert gpu.card_refusal(gpu.named("gfx1030")) is gpu.card_refusal(gpu.CPU) is None
+
+
 def test_each_device_gets_its_own_answer(monkeypatch):
     cards = [radeon("gfx1036", is_integrated=1), radeon("gfx1201", is_integrated=0), radeon("gfx1100")]
     monkeypatch.setattr(torch.version, "hip", "7.1")
@@ -154,10 +191,11 @@ def test_a_name_that_is_no_target(typed):
         ("gfx1036", "3.9.0", True),
         ("gfx1010", "3.10.0+git1", True),
         ("gfx1100", "3.9.0", False),
+        ("gfx1100", "3.4.0+gitb115cb92", True),
     ],
 )
-def test_triton_dropped_rdna2(arch, triton, refused):
-    assert ("Use Triton 3.6 to 3.8" in (gpu.triton_refusal(gpu.named(arch), triton) or "")) == refused
+def test_a_triton_that_is_too_old_or_has_dropped_the_card(arch, triton, refused):
+    assert ("private-triton" in (gpu.triton_refusal(gpu.named(arch), triton) or "")) == refused
 
 
 @pytest.mark.gpu

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import queue
-import re
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
 from ...kernels.tile import Tile
-from ...system.child import ChildError, Worker
+from ...system.child import ChildError, Worker, describe_compile_failure
 from ...system.gpu import Gpu, named
+from ...system.tritons import COMPILING_ENVIRONMENT
 from .cases import Case
 from .resources import Resources, inspect
 
@@ -31,8 +31,7 @@ TARGETS = {
     "unknown": ("gfx908",),
 }
 SECONDS_PER_CASE = 600
-# Either variable would make Triton do something else than compile for the named target.
-CHILD_ENVIRONMENT = {"TRITON_INTERPRET": None, "TRITON_OVERRIDE_ARCH": None, "OMP_NUM_THREADS": "1"}
+CHILD_ENVIRONMENT = {**COMPILING_ENVIRONMENT, "OMP_NUM_THREADS": "1"}
 HEADS = 2
 
 
@@ -76,19 +75,12 @@ def check_case(worker: Worker, gpu: Gpu, case: Case) -> Outcome:
             "tools.verify.compiling:compile_case", SECONDS_PER_CASE, arch=gpu.arch, **dataclasses.asdict(case)
         )
     except ChildError as error:
-        return Outcome(gpu.arch, case, [], [_describe_failure(error)])
+        return Outcome(gpu.arch, case, [], [describe_compile_failure(error)])
     kernels = [Resources(**fields) for fields in found]
     faults = [f"{kernel.name} {fault}" for kernel in kernels for fault in kernel.faults]
     if case.must_not_spill(gpu):
         faults += [f"{kernel.name} spills {kernel.spills} registers" for kernel in kernels if kernel.spills]
     return Outcome(gpu.arch, case, kernels, faults)
-
-
-def _describe_failure(error: ChildError) -> str:
-    if error.kind == "raised":
-        return f"does not compile: {str(error).strip().splitlines()[-1][:300]}"
-    hints = re.findall(r"^.*(?:error|ERROR|Assertion).*$", error.output, re.MULTILINE)
-    return f"the compiler {error.kind}: {error}" + (f" ({hints[-1].strip()[:300]})" if hints else "")
 
 
 def compile_case(arch: str, tile: dict[str, Any], **fields: Any) -> list[dict[str, Any]]:

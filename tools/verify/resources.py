@@ -95,15 +95,15 @@ def _read_nvidia(kernel: Any, gpu: Gpu) -> tuple[int | None, int | None, int | N
 
 
 def _resource_usage(cubin: bytes) -> str | None:
-    from triton import knobs
-
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "kernel.cubin"
         path.write_bytes(cubin)
         try:
+            from triton import knobs
+
             command = [knobs.nvidia.cuobjdump.path, "--dump-resource-usage", str(path)]
             return subprocess.run(command, capture_output=True, text=True, check=True).stdout
-        except (RuntimeError, OSError, subprocess.CalledProcessError):
+        except (ImportError, RuntimeError, OSError, subprocess.CalledProcessError):
             return None
 
 

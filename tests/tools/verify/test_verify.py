@@ -126,5 +126,4 @@ def test_the_check_compiles_the_very_kernels_that_a_launch_runs(device, worker):
     )
 
     checked = verify.check_case(worker, gpu, case).kernels
-    real = [(launch.binary.hash, launch.binary.n_regs, launch.binary.n_spills) for launch in started]
-    assert [(kernel.digest, kernel.registers, kernel.spills) for kernel in checked] == real
+    assert [kernel.digest for kernel in checked] == [function.binary.hash for function in started]

@@ -1,0 +1,27 @@
+"""Installs one package with this Python's own installer."""
+
+from __future__ import annotations
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from . import packages
+
+
+def install(requirement: str, target: Path | None = None) -> bool:
+    """Without its dependencies, which could replace torch. The installer's words go to stderr."""
+    where = ["--target", str(target)] if target else []
+    return not subprocess.run([*_installer(), "--no-deps", *where, requirement], stdout=2, check=False).returncode
+
+
+def _installer() -> list[str]:
+    # The portable build ignores the user's own site-packages, so nothing may land there.
+    python = [sys.executable, "-s"] if "python_embeded" in sys.executable else [sys.executable]
+    if not packages.module_path("pip"):  # ComfyUI Desktop's environment is made by uv.
+        if packages.module_path("uv"):
+            return [*python, "-m", "uv", "pip", "install", "--python", sys.executable]
+        if uv := shutil.which("uv"):
+            return [uv, "pip", "install", "--python", sys.executable]
+    return [*python, "-m", "pip", "install"]

@@ -1,0 +1,154 @@
+"""The launcher's parts that need no GPU, and the whole of it on a real one. tests/radeon runs it on emulated ones."""
+
+import os
+import subprocess
+import sys
+import threading
+
+import pytest
+import torch
+
+from attention_pack.kernels.dialect import TensorDescriptor
+from attention_pack.kernels.launch import on_device
+from attention_pack.kernels.launcher import compiler
+from attention_pack.kernels.launcher import device as devices
+from attention_pack.system.gpu import named
+from support import small_kernels
+from support.locations import ROOT
+from support.small_kernels import OPTIONS, SHAPE, SIZE, ramp
+
+START = 2**40 + 5
+WITHOUT_A_COMPILER = """
+import runpy, sys
+runpy.run_path(sys.argv[1])["load_package"]()
+import attention_pack, torch, triton
+q = torch.randn(1, 2, 300, 64, device="cuda", dtype=torch.float16)
+out = attention_pack.attention(q, q, q, backend="fa2_triton", strict=True)
+torch.testing.assert_close(out, torch.nn.functional.scaled_dot_product_attention(q, q, q), atol=5e-3, rtol=0)
+assert triton.runtime.driver._active is triton.runtime.driver._default is None
+"""
+
+
+def build(kernel, arch, *arguments, **constants):
+    return compiler.build(kernel, arguments, constants, OPTIONS, named(arch))
+
+
+def start_ramp(out, base=None, programs=None):
+    grid = (-(-len(out) // SIZE) if programs is None else programs, 1, 1)
+    on_device(ramp, grid, (out, base, len(out), START, 0.5), {"SHAPE": SHAPE}, OPTIONS)
+    return out
+
+
+def right_ramp(out):
+    return START + 2 + 3 * torch.arange(len(out), device=out.device)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", ["gfx1100", "sm90"])
+def test_parameters_are_read_from_the_code(arch):
+    binary = build(ramp, arch, torch.empty(9, dtype=torch.int64), None, SHAPE=SHAPE)
+    assert binary.parameters()[:4] == [(0, 8), (8, 4), (16, 8), (24, 4)]
+    assert binary.image.startswith(b"\x7fELF")
+    assert devices._layout("ramp", binary.parameters(), "Qiqf").format == "<0xQ0xi4xq0xf"
+    for formats in ("Qqqf", "Qiq"):
+        with pytest.raises(compiler.CompileError, match="ramp takes parameters of"):
+            devices._layout("ramp", binary.parameters(), formats)
+
+
+@pytest.mark.slow
+def test_a_compiler_that_aborts_costs_one_kernel():
+    out = torch.empty(9, dtype=torch.int64)
+    with pytest.raises(compiler.CompileError, match="aborts_the_compiler for gfx1100: the compiler crashed"):
+        build(small_kernels.aborts_the_compiler, "gfx1100", out)
+    with pytest.raises(compiler.CompileError, match=r"does not compile: .*power of 2"):
+        build(small_kernels.does_not_compile, "gfx1100", out)
+    assert build(ramp, "gfx1100", out, None, SHAPE=SHAPE).name == "ramp"
+
+
+@pytest.mark.slow
+def test_variables_meant_for_other_kernels_change_nothing(monkeypatch):
+    out = torch.empty(9, dtype=torch.int64)
+    plain = build(ramp, "gfx1201", out, None, SHAPE=SHAPE)
+    compiler._process.cache_clear()
+    for name, value in {"TRITON_OVERRIDE_ARCH": "gfx1200", "TRITON_DEBUG": "1", "CC": "nowhere"}.items():
+        monkeypatch.setenv(name, value)
+    assert build(ramp, "gfx1201", out, None, SHAPE=SHAPE).hash == plain.hash
+
+
+@pytest.mark.slow
+def test_an_idle_compiler_ends_and_comes_back(monkeypatch):
+    monkeypatch.setattr(compiler, "IDLE_SECONDS", 0)
+    for _ in range(2):
+        assert build(ramp, "gfx1100", torch.empty(9, dtype=torch.int64), None, SHAPE=SHAPE).name == "ramp"
+        process = compiler._process(compiler.tritons.installed())
+        process._idle.join()
+        assert process._worker is None
+
+
+def test_a_card_that_would_abort_the_compiler_is_refused():
+    with pytest.raises(compiler.CompileError, match="no dot instructions"):
+        build(ramp, "gfx1010", torch.empty(9), None, SHAPE=SHAPE)
+
+
+@pytest.mark.gpu
+def test_no_c_compiler_is_needed_and_tritons_driver_is_left_alone(tmp_path):
+    environment = {**os.environ, "PATH": "", "CC": "nowhere", "TRITON_CACHE_DIR": str(tmp_path)}
+    subprocess.run([sys.executable, "-c", WITHOUT_A_COMPILER, ROOT / "__main__.py"], env=environment, check=True)
+    assert {path.suffix for path in tmp_path.rglob("*")} & {".so", ".pyd", ".cubin", ".hsaco"} <= {".cubin", ".hsaco"}
+
+
+@pytest.mark.gpu
+def test_a_launch_waits_for_torchs_stream(device):
+    out, base = (torch.zeros(1000, dtype=torch.int64, device=device) for _ in range(2))
+    start_ramp(out, base)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(10**8)
+        start_ramp(out, base.fill_(7))
+    torch.cuda.synchronize()
+    assert torch.equal(out, right_ramp(out) + 7)
+
+
+@pytest.mark.gpu
+def test_a_graph_captures_even_a_kernels_first_launch(device):
+    out, base = torch.zeros(1000, dtype=torch.int64, device=device), torch.ones(1000, dtype=torch.int16, device=device)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        start_ramp(out, base)
+    assert not out.any()
+    start_ramp(torch.empty_like(out), torch.zeros_like(base))
+    graph.replay()
+    assert torch.equal(out, right_ramp(out) + 1)
+
+
+@pytest.mark.gpu
+def test_threads_that_never_called_cuda_launch_side_by_side(device):
+    outs = torch.zeros(4, 500, 128, dtype=torch.int64, device=device)
+    threads = [threading.Thread(target=lambda rows=rows: list(map(start_ramp, rows))) for rows in map(list, outs)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert torch.equal(outs, right_ramp(outs[0, 0]).expand_as(outs))
+
+
+@pytest.mark.gpu
+def test_launches_that_must_not_happen(device):
+    out = torch.zeros(100, dtype=torch.int64, device=device)
+    assert not start_ramp(out, programs=0).any()
+    start_ramp(torch.empty_like(out), out)
+    with pytest.raises(ValueError, match="got a tensor on cpu"):
+        start_ramp(out, out.cpu())
+    assert torch.equal(start_ramp(out), right_ramp(out))
+
+
+@pytest.mark.gpu
+def test_a_descriptor_follows_its_tensor(device):
+    card = devices.on_index(device.index)
+    for rows in (5, 3000, 5):
+        source = torch.randn(rows, 40, device=device, dtype=torch.bfloat16)
+        out = source.new_full((SIZE, SIZE), torch.nan)
+        if card.gpu.family not in ("hopper", "blackwell"):
+            pytest.skip("needs a GPU with tensor maps")
+        described = TensorDescriptor(source, source.shape, source.stride(), [SIZE, SIZE])
+        on_device(small_kernels.copy_block, (1, 1, 1), (described, out, rows - 5), {"SIZE": SIZE}, OPTIONS)
+        assert torch.equal(out, torch.nn.functional.pad(source[-5:], (0, SIZE - 40, 0, SIZE - 5)))

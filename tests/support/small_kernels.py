@@ -1,0 +1,56 @@
+"""Kernels that compile in a moment, for tests of the launcher."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from attention_pack.kernels.dialect import tl, triton
+from attention_pack.kernels.launch import entry_point
+
+SIZE = 64
+OPTIONS = {"num_warps": 2, "num_stages": 1}
+
+
+class Span(NamedTuple):
+    size: tl.constexpr
+    step: int
+
+
+class Shape(NamedTuple):
+    span: Span
+    dtype: tl.dtype
+
+
+SHAPE = Shape(Span(tl.constexpr(SIZE), 3), tl.int64)
+
+
+@entry_point
+def ramp(
+    out: tl.tensor, base: tl.tensor, count: tl.int32, start: tl.int64, factor: tl.float32, SHAPE: tl.constexpr
+) -> None:
+    """out[i] = start + i · step + int(factor · 4) + base[i]"""
+    index = tl.program_id(0) * SHAPE.span.size + tl.arange(0, SHAPE.span.size)
+    values = start + index.to(SHAPE.dtype) * SHAPE.span.step + (factor * 4).to(tl.int32)
+    if base is not None:
+        values += tl.load(base + index, index < count)
+    tl.store(out + index, values, index < count)
+
+
+@triton.constexpr_function
+def _abort() -> None:
+    __import__("os").abort()  # Triton refuses to hash a global function.
+
+
+@entry_point
+def aborts_the_compiler(out: tl.tensor) -> None:
+    _abort()
+
+
+@entry_point
+def does_not_compile(out: tl.tensor) -> None:
+    tl.store(out + tl.arange(0, 3), 0)
+
+
+@entry_point
+def copy_block(source: tl.tensor, out: tl.tensor, first_row: tl.int32, SIZE: tl.constexpr) -> None:
+    tl.store(out + tl.arange(0, SIZE)[:, None] * SIZE + tl.arange(0, SIZE), source.load([first_row, 0]))
