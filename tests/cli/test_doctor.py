@@ -91,7 +91,7 @@ def test_on_a_gpu_our_kernels_work():
     report = json.loads(doctor("--json")[1])
     print(report["text"])
     assert {statuses(report)[name] for name in ("fa2_triton", "sage_triton", "sdpa")} == {"works"}
-    assert "none" not in (report["facts"]["GPU"], report["facts"]["Driver"], report["facts"]["Compiler"])
+    assert "none" not in (report["facts"]["GPU"], report["facts"]["Driver"])
     assert not {"triton-broken", "no-kernels-for-gpu"} & {finding["id"] for finding in report["findings"]}
 
 

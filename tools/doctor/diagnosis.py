@@ -4,10 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from .faults import TOPICS, backends, pytorch, radeon, triton
+from .faults import TOPICS, backends, crashes, pytorch, radeon, toolchain, triton
 from .findings import Finding, worst_first
 from .logs import QUOTE_LENGTH, sightings
 from .snapshot import FAILED, UNAVAILABLE, Snapshot, Trials
+
+# In a log these send the reader to the doctor. Here torch, and each backend, have been tried alone.
+_SETTLED_BY_TRIALS = (
+    pytorch.BROKEN,
+    pytorch.NO_KERNELS,
+    radeon.INVALID_VALUE,
+    toolchain.HELPER,
+    crashes.PROCESS,
+    crashes.GPU_ERROR,
+)
 
 
 def diagnose(snapshot: Snapshot) -> list[Finding]:
@@ -19,20 +29,27 @@ def diagnose(snapshot: Snapshot) -> list[Finding]:
 
 def _explain_errors(snapshot: Snapshot, trials: Trials, found: set[str]) -> Iterator[Finding]:
     """A child's error is read like a log."""
-    errors = {"torch": trials.torch_error, "Triton": trials.triton_error}
-    errors |= {proof.name: f"{proof.detail}\n{proof.output}" for proof in trials.proofs if proof.status == FAILED}
+    errors = {"torch": trials.torch_error, "Triton": trials.triton_error, "Triton's launcher": trials.helper_error}
+    failed = [proof for proof in trials.proofs if proof.status == FAILED and not proof.timed_out]
+    if found & {radeon.AOTRITON_OFF.id, radeon.AOTRITON_MISSING.id, radeon.SDPA_KERNELS.id}:
+        explained = {"sdpa_flash", "sdpa_efficient", *(["sdpa"] if radeon.SDPA_KERNELS.id in found else [])}
+        failed = [proof for proof in failed if proof.name not in explained]
+    errors |= {proof.name: f"{proof.output}\n{proof.detail}" for proof in failed}
     if snapshot.gpu:  # A package that is installed and does not import only makes its backend unavailable.
         installed = {"flash_attn": snapshot.flash, "sageattention": "sageattention" in snapshot.packages}
         errors |= {p.name: p.detail for p in trials.proofs if p.status == UNAVAILABLE and installed.get(p.name)}
     for source, error in errors.items():
         for sighting in sightings([error]):
-            # torch's own kernel has been tried, so missing code is the backend's and no reason to replace torch.
-            if sighting.fault is not pytorch.NO_KERNELS:
+            if sighting.fault not in _SETTLED_BY_TRIALS:
                 yield sighting.fault.found(snapshot, f"{source}: {sighting.line}")
-    if trials.triton_error:
-        yield triton.BROKEN.found(snapshot, trials.triton_error.strip().splitlines()[-1][:QUOTE_LENGTH])
-    explained = (
-        {"sdpa_flash", "sdpa_efficient"} if found & {radeon.AOTRITON_OFF.id, radeon.AOTRITON_MISSING.id} else set()
-    )
-    if failed := [proof for proof in trials.proofs if proof.status == FAILED and proof.name not in explained]:
+    if trials.triton_error and not snapshot.zluda:
+        yield triton.BROKEN.found(snapshot, _last_line(trials.triton_error))
+    if trials.helper_error:
+        helper = toolchain.HELPER.found(snapshot, _last_line(trials.helper_error), commands=())
+        yield from toolchain.for_compiler_users(snapshot, [helper])
+    if failed:
         yield backends.FAILS.found(snapshot, ", ".join(proof.name for proof in failed))
+
+
+def _last_line(error: str) -> str:
+    return error.strip().splitlines()[-1][:QUOTE_LENGTH]

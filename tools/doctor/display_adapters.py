@@ -8,6 +8,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from ...system.gpu import arch_of_product
 from .programs import ask
 
 PCI_VENDORS = {"1002": "amd", "10de": "nvidia"}
@@ -17,22 +18,6 @@ WINDOWS_QUERY = (
     "[Console]::OutputEncoding = [Text.Encoding]::UTF8; "
     "Get-CimInstance Win32_VideoController | Select-Object Name, DriverVersion, PNPDeviceID | ConvertTo-Json"
 )
-# From the device table in TheRock's RELEASES.md, with the other products on the same chips.
-ARCH_BY_PRODUCT = {
-    "gfx1201": r"RX 9070|R9700|R9600D",
-    "gfx1200": r"RX 9060",
-    "gfx1151": r"\b80[456]0S",
-    "gfx1150": r"\b8[89]0M",
-    "gfx1103": r"\b7[468]0M",
-    "gfx1102": r"RX 7600",
-    "gfx1101": r"RX 7[78]00 XT|W7700",
-    "gfx1100": r"RX 7900|W7[89]00",
-    "gfx1035": r"\b6[68]0M",
-    "gfx1034": r"RX 6[45]00",
-    "gfx1032": r"RX 66[05]0|W6600",
-    "gfx1031": r"RX 67[05]0 XT",
-    "gfx1030": r"RX 6(800|900|950)\b|W6800",
-}
 
 
 @dataclass(frozen=True)
@@ -44,7 +29,7 @@ class Adapter:
     @property
     def arch(self) -> str | None:
         """A Radeon's target, guessed from its name."""
-        return next((arch for arch, product in ARCH_BY_PRODUCT.items() if re.search(product, self.name)), None)
+        return arch_of_product(self.name)
 
 
 def find_adapters(windows: bool, sysfs: Path = Path("/sys")) -> list[Adapter]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
+from .log_header import Header
 from .snapshot import Snapshot
 
 ERROR, WARNING, NOTE = SEVERITIES = ("error", "warning", "note")
@@ -24,10 +25,12 @@ class Finding:
 
 @dataclass(frozen=True)
 class Sign:
-    """Words that betray a fault in a log. `beside` is a pattern that the same line must also hold."""
+    """Words that betray a fault in a log. They count only where the rest holds too."""
 
     words: str
-    beside: str = ""
+    beside: str = ""  # a pattern for the same line
+    under: tuple[str, ...] = ()  # patterns, each for some "path:function" of the error's stack
+    on: Callable[[Header], bool] | None = None  # the machine that wrote the log
 
 
 @dataclass(frozen=True)
@@ -39,10 +42,15 @@ class Fault:
     remedy: Remedy = lambda snapshot: ()
     signs: tuple[Sign, ...] = ()
     severity: str = ERROR
+    gives_way_to: tuple[str, ...] = ()  # ids of faults that say more, where one shows in the same run of a log
 
     def found(self, snapshot: Snapshot, evidence: str = "", commands: Sequence[str] | None = None) -> Finding:
         commands = self.remedy(snapshot) if commands is None else commands
         return Finding(self.id, self.severity, self.title, evidence, self.cause, self.fix, tuple(commands))
+
+    def shows_in(self, error: str) -> bool:
+        """By its words alone."""
+        return any(sign.words in error for sign in self.signs)
 
 
 def worst_first(findings: Iterable[Finding]) -> list[Finding]:

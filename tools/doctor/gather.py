@@ -13,9 +13,11 @@ import uuid
 from collections.abc import Mapping
 from pathlib import Path
 
-from ...system import packages, rocm
+from ...system import packages, rocm, tritons
 from ...system.child import PACKAGE_ROOT
+from ...system.errors import UserError
 from ...system.rocm_sdks import find_sdks
+from ...system.text import read_text
 from .display_adapters import find_adapters
 from .interpreter import current_interpreter
 from .shell import Shell
@@ -39,6 +41,7 @@ def gather(shell: Shell) -> Snapshot:
     triton = packages.module_path("triton")
     torch = packages.torch_build()
     python_folders = [Path(sys.base_prefix), Path(sys.executable).parent]
+    comfyui_roots = [PACKAGE_ROOT.parent.parent, Path(sys.prefix).parent]  # above custom_nodes, or above its venv
     return Snapshot(
         system=platform.platform(terse=windows),
         shell=shell,
@@ -53,6 +56,7 @@ def gather(shell: Shell) -> Snapshot:
         packages=packages.installed_versions(),
         torch=torch,
         triton=triton is not None,
+        private_triton=private.version if (private := tritons.private()) else None,
         sdks=tuple(find_sdks(os.environ, windows)),
         compiler=_compiler(triton, windows, hip=bool(torch and torch.hip)),
         programs={name: path for name in PROGRAMS if (path := shutil.which(name))},
@@ -60,7 +64,17 @@ def gather(shell: Shell) -> Snapshot:
         kfd_denied=KFD.exists() and not os.access(KFD, os.R_OK | os.W_OK),
         flash=_flash_attn(),
         stock_sage=_stock_sage(),
+        zluda_files=bool(shutil.which("zluda")) or any(os.path.isdir(root / "zluda") for root in comfyui_roots),
+        kitchen_wanted=next(filter(None, map(pinned_kitchen, comfyui_roots)), None),
     )
+
+
+def pinned_kitchen(comfyui: Path) -> str | None:
+    try:
+        match = re.search(r"^comfy[-_]kitchen==([\d.]+)", read_text(comfyui / "requirements.txt"), re.MULTILINE)
+    except UserError:
+        return None
+    return match[1] if match else None
 
 
 def _compiler(triton: Path | None, windows: bool, hip: bool) -> str | None:

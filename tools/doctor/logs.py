@@ -2,19 +2,29 @@
 
 from __future__ import annotations
 
+import functools
+import heapq
+import itertools
 import os
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from ...system.text import MEBIBYTE, read_blocks
 from .faults import FAULTS
 from .findings import NOTE, WARNING, Fault, Finding, Sign, worst_first
+from .log_header import NO_HEADER, Header
+from .log_stack import stack_of
 from .snapshot import Snapshot
 
 LOG_LIMIT_BYTES = 1024 * MEBIBYTE
 CONTEXT = 1000  # A linker's command is one line of megabytes, so only this much around a sign is read.
 QUOTE_LENGTH = 240
+REACH = 64 * 1024  # characters on each side of a sign in which its stack, or a closer cause, is looked for
+MOST_WEIGHED = 32  # lines with one sign in one block: a log can hold the same error a million times
+RUN_STARTS = "got prompt"
+_ALL_WORDS = {sign.words for fault in FAULTS for sign in fault.signs}
 _COLOURS = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 # What a forum or a word processor makes of a pasted log.
 _TYPOGRAPHY = {"‘": "'", "’": "'", "\u00a0": " "}
@@ -25,28 +35,91 @@ class Sighting:
     fault: Fault
     line_number: int
     line: str
+    header: Header
+    grounds: tuple[str, ...]  # what was weighed besides the line
 
 
 def examine_log(path: str | os.PathLike[str], snapshot: Snapshot) -> list[Finding]:
     """Each fault once, where it first shows. The commands are for the machine of `snapshot`."""
     findings = (
-        sighting.fault.found(snapshot, f"line {sighting.line_number}: {sighting.line}")
-        for sighting in sightings(read_blocks(path, LOG_LIMIT_BYTES))
+        seen.fault.found(
+            replace(snapshot, log=seen.header), "\n".join([f"line {seen.line_number}: {seen.line}", *seen.grounds])
+        )
+        for seen in sightings(read_blocks(path, LOG_LIMIT_BYTES))
     )
     # What is only a note about a machine has, in a log, already made something fail.
     return worst_first(replace(found, severity=WARNING) if found.severity == NOTE else found for found in findings)
 
 
-def sightings(blocks: Iterable[str]) -> list[Sighting]:
-    seen, unseen, lines_before = [], list(FAULTS), 0
-    for block in map(_plain, blocks):
-        for fault in list(unseen):
-            if matches := [match for sign in fault.signs if (match := next(_matches(block, sign), None))]:
-                position, line = min(matches)
-                seen.append(Sighting(fault, lines_before + block.count("\n", 0, position) + 1, line))
-                unseen.remove(fault)
+def sightings(blocks: Iterable[str], header: Header = NO_HEADER) -> list[Sighting]:
+    seen: dict[str, Sighting] = {}
+    lines_before, before = 0, ""
+    for block, following in itertools.pairwise(itertools.chain(map(_plain, blocks), [""])):
+        page = _Page("".join([before, block, following[:REACH]]), header)
+        start, end = len(before), len(before) + len(block)
+        for fault in FAULTS:
+            if fault.id not in seen and (match := page.first(fault, start, end)):
+                line_number = lines_before + page.text.count("\n", start, match.position) + 1
+                here = page.header_at(match.position)
+                seen[fault.id] = Sighting(fault, line_number, match.line, here, match.grounds)
+        header, before = page.header_at(end), page.text[max(0, end - REACH) : end]
         lines_before += block.count("\n")
-    return sorted(seen, key=lambda sighting: sighting.line_number)
+    return sorted(seen.values(), key=lambda sighting: sighting.line_number)
+
+
+class _Match(NamedTuple):
+    position: int
+    line: str
+    grounds: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class _Page:
+    """A block of the log, with the ends of its neighbours."""
+
+    text: str
+    header: Header  # of the blocks before
+
+    def header_at(self, position: int) -> Header:
+        return self.header.updated(self.text, position)
+
+    def first(self, fault: Fault, start: int, end: int) -> _Match | None:
+        matches = itertools.islice(self._matches(fault, start, end), MOST_WEIGHED)
+        return next((match for match in matches if not self._better_explained(fault, match.position)), None)
+
+    def _better_explained(self, fault: Fault, position: int) -> bool:
+        closer = (other for other in FAULTS if other.id in fault.gives_way_to)
+        return any(next(self._matches(other, *self._run_around(position)), None) for other in closer)
+
+    def _run_around(self, position: int) -> tuple[int, int]:
+        """Where the run of one workflow starts and ends, as far as the reach goes."""
+        start, end = max(0, position - REACH), position + REACH
+        next_run = self.text.find(RUN_STARTS, position, end)
+        return max(start, self.text.rfind(RUN_STARTS, start, position)), end if next_run < 0 else next_run
+
+    def _matches(self, fault: Fault, start: int, end: int) -> Iterator[_Match]:
+        return heapq.merge(*(self._weighed(sign, start, end) for sign in fault.signs if sign.words in self._words))
+
+    @functools.cached_property
+    def _words(self) -> set[str]:
+        """Those that occur here at all. Many signs share theirs."""
+        return {words for words in _ALL_WORDS if words in self.text}
+
+    def _weighed(self, sign: Sign, start: int, end: int) -> Iterator[_Match]:
+        for position, line in itertools.islice(_lines_with(sign, self.text, start, end), MOST_WEIGHED):
+            grounds = []
+            if sign.under:
+                first, last = self._run_around(position)
+                stack = stack_of(self.text[first:position], self.text[position:last])
+                frames = [next((frame for frame in stack if re.search(part, frame)), None) for part in sign.under]
+                if not all(frames):
+                    continue
+                grounds.append("under " + " and ".join(str(frame).rpartition(":")[2] for frame in frames))
+            if sign.on:
+                if not sign.on(header := self.header_at(position)):
+                    continue
+                grounds.append(f"with {header}")
+            yield _Match(position, line, tuple(grounds))
 
 
 def _plain(block: str) -> str:
@@ -55,14 +128,15 @@ def _plain(block: str) -> str:
     return _COLOURS.sub("", block) if "\x1b" in block else block
 
 
-def _matches(block: str, sign: Sign) -> Iterator[tuple[int, str]]:
+def _lines_with(sign: Sign, text: str, start: int, end: int) -> Iterator[tuple[int, str]]:
     # str.find is many times faster than a pattern, and most signs never occur.
-    position = block.find(sign.words)
+    position = text.find(sign.words, start, end)
     while position >= 0:
-        before = block[max(0, position - CONTEXT) : position].rpartition("\n")[2]
-        rest = block[position : position + CONTEXT].partition("\n")[0]
+        # Of a progress bar's line, only the last drawing counts.
+        before = text[max(0, position - CONTEXT) : position].rpartition("\n")[2].rpartition("\r")[2]
+        rest = text[position : position + CONTEXT].partition("\n")[0].partition("\r")[0]
         if re.search(sign.beside, before + rest):
             cut = "..." if len(before) > QUOTE_LENGTH // 2 else ""
             quote = (before[-QUOTE_LENGTH // 2 :] + rest)[:QUOTE_LENGTH]
             yield position, cut + "".join(letter if letter.isprintable() else " " for letter in quote).strip()
-        position = block.find(sign.words, position + len(rest))
+        position = text.find(sign.words, position + len(rest), end)

@@ -36,14 +36,25 @@ def run_torch_kernel() -> None:
         raise RuntimeError(f"a product of matrices gave {total} and not {16**3}")
 
 
-def start_triton(on_gpu: bool) -> None:
-    rocm.prepare_triton()
+def import_triton() -> None:
     importlib.import_module("torch")  # Triton takes the GPU's runtime that torch has loaded.
-    triton = importlib.import_module("triton")
     importlib.import_module("triton.language")
-    if on_gpu:
-        with output_in_errors():
-            triton.runtime.driver.active.get_current_target()  # compiles Triton's C helper
+
+
+def compile_tritons_helper() -> None:
+    rocm.prepare_triton()
+    import_triton()
+    with output_in_errors():
+        importlib.import_module("triton").runtime.driver.active.get_current_target()
+
+
+def list_set_aside() -> dict[str, str]:
+    import torch
+
+    from ...attention_backends import status
+
+    device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+    return {row["backend"]: row["cause"] for row in status.set_aside(device)}
 
 
 def load_flash_extension() -> None:

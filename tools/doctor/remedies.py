@@ -38,7 +38,12 @@ def setting(name: str, value: str | None) -> Remedy:
 
 
 def install_torch(snapshot: Snapshot) -> list[str]:
-    """The build for the card that is there, or else for the vendor of the present build."""
+    """The build for the card that is there, or else for the vendor of the present build.
+
+    Only a check that saw this very torch fail may call this. A log's line proves nothing of the torch that is here.
+    """
+    if snapshot.zluda:  # Its installer has patched this torch.
+        return []
     card = snapshot.adapters[0] if snapshot.adapters else None
     radeon = snapshot.gpu.vendor == "amd" if snapshot.gpu else card.vendor == "amd" if card else snapshot.rocm
     if radeon:
@@ -49,11 +54,34 @@ def install_torch(snapshot: Snapshot) -> list[str]:
 
 def install_radeon_torch(snapshot: Snapshot, arch: str | None) -> list[str]:
     device = f"[device-{arch or 'all'}]"
-    limit = (
-        "<2.15" if arch and arch.startswith("gfx10") else ""
-    )  # Later ones go with a Triton that dropped these cards.
+    # Later ones go with a Triton that dropped these cards.
+    limit = "<2.15" if arch and arch.startswith("gfx10") else ""
     requirements = (f"torch{device}{limit}", f"torchvision{device}", "torchaudio")
     return _replace_torch(snapshot, AMD_INDEX + "whl-multi-arch/", *requirements)
+
+
+def add_device_wheels(snapshot: Snapshot) -> list[str]:
+    """Where AMD's torch comes in parts. Pinned to the installed version, pip only adds those that are missing."""
+    arch = radeon_arch(snapshot) or snapshot.log.arch
+    if not (snapshot.torch and arch and any(name.startswith("amd-torch-device-") for name in snapshot.packages)):
+        return []
+    requirement = f"torch[device-{arch}]=={snapshot.torch.version}"
+    return [install(snapshot, "--index-url", _amd_index(snapshot), requirement)]
+
+
+def match_torchvision(snapshot: Snapshot) -> list[str]:
+    version = snapshot.torch.version if snapshot.torch else ""
+    if not (build := re.search(r"\+(cu\d+|cpu|rocm\d+\.\d+)$", version)):
+        return []
+    requirements = ("--index-url", PYTORCH_INDEX + build[1], f"torch=={version}", "torchvision")
+    return [uninstall(snapshot, "torchvision"), install(snapshot, *requirements)]
+
+
+def update_kitchen(snapshot: Snapshot) -> list[str]:
+    wanted = (
+        [f"comfy-kitchen=={snapshot.kitchen_wanted}"] if snapshot.kitchen_wanted else ["--upgrade", "comfy-kitchen"]
+    )
+    return [install(snapshot, "--no-deps", *wanted)]
 
 
 def _replace_torch(snapshot: Snapshot, index: str, *requirements: str) -> list[str]:
@@ -69,17 +97,24 @@ def radeon_arch(snapshot: Snapshot) -> str | None:
 
 
 def install_triton(snapshot: Snapshot) -> list[str]:
+    """The one that goes with torch, and the pack's own where its kernels cannot use that one."""
+    torch = snapshot.torch.version if snapshot.torch else ""
+    wanted, private = packages.triton_for_torch(torch), list(pack("private-triton")(snapshot))
+    if snapshot.zluda or snapshot.log.zluda:  # Its Triton is a build of its own.
+        return private
     # All builds share one folder, so removing one damages the others: remove all, then install one.
     remove = [uninstall(snapshot, *snapshot.tritons)] if snapshot.tritons else []
-    torch = snapshot.torch.version if snapshot.torch else ""
     name, index = "triton-windows" if snapshot.windows else "triton", None
     if snapshot.rocm and not snapshot.windows:
         if snapshot.pip_sdk:
             index = _amd_index(snapshot)
         elif match := re.search(r"\+(rocm\d+\.\d+)$", torch):
             name, index = "triton-rocm", PYTORCH_INDEX + match[1]
-    requirement = packages.triton_requirement(torch, name) or name
-    return [*remove, install(snapshot, *(["--index-url", index] if index else []), requirement)]
+    if wanted and wanted < packages.OLDEST_TRITON and snapshot.windows and snapshot.rocm:
+        wanted = packages.OLDEST_TRITON  # No older triton-windows knows a Radeon.
+    requirement = packages.requirement(name, wanted) if wanted else name
+    commands = [*remove, install(snapshot, *(["--index-url", index] if index else []), requirement)]
+    return commands + (private if wanted and wanted < packages.OLDEST_TRITON else [])
 
 
 def install_rocm(snapshot: Snapshot) -> list[str]:

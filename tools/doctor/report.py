@@ -83,6 +83,8 @@ def _facts(snapshot: Snapshot) -> dict[str, str]:
     if torch:
         build = f"ROCm (HIP {torch.hip})" if torch.hip else f"CUDA {torch.cuda}" if torch.cuda else "no GPU support"
         facts["torch"] = f"{torch.version}, {build}"
+    if snapshot.private_triton:
+        facts["Private Triton"] = snapshot.private_triton
     if tools:
         facts["MSVC"] = f"{tools.msvc.version if tools.msvc else 'none'}, Windows SDK {tools.windows_sdk or 'none'}"
     if snapshot.flash:
@@ -99,7 +101,8 @@ def _facts(snapshot: Snapshot) -> dict[str, str]:
 def _gpus(snapshot: Snapshot) -> list[str]:
     gpus = snapshot.trials.gpus if snapshot.trials else ()
     seen = [f"{gpu.name}, {gpu.arch}" + (f" (really {gpu.real_arch})" if gpu.real_arch else "") for gpu in gpus]
-    return seen or [f"{adapter.name}, which torch does not see" for adapter in snapshot.adapters]
+    unseen = "" if snapshot.trials and snapshot.trials.unanswered else ", which torch does not see"
+    return seen or [adapter.name + unseen for adapter in snapshot.adapters]
 
 
 def _sdk(sdk: RocmSdk) -> str:

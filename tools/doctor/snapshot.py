@@ -10,6 +10,7 @@ from ...system.packages import TRITON_DISTRIBUTIONS, TorchBuild
 from ...system.rocm_sdks import RocmSdk
 from .display_adapters import Adapter
 from .interpreter import Interpreter
+from .log_header import NO_HEADER, Header
 from .shell import Shell
 from .windows_tools import WindowsTools
 
@@ -37,6 +38,7 @@ class Proof:
     status: str
     detail: str = ""
     output: str = ""  # what a failed child printed last
+    timed_out: bool = False
 
     @property
     def works(self) -> bool:
@@ -48,15 +50,19 @@ class Trials:
     """What child processes found. Each error is empty where the trial passed or was not made."""
 
     torch_error: str = ""
+    unanswered: tuple[str, ...] = ()  # steps that ran out of time, and so show nothing
+    seconds: float = 0  # that limit
     gpus: tuple[Gpu, ...] = ()
     no_gpu_reason: str = ""
     kernel_error: str = ""  # of torch's own simplest kernel
     distributed: bool = True
-    triton_error: str = ""
+    triton_error: str = ""  # of its import
+    helper_error: str = ""  # of Triton's own launcher, which compiles C; the bundled kernels do without it
     flash_extension_error: str = ""
     proofs: tuple[Proof, ...] = ()
     cured_by_empty_cache: str = ""  # a backend that failed with Triton's cache and worked without
     needs_experimental_aotriton: bool = False
+    set_aside: Mapping[str, str] = field(default_factory=dict)  # by the guard: backend -> cause
 
     def proof(self, backend: str) -> Proof | None:
         return next((proof for proof in self.proofs if proof.name == backend), None)
@@ -75,6 +81,7 @@ class Snapshot:
     packages: Mapping[str, str] = field(default_factory=dict)
     torch: TorchBuild | None = None
     triton: bool = False  # whether `import triton` would find anything
+    private_triton: str | None = None  # the version of the pack's own
     sdks: tuple[RocmSdk, ...] = ()
     compiler: str | None = None  # the C compiler that Triton will call, if it exists
     programs: Mapping[str, str] = field(default_factory=dict)  # those found on PATH
@@ -82,8 +89,11 @@ class Snapshot:
     kfd_denied: bool = False
     flash: FlashAttn | None = None
     stock_sage: bool = False  # sageattention 1.x with its own 128×64 tile
+    zluda_files: bool = False  # ZLUDA lies beside this ComfyUI or is on PATH
+    kitchen_wanted: str | None = None  # the comfy-kitchen that this ComfyUI pins
     in_comfyui: bool = False
     trials: Trials | None = None
+    log: Header = NO_HEADER  # of the log that is being read
 
     @property
     def windows(self) -> bool:
@@ -97,6 +107,21 @@ class Snapshot:
     def gpu(self) -> Gpu | None:
         """The one that ComfyUI would use."""
         return self.trials.gpus[0] if self.trials and self.trials.gpus else None
+
+    @property
+    def zluda(self) -> bool:
+        """ZLUDA needs a CUDA torch on a Radeon, and shows itself only to a process that it has started."""
+        if self.gpu:
+            return self.gpu.zluda
+        only_radeons = {adapter.vendor for adapter in self.adapters} == {"amd"}
+        return bool(self.zluda_files and only_radeons and self.torch and self.torch.cuda)
+
+    @property
+    def compiler_users(self) -> list[str]:
+        """The installed packages that launch through Triton itself, and so need a C compiler."""
+        flash_on_triton = self.rocm and self.flash and not self.flash.extension
+        installed = {"sageattention": "sageattention" in self.packages, "flash_attn": flash_on_triton}
+        return [name for name, present in installed.items() if present and self.triton]
 
     @property
     def tritons(self) -> dict[str, str]:

@@ -17,6 +17,7 @@ from .snapshot import FAILED, Proof, Snapshot, Trials
 DEFAULT_SECONDS = 120  # The first import of torch alone can take a minute behind a virus scanner.
 LONGEST_SECONDS = 3600
 POLL_SECONDS = 0.2
+TIMED_OUT = "timed out"
 PROBES = "tools.doctor.probes"
 PROOFS = "tools.doctor.proof"  # By name only: importing it loads torch.
 
@@ -44,19 +45,27 @@ class Runner:
                 raise
             return result.result()
 
-    def error_of(self, worker: Worker, step: str, function: str, **arguments: Any) -> str:
+    def attempt(self, worker: Worker, trials: Trials, step: str, probe: str, error_field: str) -> Trials:
+        """The trials, with this probe's error in that field."""
         try:
-            self.call(worker, step, function, **arguments)
+            self.call(worker, step, f"{PROBES}:{probe}")
         except ChildError as error:
             worker.close()
-            return _with_last_words(error)
-        return ""
+            return self.failed(trials, step, error, error_field)
+        return trials
+
+    def failed(self, trials: Trials, step: str, error: ChildError, error_field: str) -> Trials:
+        if error.kind == TIMED_OUT:  # A slow disk or a virus scanner does that to a sound package.
+            return replace(trials, unanswered=(*trials.unanswered, step))
+        changes: dict[str, Any] = {error_field: _with_last_words(error)}
+        return replace(trials, **changes)
 
     def prove(self, worker: Worker, backend: str) -> Proof:
         try:
             proof = Proof(backend, **self.call(worker, backend, f"{PROOFS}:prove", backend=backend))
         except ChildError as error:
             proof = Proof(backend, FAILED, str(error).strip().splitlines()[0], f"{error}\n{error.output}")
+            proof = replace(proof, timed_out=error.kind == TIMED_OUT)
         if proof.status == FAILED:
             worker.close()  # A GPU error sticks to its process, and would fail every backend after it.
         return proof
@@ -65,8 +74,12 @@ class Runner:
 def run_trials(snapshot: Snapshot, runner: Runner) -> Trials:
     if snapshot.torch is None:
         return Trials()
-    trials = try_packages(snapshot, runner)
-    return trials if trials.torch_error else try_backends(snapshot, trials, runner)
+    trials = replace(try_packages(snapshot, runner), seconds=runner.seconds)
+    return trials if _stopped_at_torch(trials) else try_backends(snapshot, trials, runner)
+
+
+def _stopped_at_torch(trials: Trials) -> bool:
+    return bool(trials.torch_error) or not {"torch", "GPU"}.isdisjoint(trials.unanswered)
 
 
 def find_gpus(runner: Runner) -> Trials:
@@ -78,11 +91,11 @@ def _try_torch(worker: Worker, runner: Runner) -> Trials:
     try:
         distributed = runner.call(worker, "torch", f"{PROBES}:import_torch")
     except ChildError as error:
-        return Trials(torch_error=_with_last_words(error))
+        return runner.failed(Trials(), "torch", error, "torch_error")
     try:
         gpus = tuple(Gpu(**fields) for fields in runner.call(worker, "GPU", f"{PROBES}:list_gpus"))
     except ChildError as error:
-        return Trials(no_gpu_reason=str(error), distributed=distributed)
+        return runner.failed(Trials(distributed=distributed), "GPU", error, "no_gpu_reason")
     return Trials(gpus=gpus, distributed=distributed)
 
 
@@ -90,16 +103,16 @@ def try_packages(snapshot: Snapshot, runner: Runner) -> Trials:
     # With an empty cache, Triton has to show that its compiler works today.
     with _empty_cache() as worker:
         trials = _try_torch(worker, runner)
-        if trials.torch_error:
+        if _stopped_at_torch(trials):
             return trials
         if trials.gpus:
-            trials = replace(trials, kernel_error=runner.error_of(worker, "GPU", f"{PROBES}:run_torch_kernel"))
+            trials = runner.attempt(worker, trials, "GPU", "run_torch_kernel", "kernel_error")
         if snapshot.triton:
-            error = runner.error_of(worker, "Triton", f"{PROBES}:start_triton", on_gpu=bool(trials.gpus))
-            trials = replace(trials, triton_error=error)
+            trials = runner.attempt(worker, trials, "Triton", "import_triton", "triton_error")
+        if trials.gpus and snapshot.compiler_users and not trials.triton_error:
+            trials = runner.attempt(worker, trials, "Triton's C helper", "compile_tritons_helper", "helper_error")
         if snapshot.flash and snapshot.flash.extension:
-            error = runner.error_of(worker, "flash_attn", f"{PROBES}:load_flash_extension")
-            trials = replace(trials, flash_extension_error=error)
+            trials = runner.attempt(worker, trials, "flash_attn", "load_flash_extension", "flash_extension_error")
     return trials
 
 
@@ -108,12 +121,15 @@ def try_backends(snapshot: Snapshot, trials: Trials, runner: Runner) -> Trials:
         try:
             names = runner.call(worker, "backends", f"{PROOFS}:backend_names")
         except ChildError as error:
-            return replace(trials, proofs=(Proof("all backends", FAILED, str(error), error.output),))
+            proof = Proof("all backends", FAILED, str(error), error.output, error.kind == TIMED_OUT)
+            return replace(trials, proofs=(proof,))
         trials = replace(trials, proofs=tuple(runner.prove(worker, name) for name in names))
+        with contextlib.suppress(ChildError):  # Whatever stops this has failed the backends too.
+            trials = replace(trials, set_aside=runner.call(worker, "backends set aside", f"{PROBES}:list_set_aside"))
 
     # Two causes show only when a second try without them works.
-    suspect = next((proof.name for proof in trials.proofs if proof.status == FAILED and "triton" in proof.name), None)
-    if suspect and not trials.triton_error:
+    failed = [proof for proof in trials.proofs if proof.status == FAILED and not proof.timed_out]
+    if suspect := next((proof.name for proof in failed if "triton" in proof.name), None):
         with _empty_cache() as worker:
             trials = replace(trials, cured_by_empty_cache=suspect if runner.prove(worker, suspect).works else "")
     flash = trials.proof("sdpa_flash")
@@ -121,7 +137,7 @@ def try_backends(snapshot: Snapshot, trials: Trials, runner: Runner) -> Trials:
         snapshot.rocm
         and trials.gpus
         and flash
-        and not flash.works
+        and not (flash.works or flash.timed_out)
         and snapshot.environment.get(EXPERIMENTAL_AOTRITON) != "1"
     ):
         with Worker({EXPERIMENTAL_AOTRITON: "1"}) as worker:

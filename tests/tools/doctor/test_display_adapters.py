@@ -40,7 +40,7 @@ def test_linux_lists_display_devices_and_nvidia_comes_first(tmp_path, monkeypatc
         ("RX 7800 XT", "gfx1101"),
         ("RX 6800 XT", "gfx1030"),
         ("780M", "gfx1103"),
-        ("RX 6800M", None),
+        ("RX 6800M", "gfx1031"),
         ("Graphics", None),
     ],
 )

@@ -74,3 +74,10 @@ def test_the_compiler_that_cc_names_has_to_exist(folder, monkeypatch):
     assert gather(current_shell()).compiler == str(compiler)
     monkeypatch.setenv("CC", f"{compiler};")
     assert gather(current_shell()).compiler is None
+
+
+def test_zluda_and_the_pinned_kitchen_are_found_beside_the_pack(folder, monkeypatch):
+    lay_out(folder, {"zluda/zluda.exe": "", "requirements.txt": "torch\r\ncomfy-kitchen==0.2.31\r\n".encode("utf-16")})
+    monkeypatch.setattr("attention_pack.tools.doctor.gather.PACKAGE_ROOT", folder / "custom_nodes" / "pack")
+    snapshot = gather(current_shell())
+    assert (snapshot.zluda_files, snapshot.kitchen_wanted) == (True, "0.2.31")

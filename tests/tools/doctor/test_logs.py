@@ -27,9 +27,12 @@ def test_a_known_failure_is_named_and_no_other(fault, line):
 
 
 def test_every_sign_has_a_sample():
+    """Those that need a stack or a header are in test_log_context.py."""
     for fault in FAULTS:
         for sign in fault.signs:
-            assert any(name == fault.id and sign.words in line for name, line in FAILURES), sign
+            assert sign.under or sign.on or any(name == fault.id and sign.words in line for name, line in FAILURES), (
+                sign
+            )
 
 
 def test_a_healthy_log_has_no_findings(tmp_path):
@@ -62,6 +65,12 @@ def test_utf16_that_powershell_appended_to_a_plain_log(tmp_path):
 @pytest.mark.parametrize("line", ["No module named \x1b[1m'triton'\x1b[0m", "No\u00a0module named ‘triton’"])
 def test_colours_and_typeset_quotes_hide_nothing(line):
     assert [sighting.fault.id for sighting in sightings([line])] == ["triton-missing"]
+
+
+def test_a_progress_bars_carriage_returns_are_not_lines(tmp_path):
+    path = tmp_path / "comfy.log"
+    path.write_bytes(b"got prompt\r\n\r  0%\r 50%\r100%\r\n\r  0%\r 50%\rNo module named 'triton'\r 60%")
+    assert examine(path) == [("triton-missing", "line 3: No module named 'triton'")]
 
 
 def test_a_fault_is_named_once_and_a_note_becomes_a_warning(tmp_path):

@@ -3,16 +3,20 @@
 import os
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import psutil
 import pytest
+import torch
 
+import attention_pack
+from attention_pack.attention_backends.registry import BACKENDS
 from attention_pack.system.gpu import named
 from attention_pack.tools.doctor import probes
+from attention_pack.tools.doctor.diagnosis import diagnose
 from attention_pack.tools.doctor.snapshot import Trials
-from attention_pack.tools.doctor.trials import Runner, find_gpus, try_backends, try_packages
-from support.machines import RADEON_LINUX, lay_out
+from attention_pack.tools.doctor.trials import Runner, find_gpus, run_trials, try_backends, try_packages
+from support.machines import RADEON_LINUX, changed, lay_out
 
 SPOIL_SDPA = """
 import os, torch
@@ -54,16 +58,28 @@ def plant(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("source", "seconds", "words"),
+    ("source", "words"),
     [
-        ("raise OSError('[WinError 126] no c10.dll')", 60, "OSError: [WinError 126] no c10.dll"),
-        ("import os; os.write(2, b'last words'); os._exit(3)", 60, "last words\nthe process died with exit code 3"),
-        ("import time; time.sleep(600)", 1, "no answer within 1 s"),
+        ("raise OSError('[WinError 126] no c10.dll')", "OSError: [WinError 126] no c10.dll"),
+        ("import os; os.write(2, b'last words'); os._exit(3)", "last words\nthe process died with exit code 3"),
     ],
 )
-def test_a_torch_that_raises_dies_or_hangs(plant, source, seconds, words):
+def test_a_torch_that_raises_or_dies(plant, source, words):
     plant({"torch/__init__.py": source})
-    assert find_gpus(Runner(seconds)) == Trials(torch_error=words)
+    assert find_gpus(Runner(60)) == Trials(torch_error=words)
+
+
+def test_a_time_out_is_no_fault_of_torch(plant):
+    plant({"torch/__init__.py": "import time; time.sleep(600)"})
+    (finding,) = diagnose(replace(RADEON_LINUX, trials=run_trials(RADEON_LINUX, Runner(1))))
+    assert (finding.id, finding.evidence) == ("no-answer", "torch: no answer within 1 s")
+
+
+def test_what_the_guard_set_aside_is_listed(plant, monkeypatch):
+    monkeypatch.setattr(type(BACKENDS["sdpa_flash"]), "run", lambda self, call, *_: torch.zeros_like(call.query))
+    attention_pack.attention(*torch.randn(3, 1, 2, 64, 64), backend="sdpa_flash")
+    trials = try_backends(RADEON_LINUX, Trials(), SomeBackends(600))
+    assert list(trials.set_aside) == ["sdpa_flash"]
 
 
 def test_cancelling_ends_the_child(plant):
@@ -122,6 +138,6 @@ def test_a_really_damaged_cache_is_found(tmp_path, monkeypatch):
 @pytest.mark.gpu
 def test_a_really_broken_compiler_is_found_whatever_the_cache_holds(monkeypatch):
     monkeypatch.setenv("CC", "no-such-compiler")
-    trials = try_packages(RADEON_LINUX, Runner())
+    trials = try_packages(changed(RADEON_LINUX, packages={"sageattention": "1.0.6"}), Runner())
     assert (bool(trials.gpus), trials.kernel_error) == (True, "")
-    assert "no-such-compiler" in trials.triton_error
+    assert "no-such-compiler" in trials.helper_error

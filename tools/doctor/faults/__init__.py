@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from ..findings import Fault
-from . import backends, building, pytorch, radeon, toolchain, triton
+from . import backends, building, crashes, kitchen, memory, pytorch, radeon, toolchain, triton, zluda
 
-TOPICS = (pytorch, triton, toolchain, radeon, backends, building)  # causes before their effects
-FAULTS = tuple(value for topic in TOPICS for value in vars(topic).values() if isinstance(value, Fault))
+TOPICS = (pytorch, zluda, triton, toolchain, radeon, kitchen, backends, building)  # causes before their effects
+ONLY_IN_ERRORS = (memory, crashes)
+FAULTS = tuple(value for topic in TOPICS + ONLY_IN_ERRORS for value in vars(topic).values() if isinstance(value, Fault))

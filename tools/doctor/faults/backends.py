@@ -1,4 +1,4 @@
-"""Faults of the attention packages: flash_attn and SageAttention."""
+"""Faults of the attention packages, and of any backend's results."""
 
 from __future__ import annotations
 
@@ -9,9 +9,10 @@ from ....system import packages
 from .. import remedies
 from ..findings import NOTE, WARNING, Fault, Finding, Sign
 from ..snapshot import FlashAttn, Snapshot
+from .pytorch import no_code_signs
 
 TRITON_SWITCH = "FLASH_ATTENTION_TRITON_AMD_ENABLE"
-_OUR_SAGE = "Start ComfyUI without --use-sage-attention, and choose sage_triton in the selector."
+OUR_SAGE = "Start ComfyUI without --use-sage-attention, and choose sage_triton in the selector."
 _REPLACE_FLASH = (
     "On a Radeon, build it anew. On NVIDIA, remove it and install the wheel for this torch; fa2_triton needs none."
 )
@@ -30,7 +31,7 @@ FLASH_OTHER_GPU = Fault(
     "It holds no code for this card.",
     _REPLACE_FLASH,
     remedies.replace_flash_attn,
-    (Sign("FlashAttention only supports Ampere GPUs or newer"),),
+    (Sign("FlashAttention only supports Ampere GPUs or newer"), *no_code_signs(under=("/flash_attn/",))),
 )
 FLASH_HIDDEN = Fault(
     "flash-ck-hidden",
@@ -67,11 +68,31 @@ AITER_COMPILES = Fault(
     remedies.setting("AITER_TRITON_ONLY", "1"),
     (Sign("'ck_tile/core.hpp' file not found"),),
 )
+FLASH_MISSING = Fault(
+    "flash-missing",
+    "flash_attn is not installed",
+    "A flag or a node asks for it, and it has to be compiled for each torch.",
+    "Start ComfyUI without --use-flash-attention, and choose fa2_triton in the selector. In a node, choose sdpa.",
+    signs=(Sign("the `flash-attn` package must be installed first"),),
+)
+XFORMERS_BINARY = Fault(
+    "xformers-other-build",
+    "xformers has no kernel for this call",
+    "Mostly it was built for another torch or for older cards. It may also lack this dtype or head size.",
+    "ComfyUI does not need it. Remove it, unless a node does; then install the one for this torch, with --no-deps.",
+    lambda snapshot: [remedies.uninstall(snapshot, "xformers")],
+    (
+        Sign("No operator found for `memory_efficient_attention_forward`"),
+        Sign("xFormers wasn't build with CUDA support"),
+        Sign("xFormers can't load C++/CUDA extensions"),
+        *no_code_signs(under=("/xformers/",)),
+    ),
+)
 SAGE_BINARY = Fault(
     "sage-other-build",
     "SageAttention was built for another torch or GPU",
     "The compiled kernels of version 2 load only with the torch, CUDA and cards that they were built for.",
-    "Remove it, or install its wheel for this torch. " + _OUR_SAGE,
+    "Remove it, or install its wheel for this torch. " + OUR_SAGE,
     lambda snapshot: [remedies.uninstall(snapshot, "sageattention")],
     (
         Sign("DLL load failed while importing _fused"),
@@ -79,13 +100,16 @@ SAGE_BINARY = Fault(
         Sign("undefined symbol", r"sageattention"),
         Sign("kernel is not available", r"SM\d+ kernel"),
         Sign("Unsupported CUDA architecture: sm"),
+        Sign("Error running sage attention", "no kernel image is available"),
+        *no_code_signs(under=("/sageattention/",)),
     ),
+    gives_way_to=("triton-wrong-target",),
 )
 SAGE_MISSING = Fault(
     "sage-missing",
     "SageAttention, or the part of it that a node wants, is not installed",
     "A flag or a node asks for it. The package on PyPI is version 1, which lacks the kernels of version 2.",
-    _OUR_SAGE,
+    OUR_SAGE,
     signs=(
         Sign("No module named 'sageattention'"),
         Sign("the `sageattention` package must be installed first"),
@@ -96,28 +120,29 @@ STOCK_SAGE = Fault(
     "sage-stock-tile",
     "The installed SageAttention is not made for a Radeon",
     "Its 128×64 tile can exceed shared memory, crash the compiler or overflow to a black image.",
-    _OUR_SAGE + " sage_triton_32x16 is the tile that people patch in by hand.",
+    OUR_SAGE + " sage_triton_32x16 is the tile that people patch in by hand.",
     severity=NOTE,
 )
 TILE_TOO_LARGE = Fault(
     "shared-memory",
     "A kernel's tile does not fit this GPU",
     "It needs more shared memory than the card has, as stock SageAttention does on a Radeon or an RTX 20.",
-    _OUR_SAGE + " The pack's kernels step down to a tile that fits; the tuner finds the best.",
+    OUR_SAGE + " The pack's kernels step down to a tile that fits; the tuner finds the best.",
     remedies.pack("tune"),
     (Sign("out of resource: shared memory"),),
 )
 COMPILER_CRASH = Fault(
     "triton-compiler-crash",
     "Triton's compiler crashed on a kernel",
-    "Stock SageAttention's four stages do this on a Radeon, and so can torch.compile around it.",
-    _OUR_SAGE + " If it stays, bypass the node that compiles the model.",
+    "Any package's kernel may be the one. Stock SageAttention does this on a Radeon, and so can torch.compile.",
+    OUR_SAGE + " If it stays, bypass the node that compiles the model.",
     signs=(
         Sign("operation destroyed but still has uses"),
         Sign("PassManager::run failed"),
         Sign("LLVM ERROR:", r"LLVM ERROR: (?!out of memory)"),
         Sign("Assertion failed:", r"(?i)llvm|mlir"),
     ),
+    gives_way_to=("triton-wrong-target", "triton-too-new"),
 )
 NO_FP8 = Fault(
     "triton-no-fp8",
@@ -129,37 +154,31 @@ NO_FP8 = Fault(
 BLACK_IMAGE = Fault(
     "black-image",
     "An image came out as NaN, which is saved as black",
-    "Something overflowed: often SageAttention in fp16, otherwise the VAE.",
+    "Something overflowed. It may be attention, often SageAttention in fp16, or else the VAE or the model.",
     "Run the model through the selector: its guard redoes a step that attention spoiled, or says that attention is not "
     "the cause. Then try ComfyUI's --fp32-vae.",
     signs=(Sign("invalid value encountered in cast"),),
 )
-DRIVER_CRASH = Fault(
-    "driver-crash",
-    "The GPU's driver crashed",
-    "A kernel touched memory that was not its own, or ran past Windows' two-second limit. On a Radeon, SageAttention "
-    "with another tile than 32×16 has done this.",
-    "Update the driver. " + _OUR_SAGE + " The tuner tries each tile in a process of its own.",
-    remedies.pack("tune"),
-    (
-        Sign("0xC0000005"),
-        Sign("Windows fatal exception: access violation"),
-        Sign("Memory access fault by GPU"),
-        Sign("an illegal memory access was encountered"),
-        Sign("the launch timed out and was terminated"),
-    ),
-)
 FAILS = Fault(
     "backend-fails",
     "A backend failed its test call",
-    "It raised an error, crashed, hung or gave a wrong result.",
-    "Mend the errors above first. Until then choose auto in the selector, which passes it over. If it only ran out of "
-    "time, allow more.",
-    remedies.pack("doctor", "--time-limit", "600"),
+    "It raised an error, crashed or gave a wrong result.",
+    "Mend the other faults in this report first. Until then choose auto in the selector, which passes it over.",
+)
+SET_ASIDE = Fault(
+    "backend-set-aside",
+    "The guard has set a backend aside",
+    "It misbehaved in an earlier run, so other backends or tiles take those calls, and may be slower.",
+    "If its cause is mended, or ComfyUI was only ended by force, press Bring back in the Attention panel or run this. "
+    "The guard goes on checking it.",
+    severity=WARNING,
 )
 
 
 def check(snapshot: Snapshot) -> Iterator[Finding]:
+    if set_aside := snapshot.trials.set_aside if snapshot.trials else {}:
+        restore = [command for name in set_aside for command in remedies.pack("tune", "--restore", name)(snapshot)]
+        yield SET_ASIDE.found(snapshot, "\n".join(f"{name} {cause}" for name, cause in set_aside.items()), restore)
     if snapshot.flash and snapshot.torch and not (snapshot.trials and snapshot.trials.torch_error):
         yield from _check_flash(snapshot, snapshot.flash, snapshot.torch.version)
     if snapshot.stock_sage and snapshot.gpu and snapshot.gpu.vendor == "amd":

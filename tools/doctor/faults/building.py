@@ -104,7 +104,6 @@ UNSUPPORTED_ARCH = Fault(
         Sign("Invalid archs:"),
         Sign("One of GPU archs of"),
         Sign("BUFFER_RESOURCE_3RD_DWORD", r"error|identifier|^\s*'CK_"),
-        Sign("static assertion failed", r"generic_memory_space_atomic"),
     ),
 )
 OUT_OF_MEMORY = Fault(

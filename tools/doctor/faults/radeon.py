@@ -1,18 +1,18 @@
-"""Faults of ROCm and ZLUDA."""
+"""Faults of ROCm."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ....system.gpu import UNKNOWN
 from ....system.rocm_sdks import ROOT_VARIABLES
 from .. import remedies
 from ..findings import NOTE, WARNING, Fault, Finding, Sign
 from ..snapshot import Snapshot
-from .toolchain import NOT_FOUND
+from .toolchain import NOT_FOUND, for_compiler_users
 
 EXPERIMENTAL_AOTRITON = "TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL"
+_IN_SDPA = (":(attention_pytorch|pytorch_attention|scaled_dot_product_attention)$",)
 
 PLACEHOLDER = Fault(
     "rocm-placeholder",
@@ -28,14 +28,15 @@ PLACEHOLDER = Fault(
 NO_SDK = Fault(
     "rocm-sdk-missing",
     "ROCm's headers, runtime or compiler were not found",
-    "Triton on Windows compiles with ROCm's clang-cl, against HIP's headers. Older versions find neither "
-    "by themselves; the pack shows them the way if they are installed.",
+    "On Windows, Triton's own launcher is compiled with ROCm's clang-cl, against HIP's headers. The pack's kernels "
+    "need neither.",
     "Install the SDK from the index that torch came from, and unpack it.",
     remedies.install_rocm,
     (
         Sign("hip/hip_runtime.h", rf"hip_runtime\.h['\"”]?:? ?(file )?({NOT_FOUND})|C1083.*hip_runtime\.h['\"”]"),
         Sign("cannot locate amdhip64.dll"),
         Sign("cannot locate libamdhip64.so"),
+        Sign("Failed to find ROCm/HIP"),
         Sign("ROCM_HOME environment variable is not set"),
     ),
 )
@@ -54,12 +55,6 @@ OVERRIDE_IGNORED = Fault(
     remedies.setting("HSA_OVERRIDE_GFX_VERSION", None),
     severity=NOTE,
 )
-ZLUDA_ARCH = Fault(
-    "zluda-arch",
-    "Triton does not know which Radeon is behind ZLUDA",
-    "ZLUDA passes the card off as an NVIDIA one, so TRITON_OVERRIDE_ARCH has to name it.",
-    "Set it where ComfyUI starts. The HIP SDK's hipInfo shows the name as gcnArchName.",
-)
 AOTRITON_OFF = Fault(
     "aotriton-off",
     "PyTorch's fast attention is switched off for this card",
@@ -77,6 +72,45 @@ AOTRITON_MISSING = Fault(
     remedies.pack("bench"),
     (Sign("was not compiled for current AMD GPU architecture"),),
     NOTE,
+)
+SDPA_KERNELS = Fault(
+    "sdpa-kernels-missing",
+    "PyTorch's attention kernels for this card are missing",
+    "AMD's torch keeps them in a wheel for the card's family, which an install can lack. In some builds they do not "
+    "load even with it. The rest of torch works.",
+    "Keep this torch. Add that wheel at torch's own version, from the index that torch came from: amd-torch-device-"
+    "gfx11 for RDNA3 (in later builds -gfx110x or -gfx115x), or -gfx12-0 for RDNA4. Or choose fa2_triton in the "
+    "selector, and start ComfyUI with --use-quad-cross-attention for the rest.",
+    remedies.add_device_wheels,
+    (
+        Sign("hipErrorInvalidValue", under=_IN_SDPA),
+        Sign("HIP error: invalid argument", under=_IN_SDPA),
+        Sign("CUDA error: invalid argument", under=_IN_SDPA, on=lambda header: header.rocm),
+    ),
+)
+INVALID_VALUE = Fault(
+    "hip-invalid-value",
+    "ROCm refused an operation",
+    "This error has several causes, and can show one operation late. It may be PyTorch's attention lacking its kernels "
+    "for this card, or a failed copy of weights to the GPU.",
+    "Run the doctor, which tries each attention kernel alone. If they work, update the driver, and try ComfyUI's "
+    "--disable-pinned-memory.",
+    remedies.pack("doctor"),
+    (
+        Sign("hipErrorInvalidValue"),
+        Sign("HIP error: invalid argument"),
+        Sign("CUDA error: invalid argument", on=lambda header: header.rocm),
+    ),
+    gives_way_to=(SDPA_KERNELS.id,),
+)
+ROCBLAS = Fault(
+    "rocblas-no-kernels",
+    "rocBLAS has no kernels for the GPU that it was given",
+    "If the line names the processor's graphics, such as gfx1036 or gfx90c, they were taken for the card. Otherwise "
+    "this ROCm lacks the card.",
+    "For the first, set HIP_VISIBLE_DEVICES to the card's number, mostly 1, where ComfyUI starts. For the second, add "
+    "rocBLAS's library for that target.",
+    signs=(Sign("rocBLAS error: Cannot read", "TensileLibrary"),),
 )
 DISTRIBUTED = Fault(
     "distributed-missing",
@@ -107,11 +141,6 @@ LINUX_TOOL = Fault(
 
 def check(snapshot: Snapshot) -> Iterator[Finding]:
     gpu, trials, environment = snapshot.gpu, snapshot.trials, snapshot.environment
-    if gpu and gpu.zluda and gpu.arch == UNKNOWN:
-        arch = remedies.radeon_arch(snapshot)
-        yield ZLUDA_ARCH.found(
-            snapshot, gpu.name, [snapshot.shell.set("TRITON_OVERRIDE_ARCH", arch) if arch else "hipInfo"]
-        )
     if not snapshot.rocm:
         return
     if (placeholders := _rocm_packages(snapshot)) and not snapshot.pip_sdk:
@@ -119,7 +148,7 @@ def check(snapshot: Snapshot) -> Iterator[Finding]:
     elif snapshot.windows and not (
         any(sdk.headers for sdk in snapshot.sdks) and any(sdk.clang for sdk in snapshot.sdks)
     ):
-        yield NO_SDK.found(snapshot)
+        yield from for_compiler_users(snapshot, [NO_SDK.found(snapshot)])
     if shadows := shadowing_variables(snapshot):
         seen = ", ".join(f"{name}={environment[name]}" for name in shadows)
         yield SHADOWED.found(snapshot, seen, [snapshot.shell.set(name, None) for name in shadows])
@@ -131,8 +160,8 @@ def check(snapshot: Snapshot) -> Iterator[Finding]:
         yield (
             finding if snapshot.in_comfyui or EXPERIMENTAL_AOTRITON in environment else replace(finding, severity=NOTE)
         )
-    elif trials and gpu and (flash := trials.proof("sdpa_flash")) and not flash.works:
-        yield AOTRITON_MISSING.found(snapshot, flash.detail)
+    elif trials and gpu and (flash := trials.proof("sdpa_flash")) and not (flash.works or flash.timed_out):
+        yield (SDPA_KERNELS if INVALID_VALUE.shows_in(flash.detail) else AOTRITON_MISSING).found(snapshot, flash.detail)
     if trials and not trials.distributed:
         yield DISTRIBUTED.found(snapshot)
 

@@ -1,8 +1,9 @@
-"""Faults in what Triton needs to compile its helper: a C compiler, headers and libraries."""
+"""Faults in what Triton's own launcher needs, and the bundled kernels do not: a C compiler, headers, libraries."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from .. import remedies
 from ..findings import NOTE, WARNING, Fault, Finding, Sign
@@ -14,7 +15,8 @@ NOT_FOUND = r"not found|No such file|C1083|LNK1104|could not open"  # MSVC's wor
 PYTHON_HEADERS = Fault(
     "python-headers",
     "Python's headers or libraries are missing",
-    "Triton compiles a small module against them. The portable ComfyUI comes without the folders include and libs.",
+    "Triton compiles a small module against them, for SageAttention and torch.compile. The portable ComfyUI comes "
+    "without the folders include and libs. The pack's kernels need neither.",
     "Add them for this very Python version.",
     remedies.add_python_headers,
     (
@@ -33,15 +35,16 @@ BAD_CC = Fault(
 NO_COMPILER = Fault(
     "compiler-missing",
     "There is no C compiler",
-    "Triton compiles a small C module before its first kernel.",
-    "Install one.",
+    "Triton compiles a small C module for SageAttention and torch.compile. The pack's kernels need none.",
+    "Install one, or choose sage_triton or fa2_triton in the selector.",
     remedies.install_compiler,
     (Sign("Failed to find C compiler"), Sign("Failed to find C++ compiler"), Sign("Compiler: cl is not found")),
 )
 NO_MSVC = Fault(
     "msvc-missing",
     "MSVC or the Windows SDK is missing",
-    "ROCm's clang takes the C library's headers from them.",
+    "Compiling C on Windows takes their headers: Triton's launcher on a Radeon, or a package's build. The pack's "
+    "kernels need neither.",
     "Install Visual Studio's Build Tools with the C++ workload, which brings both.",
     remedies.install_compiler,
     (
@@ -52,6 +55,17 @@ NO_MSVC = Fault(
         Sign("vcruntime.h", NOT_FOUND),
         Sign("'stdlib.h' file not found"),
     ),
+)
+HELPER = Fault(
+    "triton-helper",
+    "Triton could not compile its C helper",
+    "The compiler's own complaint stands further up in the console. In the portable ComfyUI it is mostly Python's "
+    "missing include and libs; it may also be MSVC, or ROCm's or CUDA's files.",
+    "The pack's kernels need no helper: start ComfyUI without --use-sage-attention, bypass nodes that compile the "
+    "model, and choose sage_triton in the selector. To keep those, mend what the doctor finds on that machine.",
+    remedies.pack("doctor"),
+    tuple(Sign(source, r"Command '\[") for source in ("cuda_utils.c", "hip_utils.c", "__triton_launcher.c")),
+    gives_way_to=(PYTHON_HEADERS.id, NO_MSVC.id, "rocm-sdk-missing"),
 )
 VC_RUNTIME = Fault(
     "vc-runtime",
@@ -91,12 +105,21 @@ def check(snapshot: Snapshot) -> Iterator[Finding]:
             yield VC_RUNTIME.found(snapshot, f"{library.path} is missing")
         elif library.version < OLDEST_VC_RUNTIME:
             yield VC_RUNTIME.found(snapshot, f"{library.path} is version {library.version[0]}.{library.version[1]}")
-    yield from check_headers(snapshot)
+    yield from for_compiler_users(snapshot, [*check_headers(snapshot), *_check_compiler(snapshot)])
+
+
+def for_compiler_users(snapshot: Snapshot, findings: Iterable[Finding]) -> list[Finding]:
+    """Nothing, unless an installed package needs the compiler."""
+    users = " and ".join(snapshot.compiler_users)
+    return [replace(found, severity=WARNING, title=f"{found.title} (only for {users})") for found in findings if users]
+
+
+def _check_compiler(snapshot: Snapshot) -> Iterator[Finding]:
     chosen = snapshot.environment.get("CC")
     needs_clang = snapshot.windows and snapshot.rocm
     if chosen is not None and (not snapshot.compiler or (needs_clang and "clang" not in chosen.lower())):
         yield BAD_CC.found(snapshot, f"CC={chosen}")
-    elif snapshot.triton and not snapshot.compiler and not needs_clang:  # There, ROCm is what is missing.
+    elif not snapshot.compiler and not needs_clang:  # There, ROCm is what is missing.
         yield NO_COMPILER.found(snapshot)
 
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from ....system import packages
-from ....system.gpu import triton_refusal
+from ....system.gpu import card_refusal, triton_refusal
 from .. import remedies
 from ..findings import NOTE, WARNING, Fault, Finding, Sign
 from ..snapshot import Snapshot
@@ -13,6 +14,8 @@ from ..snapshot import Snapshot
 # Below the cache come a 52-character hash, a temporary folder of about 52, and a file named after the kernel.
 LONGEST_CACHE_PATH = 260 - 52 - 52 - 60
 _MATCH = "Close ComfyUI, and install the one Triton that goes with this torch."
+_PRIVATE = "Give the pack's kernels a Triton of their own. That changes neither torch nor the installed Triton."
+_INSTALL_PRIVATE = remedies.pack("private-triton")
 
 MISSING = Fault(
     "triton-missing",
@@ -44,29 +47,35 @@ NOT_FOR_WINDOWS = Fault(
 TOO_OLD = Fault(
     "triton-too-old",
     "Triton is older than 3.6",
-    "The pack's kernels need 3.6 or later, as does any Radeon on Windows. That goes with torch 2.10 or later.",
-    "Close ComfyUI and run this. If it replaces torch, run the doctor again for the Triton that goes with the new one.",
+    "The pack's kernels need 3.6 or later.",
+    _PRIVATE,
+    _INSTALL_PRIVATE,
 )
 TOO_NEW = Fault(
     "triton-too-new",
     "This Triton cannot compile for the card",
     "Triton 3.9 dropped RDNA1 and RDNA2.",
-    "Close ComfyUI, and go back to Triton 3.8 or earlier with torch 2.14 or earlier. Then run the doctor again.",
-    lambda snapshot: (
-        remedies.install_triton(snapshot)
-        if snapshot.torch and packages.triton_for_torch(snapshot.torch.version)
-        else remedies.install_radeon_torch(snapshot, remedies.radeon_arch(snapshot) or "gfx1030")
-    ),
+    _PRIVATE + " Other packages need Triton 3.8 or earlier on this card.",
+    _INSTALL_PRIVATE,
     (Sign("unsupported target: 'gfx10"),),
+    gives_way_to=("triton-wrong-target",),
+)
+CARD_UNSUPPORTED = Fault(
+    "card-unsupported",
+    "The pack's kernels do not run on this card",
+    "No release of Triton compiles them for it.",
+    "Choose auto in the selector, which uses PyTorch's attention here.",
+    severity=NOTE,
 )
 MISMATCH = Fault(
     "triton-mismatch",
     "Triton does not match torch",
-    "Each torch release is made for one Triton release. With another, torch.compile fails and kernels may.",
-    "Close ComfyUI, and bring the two into step.",
+    "Each torch release is made for one Triton release. With another, torch.compile can fail. The pack's kernels do "
+    "not mind.",
+    "Only if you compile models: close ComfyUI, and install the Triton that goes with this torch.",
     remedies.install_triton,
     (Sign("cannot import name 'AttrsDescriptor'"), Sign("cannot import name 'triton_key'")),
-    WARNING,
+    NOTE,
 )
 MATCH_UNKNOWN = Fault(
     "triton-match-unknown",
@@ -78,7 +87,7 @@ MATCH_UNKNOWN = Fault(
 BROKEN = Fault(
     "triton-broken",
     "Triton does not start",
-    "It failed on import, or while it compiled its helper for the GPU's driver.",
+    "It failed on import.",
     "Mend the other errors in this report first. If there are none, reinstall it.",
     remedies.install_triton,
     (Sign("'triton' is not a package"),),
@@ -133,10 +142,11 @@ LONG_CACHE_PATH = Fault(
 def check(snapshot: Snapshot) -> Iterator[Finding]:
     if snapshot.torch is None or not (snapshot.gpu or snapshot.adapters):
         return
-    if not snapshot.triton:
-        yield MISSING.found(snapshot)
+    yield from _check_for_our_kernels(snapshot)
+    if snapshot.triton:
+        yield from _check_installed(snapshot, snapshot.torch.version)
+    elif not snapshot.private_triton:
         return
-    yield from _check_version(snapshot, snapshot.torch.version)
     if snapshot.environment.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y"):
         yield INTERPRETING.found(snapshot)
     cache, tools = snapshot.cache, snapshot.windows_tools
@@ -148,29 +158,33 @@ def check(snapshot: Snapshot) -> Iterator[Finding]:
         yield STALE_CACHE.found(snapshot, f"{backend} fails with {cache.path}, and works with an empty cache")
 
 
-def _check_version(snapshot: Snapshot, torch: str) -> Iterator[Finding]:
+def _check_for_our_kernels(snapshot: Snapshot) -> Iterator[Finding]:
+    gpu, version = snapshot.gpu, next(iter(snapshot.tritons.values()), "")
+    if gpu and gpu.arch.startswith("gfx") and (reason := card_refusal(gpu)):
+        yield CARD_UNSUPPORTED.found(snapshot, reason)
+    elif snapshot.private_triton:
+        return
+    elif not snapshot.triton:
+        yield replace(MISSING.found(snapshot, "", _INSTALL_PRIVATE(snapshot)), fix=_PRIVATE)
+    elif version and packages.release(version) < packages.OLDEST_TRITON:
+        yield TOO_OLD.found(snapshot, f"Triton {version}")
+    elif version and gpu and triton_refusal(gpu, version):
+        yield TOO_NEW.found(snapshot, f"Triton {version}, on {gpu.arch}")
+
+
+def _check_installed(snapshot: Snapshot, torch: str) -> Iterator[Finding]:
     tritons = snapshot.tritons
     seen = ", ".join(f"{name} {version}" for name, version in {**tritons, "torch": torch}.items())
     installed, wanted = packages.release(next(iter(tritons.values()), "")), packages.triton_for_torch(torch)
+    if snapshot.zluda or not installed:  # ZLUDA's installer brings a Triton of its own, which is to stay.
+        return
     if len(tritons) > 1:
         yield SEVERAL.found(snapshot, seen)
-    elif not installed:
-        return
-    # AMD's and ZLUDA's own Windows builds have this name too, so one that starts is left alone.
+    # AMD's own Windows builds have this name too, so one that starts is left alone.
     elif snapshot.windows and "triton" in tritons and snapshot.trials and snapshot.trials.triton_error:
         yield NOT_FOR_WINDOWS.found(snapshot, seen)
-    elif snapshot.gpu and triton_refusal(snapshot.gpu, next(iter(tritons.values()))):
-        yield TOO_NEW.found(snapshot, f"{seen}, on {snapshot.gpu.arch}")
-    elif installed < packages.OLDEST_TRITON:
-        old_torch = packages.release(torch) < min(packages.TRITON_FOR_TORCH) or (
-            wanted and wanted < packages.OLDEST_TRITON
-        )
-        yield TOO_OLD.found(
-            snapshot, seen, (remedies.install_torch if old_torch else remedies.install_triton)(snapshot)
-        )
     elif wanted is None:
         yield MATCH_UNKNOWN.found(snapshot, seen)
-    elif installed != wanted:
-        # Going back to an old torch's Triton would cost the pack's kernels.
-        commands = remedies.install_torch(snapshot) if wanted < packages.OLDEST_TRITON else None
-        yield MISMATCH.found(snapshot, f"{seen}, which goes with Triton {wanted[0]}.{wanted[1]}", commands)
+    # With an older torch, a newer Triton is what the pack's own install brings.
+    elif installed not in (wanted, max(wanted, packages.OLDEST_TRITON)):
+        yield MISMATCH.found(snapshot, f"{seen}, which goes with Triton {wanted[0]}.{wanted[1]}")
