@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +15,17 @@ from .call import Call, dtype_name
 FULL, INT8, FP8 = "full", "int8", "fp8"
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 FLOAT_DTYPES = (*HALF_DTYPES, torch.float32, torch.float64)
+
+
+class Tolerance(NamedTuple):
+    """Relative errors of one head. Zeros score 1."""
+
+    usual: float
+    ceiling: float  # Sharp or unbalanced scores cost any INT8 kernel more than the usual, and are allowed up to this.
+
+
+# Healthy kernels stay under 0.004 at full precision, and under 0.06 quantised.
+TOLERANCES = {FULL: Tolerance(0.05, 0.05), INT8: Tolerance(0.1, 0.5), FP8: Tolerance(0.15, 0.5)}
 
 
 class Unsupported(Exception):
@@ -36,7 +48,7 @@ class Limits:
     training: bool = False  # dropout and gradients
 
     def refusals(self, call: Call) -> list[str]:
-        query, key, value = call[:3]
+        query, key, value = call.tensors
         size = max(query.shape[3], value.shape[3])
         oblong = query.shape[2] != key.shape[2]
         broken = {
@@ -66,7 +78,7 @@ class Backend:
     precision = FULL
     limits = Limits()
     kernel: str | None = None  # A bundled kernel takes tiles, splits its own launches and raises the overflow flag.
-    trusted = False  # Where fallback ends, the output is taken on trust and errors pass through.
+    trusted = False  # Its output is watched for NaN, but not compared with the reference.
 
     def why_unavailable(self, device: torch.device) -> str | None:
         """Launches nothing."""
@@ -84,6 +96,14 @@ class Backend:
         """Returns B, H, N, D in any layout, and leaves the inputs as they are."""
         raise NotImplementedError
 
+    def tolerance(self, call: Call) -> Tolerance:
+        """How far its output for this call, which it has just made, may be from exact attention."""
+        return TOLERANCES[self.precision]
+
+    def with_settings(self, max_error: float | None, density: float | None) -> Backend:
+        """What serves a request that names this backend with these settings."""
+        return self
+
     def competes(self, device: torch.device) -> bool:
         """Whether `auto` or `auto_quantized` may pick it."""
         return device.type == "cuda" and self.precision != FP8
@@ -91,6 +111,13 @@ class Backend:
     def build(self) -> str:
         """The version of what runs, beyond torch and Triton. A backend that was set aside returns when it changes."""
         return ""
+
+
+def require_support(backend: Backend, call: Call) -> None:
+    if reason := backend.why_unavailable(call.query.device):
+        raise Unsupported(reason)
+    if reasons := backend.refusals(call):
+        raise Unsupported(", and ".join(reasons))
 
 
 def before_ampere(gpu: Gpu) -> str | None:

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-
-if TYPE_CHECKING:
-    from .host import Host
 
 DTYPE_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32", torch.float64: "fp64"}
 
 
 class Call(NamedTuple):
-    """B, H, N, D views of one dtype and batch size. K and V may have fewer heads; a mask has four dimensions."""
+    """B, H, N, D views of one dtype and batch size. K and V may have fewer heads; a mask has four dimensions.
+
+    Read it by name. People's own backends may unpack it, so its fields and their order are fixed.
+    """
 
     query: Tensor
     key: Tensor
@@ -24,9 +24,17 @@ class Call(NamedTuple):
     mask: Tensor | None = None
     causal: bool = False
     scale: float | None = None
-    host: Host | None = None
+    host: Any = None  # the caller's own attention, as a Backend to fall back to
     extras: Mapping[str, Any] | None = None  # for the host's function
     dropout: float = 0.0
+
+    @property
+    def tensors(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self.query, self.key, self.value
+
+    @property
+    def out_shape(self) -> tuple[int, ...]:
+        return (*self.query.shape[:3], self.value.shape[3])
 
     @property
     def softmax_scale(self) -> float:

@@ -10,9 +10,7 @@ from . import adapters
 
 AUTO, AUTO_QUANTIZED = AUTO_NAMES = ("auto", "auto_quantized")
 HOST = "comfyui"  # stands for ComfyUI's own attention in counts and timings, and cannot be asked for
-# Which of these `sdpa` runs depends on the process: PyTorch's preference for cuDNN is lost for good when ComfyUI's
-# attention is the first to run. So a time measured for `sdpa` may not hold later, and theirs do.
-FORCED_SDPA_NAMES = ("sdpa_flash", "sdpa_efficient", "sdpa_cudnn")
+LAST_RESORT = "sdpa_math"  # where fallback ends
 ADAPTER_NAMES = tuple(sorted(module.name for module in pkgutil.iter_modules(adapters.__path__)))
 BACKEND_NAMES = (*AUTO_NAMES, *ADAPTER_NAMES)
 

@@ -47,3 +47,16 @@ def piece(call: Call, place: Place) -> Call:
         mask = mask[tuple(part if size > 1 else slice(None) for part, size in zip(place, mask.shape, strict=False))]
     cut = call._replace(query=call.query[place], key=call.key[shared], value=call.value[shared], mask=mask)
     return with_causal_mask(cut, rows.start) if call.causal and cut.query.shape[2] < call.query.shape[2] else cut
+
+
+def corner(call: Call, batches: int, heads: int, queries: int, keys: int) -> Call:
+    """Views of the leading corner. With grouped heads, `heads` is rounded down to whole groups."""
+    group = call.query.shape[1] // call.key.shape[1]
+    shared = max(1, heads // group)
+    heads = min(heads, shared * group)
+    return call._replace(
+        query=call.query[:batches, :heads, :queries],
+        key=call.key[:batches, :shared, :keys],
+        value=call.value[:batches, :shared, :keys],
+        mask=None if call.mask is None else call.mask[:batches, :heads, :queries, :keys],
+    )

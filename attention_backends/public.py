@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from typing import Any
 
 import torch
@@ -12,14 +11,15 @@ from torch.compiler import is_compiling
 from torch.nn.functional import scaled_dot_product_attention
 
 from ..system.errors import UserError
+from . import graph_op
 from .auto.choice import Refused
 from .call import Call
 from .dispatch import attend
+from .input_errors import check_call
 from .names import AUTO_NAMES, BACKEND_NAMES, check_name
 from .notices import log_once
 from .plan import Request
 from .shapes import as_four_dimensional
-from .validation import check_call
 
 PYTORCH_SERVES = (*AUTO_NAMES, "sdpa")
 
@@ -68,7 +68,7 @@ def attention(
     if not query.dtype == key.dtype == value.dtype or not query.device == key.device == value.device:
         check_call(call)  # The rest is checked once per shape.
     if is_compiling():
-        out = _attend_in_graph(query, key, value, mask, call.causal, scale, backend, strict).transpose(1, 2)
+        out = _attend_in_graph(query, key, value, mask, call.causal, scale, "api", backend, [strict]).transpose(1, 2)
     else:
         out = attend(Request(backend, strict), call)
     return out if len(leading) == 2 else out.reshape(*leading, *out.shape[2:])
@@ -93,22 +93,9 @@ def _is_special(tensor: Any) -> bool:
     return name != "Parameter" and not (is_compiling() and name in ("FakeTensor", "FunctionalTensor"))
 
 
-# A clone and a wheel can both be loaded, and a second op of one name would replace the first.
-@torch.library.custom_op(re.sub(r"\W", "_", f"api_{__name__}", flags=re.ASCII) + "::attention", mutates_args=())
-def _attend_in_graph(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None,
-    causal: bool,
-    scale: float | None,
-    backend: str,
-    strict: bool,
-) -> Tensor:
-    """Returns contiguous B, N, H, D, whichever backend ran."""
-    return attend(Request(backend, strict), Call(query, key, value, mask, causal, scale)).transpose(1, 2).contiguous()
+def _receive(call: Call, backend: str, flags: list[bool]) -> Tensor:
+    return attend(Request(backend, strict=flags[0]), call)
 
 
-@_attend_in_graph.register_fake
-def _(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Tensor:
-    return query.new_empty(query.shape[0], query.shape[2], query.shape[1], value.shape[3])
+graph_op.RECEIVERS["api"] = _receive
+_attend_in_graph = graph_op.registered()

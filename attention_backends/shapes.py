@@ -39,9 +39,11 @@ def _broadcast(query: Tensor, key: Tensor, value: Tensor, grouped: bool) -> tupl
     query, key, value = (_padded(tensor, max(rank, 4)) for tensor in originals)
     heads, key_heads, value_heads = query.shape[-3], key.shape[-3], value.shape[-3]
     if grouped:
-        if not key_heads or not value_heads or heads % key_heads or heads % value_heads:
+        if heads and (not key_heads or not value_heads or heads % key_heads or heads % value_heads):
             raise UserError(f"The query's heads must be a multiple of the others': {_describe(*originals)}.")
-        if key_heads != value_heads:
+        if not heads:
+            key, value = key[..., :0, :, :], value[..., :0, :, :]
+        elif key_heads != value_heads:
             key, value = (x.repeat_interleave(heads // x.shape[-3], -3) for x in (key, value))
     else:
         heads = _common_size([heads, key_heads, value_heads], originals, " For grouped heads, pass enable_gqa=True.")

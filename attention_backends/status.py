@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from . import dispatch, notices, outside, stores, tuned_tiles
+from . import device_state, notices, outside, tuned_tiles
 from .auto import measurements
 from .backend import FULL, INT8
-from .guard import incidents, trial
+from .guard import incidents, staleness
 from .names import AUTO, AUTO_QUANTIZED, check_name
 from .registry import BACKENDS
 
@@ -40,12 +40,17 @@ def set_aside(device: torch.device) -> list[dict[str, Any]]:
     ]
 
 
-def restore(device: torch.device, name: str | None = None) -> int:
-    """Bring one backend back, or all. Returns how many incidents that cleared."""
+def restore(device: torch.device, name: str | None = None, for_good: bool = False) -> int:
+    """Bring one backend back, or all. Returns how many incidents that cleared.
+
+    Where that cannot be stored it holds for this process, or with `for_good` raises UserError.
+    """
     if name is not None:
         check_name(name)
     cleared = incidents.clear(device, name)
-    dispatch.refresh(device)
+    staleness.drop_stale_plans(device)
+    if for_good:
+        incidents.store(device).require_saved()
     return cleared
 
 
@@ -64,6 +69,6 @@ def tuning_state(device: torch.device) -> dict[str, Any]:
 
 def forget() -> None:
     """Drop all that this process has learnt, as a restart would."""
-    for module in (dispatch, incidents, outside, stores, trial):
-        module.forget()
+    device_state.forget()
+    outside.forget()
     notices.log_once.cache_clear()

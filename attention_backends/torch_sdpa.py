@@ -24,12 +24,13 @@ _switches = threading.Lock()  # sdpa_kernel saves and restores process-wide flag
 
 def prepared(call: Call, fused: bool = True) -> Call:
     """The same call in a form that PyTorch takes. Its fused GPU kernels want a mask in the query's dtype."""
-    query, key, value, mask = call[:4]
+    query, key, value, mask = call.query, call.key, call.value, call.mask
     fused = fused and query.is_cuda
     if fused:
         query, key, value = aligned(query), aligned(key), aligned(value)
     if mask is None:
-        return Call(query, key, value, None, *call[4:])
+        is_same = query is call.query and key is call.key and value is call.value
+        return call if is_same else call._replace(query=query, key=key, value=value)
     mask = compact(with_causal_mask(call).mask if call.causal else mask)  # type: ignore[arg-type]
     if mask.is_floating_point() and (fused or mask.dtype != query.dtype):
         mask = additive_in(query.dtype if fused else torch.promote_types(query.dtype, torch.float32), mask)
@@ -47,9 +48,22 @@ def ungrouped(call: Call) -> Call:
 
 
 def run_prepared(call: Call) -> Tensor:
-    query, key, value, mask, causal, scale, _, _, dropout = call
-    out = scaled_dot_product_attention(query, key, value, mask, dropout, causal, scale=scale, enable_gqa=call.grouped)
+    query, mask = call.query, call.mask
+    out = scaled_dot_product_attention(
+        query, call.key, call.value, mask, call.dropout, call.causal, scale=call.scale, enable_gqa=call.grouped
+    )
     return out if mask is None or query.is_cpu else zero_blind_rows(out, mask)
+
+
+def run_empty(call: Call) -> Tensor:
+    """For a call in which Q, K or V holds no number."""
+    if not call.pairs or not call.value.shape[3]:
+        # Zeros, made from the inputs so that gradients reach them.
+        nothing = sum(tensor[..., :0].sum() for tensor in call.tensors)
+        return call.query.new_zeros(call.out_shape) + nothing
+    # With head size 0 every score is 0, and the mask alone weighs the values.
+    query, key = (torch.nn.functional.pad(tensor, (0, 1)) for tensor in (call.query, call.key))
+    return run_forced(SDPBackend.MATH, prepared(call._replace(query=query, key=key), fused=False))
 
 
 def run_forced(kernel: SDPBackend, call: Call) -> Tensor:
@@ -61,9 +75,8 @@ def needs_too_many_scores(call: Call) -> bool:
     """Whether no fused kernel takes the call, and it is too large for the math kernel to do at once."""
     if call.pairs <= MAX_SCORES:
         return False
-    query, key, value, mask, causal = call[:5]
     try:
-        choice = torch._fused_sdp_choice(query, key, value, mask, call.dropout, causal, enable_gqa=call.grouped)
+        choice = torch._fused_sdp_choice(*call.tensors, call.mask, call.dropout, call.causal, enable_gqa=call.grouped)
     except RuntimeError:  # This kind of device has no fused kernel to choose.
         return True
     return choice == SDPBackend.MATH.value
@@ -90,17 +103,17 @@ class FusedSdpa(Backend):
             return reasons
         ready = self._prepared(call)
         with torch.cuda.device(call.query.device):  # PyTorch answers for the current GPU.
-            if self.can_use(SDPAParams(*ready[:4], ready.dropout, ready.causal, ready.grouped)):
+            if self.can_use(SDPAParams(*ready.tensors, ready.mask, ready.dropout, ready.causal, ready.grouped)):
                 return []
         hint = "; `attention-pack doctor` shows whether AOTriton is switched off" if torch.version.hip else ""
         return [f"PyTorch has no such kernel for {call.kind} on this GPU{hint}"]
 
     def run(self, call: Call, tile: Tile | None, overflow: Tensor | None) -> Tensor:
-        query, key, value, mask, causal, scale, _, _, dropout = call
+        query, key = call.query, call.key
         _, heads, _, size = query.shape
-        plain = mask is None and not dropout and not size % ALIGNMENT and heads == key.shape[1]
+        plain = call.mask is None and not call.dropout and not size % ALIGNMENT and heads == key.shape[1]
         if plain and query.is_cuda and not call.needs_gradients:
-            return self.run_operator(aligned(query), aligned(key), aligned(value), causal, scale)
+            return self.run_operator(aligned(query), aligned(key), aligned(call.value), call.causal, call.scale)
         return run_forced(self.which, self._prepared(call))
 
     def _prepared(self, call: Call) -> Call:

@@ -15,7 +15,7 @@ from ..kernels import config
 from ..kernels.tile import Tile
 from ..system import state
 from ..system.gpu import detect
-from . import stores
+from . import device_state
 
 
 class TunedTile(NamedTuple):
@@ -31,17 +31,21 @@ class TunedTile(NamedTuple):
         return kernel == self.kernel and fits and keys <= (self.max_keys or math.inf)
 
 
+def store(device: torch.device) -> state.Store[TunedTile]:
+    return device_state.of(device).store("tiles", _parse)
+
+
 def save(device: torch.device, kernel: str, max_head_size: int, tile: Tile, max_keys: int | None = None) -> None:
     entry = {"kernel": kernel, "max_head_size": max_head_size, "max_keys": max_keys, "tile": dataclasses.asdict(tile)}
-    stores.store(device, "tiles", _parse).put(f"{kernel} {max_head_size} {max_keys or 'any'}", entry)
+    store(device).put(f"{kernel} {max_head_size} {max_keys or 'any'}", entry)
 
 
 def saved(device: torch.device) -> Mapping[str, TunedTile]:
-    return stores.store(device, "tiles", _parse).entries()
+    return store(device).entries()
 
 
 def clear(device: torch.device) -> None:
-    stores.store(device, "tiles", _parse).remove(saved(device))
+    store(device).remove(saved(device))
 
 
 def config_path(family: str) -> Path:

@@ -11,12 +11,12 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from ..system.errors import UserError
+from ..system.jobs import free_memory, usable_cores
 from ..tools.doctor.gather import gather
 from ..tools.doctor.report import describe
 from ..tools.doctor.shell import SHELLS, current_shell
 from ..tools.doctor.snapshot import Snapshot
 from ..tools.doctor.trials import Runner, find_gpus
-from ..tools.flash_build import resources
 from ..tools.flash_build.build import build
 from ..tools.flash_build.plan import make_plan
 from ..tools.flash_build.request import BACKENDS, Request, choose_archs, fitting_jobs, folder_name
@@ -78,7 +78,7 @@ def _request(args: argparse.Namespace, snapshot: Snapshot) -> Request:
         archs=archs,
         folder=folder / folder_name(args.backend, archs, snapshot.torch.version if snapshot.torch else ""),
         run=time.strftime("%Y%m%d-%H%M%S"),
-        jobs=args.jobs or fitting_jobs(resources.free_memory(), resources.usable_cores()),
+        jobs=args.jobs or fitting_jobs(free_memory(), usable_cores()),
         checkout=None if args.source is None else _absolute(args.source),
     )
 

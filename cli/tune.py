@@ -91,5 +91,5 @@ def _manage(args: argparse.Namespace) -> tuple[dict[str, Any], str]:
     if args.reset:
         config_exchange.reset(device)
         return {"reset": True}, "This GPU is back on the shipped config and measurements."
-    restored = status.restore(device, None if args.restore == EVERY_BACKEND else args.restore)
+    restored = status.restore(device, None if args.restore == EVERY_BACKEND else args.restore, for_good=True)
     return {"restored": restored}, "Brought back." if restored else "Nothing was set aside."

@@ -6,7 +6,6 @@ import argparse
 import dataclasses
 import itertools
 import json
-import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,12 +15,13 @@ from tqdm import tqdm
 from ..kernels import MAX_HEAD_SIZE, config
 from ..system import gpu, tritons
 from ..system.errors import UserError
+from ..system.jobs import default_jobs
 from ..tools.verify import compiling as verify
 from ..tools.verify.cases import Case, plan_cases, unsupported
 from .progress import redraw_seconds
 
 REPORT_VERSION = 1
-MOST_DEFAULT_JOBS = 8  # Each holds a torch and a compiler, about 1 GB.
+MOST_DEFAULT_JOBS = 8
 MOST_JOBS = 64
 COLUMNS = ("kernel", "head", "tile", "calls", "shared KiB", "registers", "spills", "occupancy", "matrix instructions")
 
@@ -51,7 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    jobs = min(_cores(), MOST_DEFAULT_JOBS) if args.jobs is None else args.jobs
+    jobs = default_jobs(MOST_DEFAULT_JOBS) if args.jobs is None else args.jobs
     if not 1 <= jobs <= MOST_JOBS:
         raise UserError(f"--jobs must be from 1 to {MOST_JOBS}, not {jobs}.")
     if wrong := [size for size in args.head_size or () if not 1 <= size <= MAX_HEAD_SIZE]:
@@ -81,10 +81,6 @@ def run(args: argparse.Namespace) -> int:
         calls = sum(len(target.outcomes) for target in targets)
         print(f"{_count(calls, 'call')} compiled and none run: {_count(faults, 'fault') if faults else 'no faults'}.")
     return 1 if faults else 0
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _named_gpus(names: Iterable[str]) -> list[gpu.Gpu]:

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from comfy_api.latest import io
 
+from ..attention_backends.call import Call
 from ..system.errors import UserError
-from ..tools.benchmark.workload import Inputs
 from . import capture_files
 from .capture_files import MEGABYTE, SUBFOLDER
 from .patching.calls import ObservedCall
@@ -102,7 +102,7 @@ class Recorder:
         return proceed()
 
     def _save(self, call: ObservedCall) -> None:
-        inputs = Inputs(call.query, call.key, call.value, call.mask, False, call.scale)
+        inputs = Call(call.query, call.key, call.value, call.mask, False, call.scale)
         stem, origin = f"step{call.step:02}_call{call.index:03}", f"step {call.step}, call {call.index}"
         try:
             path = capture_files.save(self._folder, stem, inputs, origin, self._cap_bytes)

@@ -12,7 +12,6 @@ import folder_paths
 from ..attention_backends.call import Call
 from ..system.errors import UserError
 from ..tools.benchmark import captures
-from ..tools.benchmark.workload import Inputs
 
 SUBFOLDER = "attention_pack/captures"
 MEGABYTE = 2**20
@@ -31,14 +30,14 @@ def folder_for(name: str) -> Path:
     return root() / name
 
 
-def save(folder: Path, stem: str, inputs: Inputs, origin: str, cap_bytes: int) -> Path:
+def save(folder: Path, stem: str, call: Call, origin: str, cap_bytes: int) -> Path:
     """Add a file to `folder`, whose captures together stay under the cap. Never replaces one."""
     existing = captures.files_in(folder) if folder.is_dir() else []
     if len(existing) >= captures.MAX_CAPTURES:
         raise UserError(f"the folder holds {captures.MAX_CAPTURES} captures, which is the most")
     names = (f"{stem}{f'_{number}' * (number > 1)}{captures.SUFFIX}" for number in itertools.count(1))
     path = next(folder / name for name in names if not (folder / name).exists())
-    captures.write(path, inputs, origin, max(0, cap_bytes - sum(file.stat().st_size for file in existing)))
+    captures.write(path, call, origin, max(0, cap_bytes - sum(file.stat().st_size for file in existing)))
     return path
 
 
@@ -58,10 +57,9 @@ def resolve(entry: str) -> Path:
 
 def keep_caught_call(call: Call, backend: str) -> str | None:
     """Save the call, and return its path from the output folder. None, with a log line, if it cannot be saved."""
-    inputs = Inputs(call.query, call.key, call.value, call.mask, call.causal, call.scale)
     folder, origin = folder_for(CAUGHT_FOLDER), f"the guard caught {backend}"
     try:
-        path = save(folder, backend, inputs, origin, CAUGHT_MEGABYTES * MEGABYTE)
+        path = save(folder, backend, call, origin, CAUGHT_MEGABYTES * MEGABYTE)
     except (UserError, RuntimeError) as error:  # After a GPU fault the tensors cannot be read.
         log.warning("Attention Pack: the caught call was not kept in %s: %s", folder, error)
         return None

@@ -19,7 +19,7 @@ MAX_WORKERS = 4  # Each may start a ComfyUI and a browser.
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--no-setup", action="store_true", help="use this Python as it is")
-    parser.add_argument("--lint", action="store_true", help="run only ruff and mypy")
+    parser.add_argument("--lint", action="store_true", help="run only ruff, import-linter and mypy")
     parser.add_argument("--slow", action="store_true", help="add the slow tests: compiles, emulator, browser, installs")
     parser.add_argument("--setup-only", action="store_true", help="install what the checks need, and run none")
     args, pytest_args = parser.parse_known_args()
@@ -34,7 +34,7 @@ def main() -> int:
     if not pytest_args:
         passed["ruff check"] = passes("ruff", "check")
         passed["ruff format"] = passes("ruff", "format", "--check")
-        passed["mypy"] = types_check()
+        passed |= package_checks()
     if not args.lint:
         os.environ["ATTENTION_PACK_CHROMIUM"] = chromium()
         os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -59,14 +59,20 @@ def passes(*command: str, folder: Path = ROOT) -> bool:
     return subprocess.run([sys.executable, "-m", *command], cwd=folder, check=False).returncode == 0
 
 
-def types_check() -> bool:
+def package_checks() -> dict[str, bool]:
     from support.comfy_server import copy_pack
 
-    # mypy names a package after its folder, and the checkout's can be called anything.
+    # Both name a package after its folder, and the checkout's can be called anything.
     with tempfile.TemporaryDirectory() as folder:
         copy_pack(Path(folder, "attention_pack"))
         options = ["--config-file", str(ROOT / "pyproject.toml"), "--cache-dir", str(ROOT / ".mypy_cache")]
-        return passes("mypy", *options, "-p", "attention_pack", folder=Path(folder))
+        print("== lint-imports", flush=True)
+        linter = "from importlinter.cli import lint_imports_command as main; main()"  # It has no __main__.
+        command = [sys.executable, "-c", linter, "--config", str(ROOT / "pyproject.toml"), "--no-cache"]
+        return {
+            "import-linter": subprocess.run(command, cwd=folder, check=False).returncode == 0,
+            "mypy": passes("mypy", *options, "-p", "attention_pack", folder=Path(folder)),
+        }
 
 
 def chromium() -> str:

@@ -155,7 +155,7 @@ def with_and_without_guard(built: Any, row: Row, full: Any) -> dict[str, list[fl
 
 def unguarded(model: Any, backend: str) -> Any:
     """The same kernels behind the least that an override can do."""
-    from attention_pack.attention_backends import direct
+    from attention_pack.attention_backends import unguarded
     from attention_pack.attention_backends.call import Call
     from attention_pack.nodes.patching.calls import split_heads
     from attention_pack.nodes.patching.override import HOOK
@@ -165,7 +165,7 @@ def unguarded(model: Any, backend: str) -> Any:
     def override(_: Any, q: Any, k: Any, v: Any, heads: int, *__: Any, **options: Any) -> Any:
         call = Call(q, k, v) if options.get("skip_reshape") else Call(*split_heads(q, k, v, heads))
         if (q.shape, k.shape) not in plans:
-            plans[q.shape, k.shape] = direct.prepare(backend, call)
+            plans[q.shape, k.shape] = unguarded.prepare(backend, call)
         return plans[q.shape, k.shape].launch(call).transpose(1, 2).flatten(2)
 
     clone = model.clone()

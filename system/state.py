@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import logging
+import math
 import os
 import sys
 import threading
@@ -43,23 +44,30 @@ def home() -> Path:
 def write_atomically(path: Path, text: str) -> None:
     """Readers see the old file or the new one, whenever the writer dies. One writer per path at a time."""
     partial = path.with_name(f"{path.name}.partial")
-    with partial.open("w", encoding="utf-8", newline="\n") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
-    for tries_left in reversed(range(REPLACE_TRIES)):
-        try:
-            os.replace(partial, path)
-            return
-        except PermissionError:  # Windows refuses while a reader or a virus scanner has the file open.
-            if not tries_left:
-                raise
-            time.sleep(0.02)
+    try:
+        with partial.open("w", encoding="utf-8", newline="\n") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        _patiently(lambda: os.replace(partial, path))
+    except BaseException:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+        raise
+
+
+def _patiently(act: Callable[[], Entry]) -> Entry:
+    """Windows refuses for a moment while another process or a virus scanner has the file open."""
+    for _ in range(REPLACE_TRIES - 1):
+        with contextlib.suppress(PermissionError):
+            return act()
+        time.sleep(0.02)
+    return act()
 
 
 @contextlib.contextmanager
 def locked(path: Path, timeout: float) -> Iterator[None]:
-    """Hold a lock that the system frees if this process dies. Raises OSError where it cannot be had."""
+    """Hold a lock that the system frees if this process dies. Raises TimeoutError if it is held, or else OSError."""
     from filelock import FileLock  # comes with torch
 
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -89,16 +97,30 @@ class Store(Generic[Entry]):
         self._stored: dict[str, Any] = {}
         self._unsaved: dict[str, Any] = {}  # None marks a removal
         self._entries: dict[str, Entry] = {}
-        self._hands_off = False  # The file is there, but not ours to replace.
+        self._hands_off = ""  # why the file, which is there, is not ours to replace
+        self._unreadable = False
+        self._write_error = ""
         self._locked = False
         self._warned = False
 
     def entries(self) -> Mapping[str, Entry]:
         """The same object for as long as nothing has changed, here or in another process."""
         with self._mutex:
-            if self._stamp_now() != self._stamp:
+            if self._unreadable or self._stamp_now() != self._stamp:
                 self._load()
             return self._entries
+
+    @property
+    def is_saved(self) -> bool:
+        return not self._unsaved and not self._hands_off
+
+    def require_saved(self) -> None:
+        """For a command that is about to report success. Raises UserError if a change would end with the process."""
+        if not self.is_saved:
+            raise UserError(
+                f"The change could not be stored in {self.path}: {self._hands_off or self._write_error}. "
+                f"Mend that, or point {HOME_VARIABLE} at a folder that can be written, and try again."
+            )
 
     def put(self, key: str, entry: Any) -> None:
         self._validate(entry)
@@ -133,6 +155,7 @@ class Store(Generic[Entry]):
                 if not self._hands_off:
                     self._save()
             except OSError as error:
+                self._write_error = str(error.strerror or error)
                 self._warn(
                     f"cannot write {self.path} ({error.strerror or error}), so what it learns lasts until it restarts. "
                     f"Point {HOME_VARIABLE} at a folder that can be written."
@@ -159,14 +182,16 @@ class Store(Generic[Entry]):
         self._stored, self._unsaved, self._stamp = merged, {}, self._stamp_now()
 
     def _load(self) -> None:
-        self._stamp, self._stored, self._hands_off = self._stamp_now(), {}, False
+        last_read, was_unreadable = self._stored, self._unreadable
+        self._stamp, self._stored, self._hands_off, self._unreadable = self._stamp_now(), {}, "", False
         try:
-            self._stored = self._read()
+            self._stored = self._read() if was_unreadable else _patiently(self._read)
         except (FileNotFoundError, NotADirectoryError):
             pass
         except OSError as error:
-            self._hands_off = True
-            self._warn(f"cannot read {self.path} ({error.strerror or error}), and goes on without it.")
+            self._stored, self._unreadable = last_read, True
+            self._hands_off = f"it cannot be read ({error.strerror or error})"
+            self._warn(f"cannot read {self.path} ({error.strerror or error}), and goes on without it until it can.")
         except DAMAGE as damage:
             self._keep_aside(damage)
         self._publish()
@@ -176,9 +201,9 @@ class Store(Generic[Entry]):
             data = file.read(MAX_FILE_BYTES + 1)
         if len(data) > MAX_FILE_BYTES:
             raise ValueError(f"it is larger than {MAX_FILE_BYTES >> 20} MiB")
-        document = json.loads(decode(data), parse_constant=_refuse_constant)
+        document = json.loads(decode(data), parse_constant=_finite, parse_float=_finite)
         if document["version"] > FORMAT_VERSION:
-            self._hands_off = True
+            self._hands_off = "it was written by a newer version of the pack"
             self._warn(f"{self.path} was written by a newer version of the pack, and is left alone. Update the pack.")
             return {}
         for entry in document["entries"].values():
@@ -195,7 +220,7 @@ class Store(Generic[Entry]):
                     return
                 os.replace(self.path, kept)
         except OSError:
-            self._hands_off = True
+            self._hands_off = "it is damaged, and cannot be moved"
             self._warn(f"{said} and cannot be moved. The pack goes on without it; delete it.")
         else:
             self._stamp = None
@@ -226,5 +251,7 @@ def _newest(entries: dict[str, Any]) -> dict[str, Any]:
     return dict(list(entries.items())[-MAX_ENTRIES:])
 
 
-def _refuse_constant(name: str) -> None:
-    raise ValueError(f"{name} is not a number")
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text} is not a finite number")
+    return number

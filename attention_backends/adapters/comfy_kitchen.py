@@ -28,11 +28,11 @@ class ComfyKitchen(Outside):
         return None
 
     def run(self, call: Call, tile: Tile | None, overflow: Tensor | None) -> Tensor:
-        query, key, value, mask = call[:4]
+        query, mask = call.query, call.mask
         if mask is not None and mask.is_floating_point():
             mask = additive_in(query.dtype, mask)
         with on_device_of(query):
-            out = self.module.int8_attention(*map(_readable, (query, key, value)), scale=call.scale, attn_mask=mask)
+            out = self.module.int8_attention(*map(_readable, call.tensors), scale=call.scale, attn_mask=mask)
         return out if mask is None else zero_blind_rows(out, mask)
 
 

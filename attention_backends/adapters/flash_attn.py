@@ -31,7 +31,7 @@ class FlashAttn(Outside):
         return super().why_not_on(device) or before_ampere(detect(device))
 
     def run(self, call: Call, tile: Tile | None, overflow: Tensor | None) -> Tensor:
-        query, key, value = (aligned(tensor).transpose(1, 2) for tensor in call[:3])  # It takes B, N, H, D.
+        query, key, value = (aligned(tensor).transpose(1, 2) for tensor in call.tensors)  # It takes B, N, H, D.
         with on_device_of(query):
             out = self.module.flash_attn_func(query, key, value, softmax_scale=call.scale, causal=call.causal)
         return out.transpose(1, 2)

@@ -41,7 +41,7 @@ class SageAttention(Outside):
         return reasons
 
     def run(self, call: Call, tile: Tile | None, overflow: Tensor | None) -> Tensor:
-        query, key, value = (_addressable(aligned(tensor)) for tensor in call[:3])
+        query, key, value = (_addressable(aligned(tensor)) for tensor in call.tensors)
         options = {}
         if self.is_version_1:  # It would subtract the mean from the caller's K, in place.
             key, options = key - key.mean(2, keepdim=True), {"smooth_k": False}

@@ -33,7 +33,7 @@ class SdpaFlash(FusedSdpa):
     def refusals(self, call: Call) -> list[str]:
         if call.query.is_cuda:
             return super().refusals(call)
-        strided = any(tensor.stride(3) != 1 for tensor in call[:3])
+        strided = any(tensor.stride(3) != 1 for tensor in call.tensors)
         return CPU_LIMITS.refusals(call) + ["it needs contiguous channels"] * strided
 
     def can_use(self, parameters: SDPAParams) -> bool:

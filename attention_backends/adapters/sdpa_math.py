@@ -17,7 +17,6 @@ class SdpaMath(Backend):
     name = "sdpa_math"
     description = "PyTorch's unfused attention, in pieces that fit in memory"
     limits = NO_LIMITS
-    trusted = True
 
     def run(self, call: Call, tile: Tile | None, overflow: Tensor | None) -> Tensor:
         return run_in_pieces(_run_whole, call, torch_sdpa.MAX_SCORES, takes_masks=True)

@@ -2,35 +2,45 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
-from torch import Tensor
-
+from ...kernels.tile import Tile
 from ...system.errors import UserError
 from .. import registry
 from ..backend import FULL, Backend, SetAside, Unsupported
+from ..bucket import Bucket
 from ..call import Call
 from ..guard import incidents
-from ..names import AUTO_NAMES, AUTO_QUANTIZED, check_name
-from ..plan import Plan, Request, completed, plan_for
+from ..ladder import completed, plan_for
+from ..names import AUTO_NAMES, AUTO_QUANTIZED, LAST_RESORT, check_name
+from ..plan import Plan, Request
 from . import measurements, race
-from .measurements import Bucket
 
 
 class Refused(UserError):
     """With `strict`, the backend that was asked for cannot serve the call."""
 
 
-def choose(request: Request, call: Call, overflow: Tensor | None = None, may_race: bool = True) -> Plan:
+class Mishandled(Refused):
+    """With `strict`, the backend got this one call wrong. It is right on plain inputs, and has not been set aside."""
+
+    def __init__(self, backend: str, what: str) -> None:
+        super().__init__(
+            f"{backend} cannot run this call: it {what}, though it is right on plain inputs. "
+            "Choose another one, or turn strict off."
+        )
+        self.what = what
+
+
+def choose(request: Request, call: Call, may_race: bool = True) -> Plan:
     check_name(request.backend)
     may_race = may_race and not call.dropout and not call.needs_gradients
     if request.backend in AUTO_NAMES:
         quantized = request.backend == AUTO_QUANTIZED and not request.full_precision
         may_race = may_race and call.query.device.type in ("cuda", "cpu")
-        return _fastest(request, call, quantized, overflow, may_race)
+        return _fastest(request, call, quantized, may_race)
 
-    backend = registry.BACKENDS[request.backend]
+    backend = registry.BACKENDS[request.backend].with_settings(request.max_error, request.density)
     if request.full_precision and backend.precision != FULL:
         obstacle = Unsupported("the model asks for full precision")  # This is no failure, so strict allows it.
     else:
@@ -40,11 +50,16 @@ def choose(request: Request, call: Call, overflow: Tensor | None = None, may_rac
             obstacle = error.with_traceback(None)  # Its frames would keep the tensors alive.
         if request.strict:
             raise Refused(f"{backend.name} cannot run this call: {obstacle}. Choose another one, or turn strict off.")
-    plan = _fastest(request._replace(tile=None), call, False, overflow, may_race and call.query.is_cuda)
+    plan = _fastest(request._replace(tile=None), call, False, may_race and call.query.is_cuda)
     plan.fell_back = True
     plan.note = f"{backend.name} falls back to {plan.backend.name}: {obstacle}."
     plan.avoids = backend.name if isinstance(obstacle, SetAside) else None
     return plan
+
+
+def stand_in(call: Call, passed_over: Container[str]) -> Plan:
+    """A full-precision backend for one call that others got wrong."""
+    return _first_to_take((each for each in _in_order(call, False, False) if each.name not in passed_over), call, None)
 
 
 def _as_asked(request: Request, backend: Backend, call: Call) -> Plan:
@@ -55,14 +70,21 @@ def _as_asked(request: Request, backend: Backend, call: Call) -> Plan:
     return plan
 
 
-def _fastest(request: Request, call: Call, quantized: bool, overflow: Tensor | None, may_race: bool) -> Plan:
-    for backend in _in_order(call, quantized, overflow, may_race):
-        with contextlib.suppress(Unsupported):
-            return plan_for(backend, call, request.tile)
-    raise UserError(f"No backend takes this call ({call.kind}).")
+def _fastest(request: Request, call: Call, quantized: bool, may_race: bool) -> Plan:
+    return _first_to_take(_in_order(call, quantized, may_race), call, request.tile)
 
 
-def _in_order(call: Call, quantized: bool, overflow: Tensor | None, may_race: bool) -> Iterator[Backend]:
+def _first_to_take(backends: Iterator[Backend], call: Call, hand_set: Tile | None) -> Plan:
+    reasons = {}
+    for backend in backends:
+        try:
+            return plan_for(backend, call, hand_set)
+        except Unsupported as reason:
+            reasons[backend.name] = f"{backend.name}: {reason}."
+    raise UserError(" ".join([f"No backend takes this call ({call.kind}).", *reasons.values()]))
+
+
+def _in_order(call: Call, quantized: bool, may_race: bool) -> Iterator[Backend]:
     """The contenders by the best evidence there is, and then the backends that take anything."""
     device, bucket = call.query.device, Bucket.of(call)
     field = {backend.name: backend for backend in registry.contenders(device, quantized)}
@@ -74,9 +96,9 @@ def _in_order(call: Call, quantized: bool, overflow: Tensor | None, may_race: bo
         if timing := measurements.nearest(timings, bucket):
             yield from (field[name] for name in timing.fastest_first if name in field)
     if may_race:
-        yield from (field[name] for name in race.ranking(list(field.values()), call, overflow) if name in field)
+        yield from (field[name] for name in race.ranking(list(field.values()), call) if name in field)
     if host:
         yield host
     yield registry.BACKENDS["sdpa"]
     yield from (backend for backend in field.values() if backend.precision == FULL)
-    yield registry.BACKENDS["sdpa_math"]
+    yield registry.BACKENDS[LAST_RESORT]

@@ -14,45 +14,14 @@ import torch
 from ...system.gpu import detect
 from ...system.state import DAMAGE, Store
 from ...system.text import read_text
-from .. import stores
-from ..call import Call, dtype_name
-from ..names import ADAPTER_NAMES, FORCED_SDPA_NAMES
+from .. import device_state
+from ..bucket import Bucket
+from ..names import ADAPTER_NAMES
 from ..notices import log_once
+from .ranking import fastest_first
 
 SHIPPED_FOLDER = Path(__file__).resolve().parent / "measured"
 SHIPPED_VERSION = 1
-# How many doublings away a measured shape still speaks for a call.
-LENGTH_REACH, PLANES_REACH = 2, 3
-
-
-class Bucket(NamedTuple):
-    """Calls that are taken to have the same winner. The last three are rounded up to powers of two."""
-
-    dtype: str
-    head_size: int
-    masking: str
-    planes: int  # batch × heads
-    queries: int
-    keys: int
-
-    @classmethod
-    def around(cls, dtype: str, head_size: int, masking: str, planes: int, queries: int, keys: int) -> Bucket:
-        return cls(dtype, head_size, masking, *(1 << (size - 1).bit_length() for size in (planes, queries, keys)))
-
-    @classmethod
-    def of(cls, call: Call) -> Bucket:
-        batches, heads, queries, head_size = call.query.shape
-        dtype = dtype_name(call.query.dtype)
-        return cls.around(dtype, head_size, call.masking, batches * heads, queries, call.key.shape[2])
-
-    def distance(self, other: Bucket) -> int | None:
-        """In doublings; None if it is out of reach."""
-        planes, queries, keys = (abs(a.bit_length() - b.bit_length()) for a, b in zip(self[3:], other[3:], strict=True))
-        near = self[:3] == other[:3] and planes <= PLANES_REACH and max(queries, keys) <= LENGTH_REACH
-        return planes + 2 * (queries + keys) if near else None
-
-    def __str__(self) -> str:
-        return f"{self.dtype} {self.planes}x{self.queries}x{self.keys}x{self.head_size} {self.masking}"
 
 
 class Timing(NamedTuple):
@@ -65,14 +34,6 @@ class Timing(NamedTuple):
         return fastest_first(self.seconds)
 
 
-def fastest_first(seconds: Mapping[str, float]) -> list[str]:
-    """`sdpa` never goes ahead of the best forced kernel, which it can at most equal."""
-    best_forced = min((seconds[name] for name in FORCED_SDPA_NAMES if name in seconds), default=0.0)
-    return sorted(
-        seconds, key=lambda name: (max(seconds[name], best_forced), 1) if name == "sdpa" else (seconds[name], 0)
-    )
-
-
 def entry(bucket: Bucket, seconds: Mapping[str, float]) -> dict[str, Any]:
     when = datetime.now(timezone.utc).isoformat(timespec="seconds")
     return {"bucket": bucket._asdict(), "seconds": dict(seconds), "when": when}
@@ -83,11 +44,11 @@ def save_tuned(device: torch.device, bucket: Bucket, seconds: Mapping[str, float
 
 
 def tuned(device: torch.device) -> Store[Timing]:
-    return stores.store(device, "tuned", _parse)
+    return device_state.of(device).store("tuned", _parse)
 
 
 def raced(device: torch.device) -> Store[Timing]:
-    return stores.store(device, "raced", _parse)
+    return device_state.of(device).store("raced", _parse)
 
 
 def shipped(device: torch.device) -> tuple[Timing, ...]:

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from time import perf_counter
+import functools
+from collections.abc import Iterable, Sequence
 
-from torch import Tensor
-
-from .. import pieces, stores
+from .. import device_state, pieces, timer
 from ..backend import Backend, Unsupported
+from ..bucket import Bucket
 from ..call import Call
-from ..guard import trial
-from ..plan import Plan, pairs_per_launch, plan_for
+from ..guard import checked_launch
+from ..ladder import plan_for
+from ..notices import log_once
+from ..outside import describe_error
+from ..plan import Plan, pairs_per_launch
 from . import measurements
-from .measurements import Bucket
 
 BUDGET_SECONDS = 2.0  # which leaves a second of the promised three for the first launches and their checks
 ROUNDS = 11
@@ -23,26 +24,32 @@ LAUNCH_SHARE = 6  # The slice is this part of the longest launch: some 15 ms at 
 SAFETY = 1.5  # A sample is started only if it would end in time though it took this much longer than the last.
 
 
-def ranking(backends: Sequence[Backend], call: Call, overflow: Tensor | None) -> list[str]:
-    """The names of those that take the call and get it right, fastest first. A bucket is raced only once."""
+def ranking(backends: Sequence[Backend], call: Call) -> list[str]:
+    """The names of those that take the call and get it right, fastest first.
+
+    A ranking is stored for the backends that finished. One that dropped out gets its chance at the next new plan.
+    """
     entrants = [backend for backend in backends if _takes(backend, call)]
     if len(entrants) < 2:
         return [backend.name for backend in entrants]
     store, bucket = measurements.raced(call.query.device), Bucket.of(call)
-    if timing := store.entries().get(_key(bucket, entrants)):
+    if (timing := store.entries().get(key := _key(bucket, entrants))) and len(timing.seconds) == len(entrants):
         return timing.fastest_first
+    if timing:  # Version 0.1.0 stored it under all who entered.
+        store.remove([key])
     sample = slice_of(call)
-    plans = [plan for backend in entrants if (plan := _qualify(backend, sample, overflow))]
-    key = _key(bucket, [backend for backend in entrants if _takes(backend, call)])  # without those just caught
-    if timing := store.entries().get(key):
+    plans = [plan for backend in entrants if (plan := _qualify(backend, sample))]
+    timing = store.entries().get(_key(bucket, (plan.backend for plan in plans)))
+    if timing and len(timing.seconds) == len(plans):
         return timing.fastest_first
-    seconds = _race(plans, sample, overflow)
+    seconds = _race(plans, sample)
+    key = _key(bucket, (backend for backend in entrants if backend.name in seconds))
     return store.put_first(key, measurements.entry(bucket, seconds)).fastest_first if seconds else []
 
 
-def _key(bucket: Bucket, entrants: Sequence[Backend]) -> str:
-    """A backend that is installed, updated or brought back makes a new field, and so a new race."""
-    return f"{bucket} {stores.digest([(backend.name, backend.build()) for backend in entrants])}"
+def _key(bucket: Bucket, backends: Iterable[Backend]) -> str:
+    """A backend that is installed, updated or brought back makes a new key, and so a new race."""
+    return f"{bucket} {device_state.digest([(backend.name, backend.build()) for backend in backends])}"
 
 
 def _takes(backend: Backend, call: Call) -> bool:
@@ -53,24 +60,25 @@ def _takes(backend: Backend, call: Call) -> bool:
     return True
 
 
-def _race(plans: list[Plan], sample: Call, overflow: Tensor | None) -> dict[str, float]:
-    deadline = perf_counter() + BUDGET_SECONDS
+def _race(plans: list[Plan], sample: Call) -> dict[str, float]:
     times: dict[Plan, list[float]] = {plan: [] for plan in plans}
-    slowest = 0.0
+    slowest = spent = 0.0
     for _ in range(ROUNDS):
-        for plan in list(plans):
-            expected = times[plan][-1] if times[plan] else slowest
-            repeats = min(max(int(SAMPLE_SECONDS / expected), 1), MOST_REPEATS) if times[plan] else 1
-            if perf_counter() + SAFETY * repeats * expected > deadline:
+        for plan, own in list(times.items()):
+            expected = own[-1] if own else slowest
+            repeats = min(max(int(SAMPLE_SECONDS / expected), 1), MOST_REPEATS) if own else 1
+            launches = repeats + (repeats > 1)  # The timer makes one more.
+            if spent + SAFETY * launches * expected > BUDGET_SECONDS:
                 continue
             try:
-                times[plan].append(_time(plan, sample, overflow, repeats))
-            except Exception:  # It loses. If the call itself fails too, the guard hears of it then.
-                plans.remove(plan)
+                own.append(timer.seconds_per_call(functools.partial(plan.launch, sample), sample.query.device, repeats))
+            except Exception as error:  # If the call itself fails too, the guard hears of it then.
+                _tell_of_dropout(plan.backend, describe_error(error))
+                del times[plan]
                 continue
-            slowest = max(slowest, times[plan][-1])
-    # Whatever else the machine does can only add time.
-    return {plan.backend.name: min(times[plan]) for plan in plans if times[plan]}
+            slowest, spent = max(slowest, own[-1]), spent + launches * own[-1]
+    # Whatever else the machine does can only add time. One that there was no time for goes last.
+    return {plan.backend.name: min(own, default=slowest) for plan, own in times.items()}
 
 
 def slice_of(call: Call) -> Call:
@@ -84,28 +92,30 @@ def slice_of(call: Call) -> Call:
     # Cutting rows alone would turn causality into a mask, which some backends do not take.
     head = pieces.piece(call, (*place[:2], slice(0, None)))
     tokens = max(int(limit**0.5), place[2].stop)
-    query, key, value = (tensor[:, :, :tokens] for tensor in head[:3])
+    query, key, value = (tensor[:, :, :tokens] for tensor in head.tensors)
     mask = None if head.mask is None else head.mask[:, :, :tokens, :tokens]
     return head._replace(query=query, key=key, value=value, mask=mask)
 
 
-def _qualify(backend: Backend, sample: Call, overflow: Tensor | None) -> Plan | None:
+def _qualify(backend: Backend, sample: Call) -> Plan | None:
     while True:
         try:
             plan = plan_for(backend, sample)
-            trial.attempt(plan, sample, overflow)
-        except trial.Caught:
+            checked_launch.attempt(plan, sample)
+        except checked_launch.Caught:
             continue  # with the next rung
+        except Unsupported:
+            return None
+        except checked_launch.OddInput:
+            _tell_of_dropout(backend, "it got this call wrong, though it is right on plain inputs")
+            return None
         except Exception as error:
-            if isinstance(error, Unsupported) or backend.trusted or trial.is_out_of_memory(error):
-                return None
-            raise
+            if not checked_launch.is_out_of_memory(error):
+                raise
+            _tell_of_dropout(backend, "it ran out of memory")
+            return None
         return plan
 
 
-def _time(plan: Plan, call: Call, overflow: Tensor | None, repeats: int) -> float:
-    start = perf_counter()
-    for _ in range(repeats):
-        plan.launch(call, overflow)
-    trial.synchronize(call.query.device)
-    return max(perf_counter() - start, 1e-9) / repeats
+def _tell_of_dropout(backend: Backend, why: str) -> None:
+    log_once(f"{backend.name} dropped out of one of auto's races ({why}). It races again after a restart.")

@@ -1,83 +1,29 @@
-"""What the guard has set aside, and why."""
+"""What the guard has set aside, and why. `standing` and `against` only read."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-import threading
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from ...kernels.tile import Tile
-from ...system.state import Store
-from .. import stores
+from ...system.state import DAMAGE, Store
+from .. import device_state
 from ..call import Call
-from ..names import HOST
+from ..incident import Incident
+from ..registry import BACKENDS
 from . import markers
-
-RAISED, WRONG, OVERFLOW, CRASHED = "raised", "wrong", "overflow", "crashed"
-
-
-@dataclass(frozen=True)
-class Incident:
-    backend: str
-    cause: str
-    what: str  # completes "<backend> ...", as in "returned NaN"
-    build: str = ""  # the backend's, at the time
-    tile: str = ""  # "" stands for every tile
-    kind: str = ""  # "" stands for every kind of call
-    told: bool = False
-
-    @property
-    def key(self) -> str:
-        return " | ".join(filter(None, (self.backend, self.tile, self.kind)))
-
-    @property
-    def whole(self) -> bool:
-        return not self.tile and not self.kind
-
-    @property
-    def lasting(self) -> bool:
-        """An error often comes from the set-up, such as a missing compiler, so each start tries again."""
-        return self.cause != RAISED and self.backend != HOST
-
-    @property
-    def happening(self) -> str:
-        circumstances = "; ".join(filter(None, (self.tile and f"tile {self.tile}", self.kind)))
-        return f"{self.what} [{circumstances}]" if circumstances else self.what
-
-    @property
-    def way_back(self) -> str:
-        if not self.lasting:
-            return "It is tried again after a restart."
-        return (
-            "It comes back after a driver or package update, with Bring back in the Attention Pack panel, "
-            f"or with `attention-pack tune --restore {self.backend}`."
-        )
-
-    @property
-    def message(self) -> str:
-        return f"{self.backend} {self.happening}. {self.way_back}"
-
-
-_passing: dict[Path, dict[str, Incident]] = {}  # the incidents that end with this process, by the GPU's folder
-_mutex = threading.RLock()
 
 
 def standing(device: torch.device) -> list[Incident]:
-    from ..registry import BACKENDS  # The backends ask this module what stands against them.
-
-    with _mutex:
-        for crash in markers.left_by_the_dead(stores.folder(device)):
-            try:
-                record(device, _parse(crash))
-            except (TypeError, ValueError):
-                continue
-        stored = _store(device).entries().values()
-        current = [one for one in stored if one.backend in BACKENDS and one.build == BACKENDS[one.backend].build()]
-        return [*current, *_passing.get(stores.folder(device), {}).values()]
+    state = device_state.of(device)
+    with state.mutex:
+        crashes = _current(_crashes(markers.crashes(marker_folder(device))))
+        stored = _current(list(store(device).entries().values()))
+        return list({**crashes, **stored, **state.passing_incidents}.values())
 
 
 def against(backend: str, tile: Tile | None, call: Call) -> Incident | None:
@@ -90,16 +36,23 @@ def against(backend: str, tile: Tile | None, call: Call) -> Incident | None:
 
 
 def record(device: torch.device, incident: Incident) -> None:
-    with _mutex:
+    state = device_state.of(device)
+    with state.mutex:
         if incident.lasting:
-            _store(device).put(incident.key, dataclasses.asdict(incident))
+            store(device).put(incident.key, dataclasses.asdict(incident))
         else:
-            _passing.setdefault(stores.folder(device), {})[incident.key] = incident
+            state.passing_incidents[incident.key] = incident
+
+
+def accusing(device: torch.device, crash: Incident, launch: str) -> contextlib.AbstractContextManager[None]:
+    """If the process dies in here twice, on the same `launch`, then `crash` stands."""
+    return markers.marking(marker_folder(device), {**dataclasses.asdict(crash), "launch": launch})
 
 
 def take_untold(device: torch.device, backend: str | None = None) -> list[Incident]:
     """One incident for each backend that the user has not yet heard about: the widest, or else the first."""
-    with _mutex:
+    with device_state.of(device).mutex:
+        _store_crashes(device)
         untold = [one for one in standing(device) if not one.told and backend in (None, one.backend)]
         for incident in untold:
             record(device, dataclasses.replace(incident, told=True))
@@ -108,20 +61,45 @@ def take_untold(device: torch.device, backend: str | None = None) -> list[Incide
 
 
 def clear(device: torch.device, backend: str | None) -> int:
-    with _mutex:
-        keys = [incident.key for incident in standing(device) if backend in (None, incident.backend)]
-        _store(device).remove(keys)
-        for key in keys:
-            _passing.get(stores.folder(device), {}).pop(key, None)
-    return len(keys)
+    state = device_state.of(device)
+    with state.mutex:
+        _store_crashes(device)
+        cleared = [incident for incident in standing(device) if backend in (None, incident.backend)]
+        store(device).remove(incident.key for incident in cleared if incident.lasting)
+        for incident in cleared:
+            state.passing_incidents.pop(incident.key, None)
+    return len(cleared)
 
 
-def forget() -> None:
-    _passing.clear()
+def store(device: torch.device) -> Store[Incident]:
+    return device_state.of(device).store("set_aside", _parse)
 
 
-def _store(device: torch.device) -> Store[Incident]:
-    return stores.store(device, "set_aside", _parse)
+def marker_folder(device: torch.device) -> Path:
+    return device_state.of(device).folder / "launching"
+
+
+def _store_crashes(device: torch.device) -> None:
+    notes = markers.crashes(marker_folder(device))
+    stored = _current(list(store(device).entries().values()))
+    for key, crash in _current(_crashes(notes)).items():
+        if key not in stored:
+            record(device, crash)
+    if notes and store(device).is_saved:
+        markers.discard(marker_folder(device), notes)
+
+
+def _crashes(notes: list[dict[str, Any]]) -> list[Incident]:
+    found = []
+    for note in notes:
+        with contextlib.suppress(*DAMAGE):
+            found.append(_parse({name: value for name, value in note.items() if name != "launch"}))
+    return found
+
+
+def _current(incidents: list[Incident]) -> dict[str, Incident]:
+    """Those that are about the builds that are installed now."""
+    return {one.key: one for one in incidents if one.backend in BACKENDS and one.build == BACKENDS[one.backend].build()}
 
 
 def _parse(entry: Any) -> Incident:

@@ -1,7 +1,8 @@
-"""A file that outlives a first launch only if that launch takes the process down.
+"""A file that outlives a risky launch only if the process dies in it.
 
 Its owner holds a lock beside it. The system frees the lock when the process dies, so a marker whose lock can be
-taken is a crash, however process ids are reused.
+taken is a death, however process ids are reused. A crash and a forced kill leave the same marker, so it takes two
+with the same note to make a crash. An orderly end does not count.
 """
 
 from __future__ import annotations
@@ -10,49 +11,83 @@ import contextlib
 import json
 import sys
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...system import child, state
+from . import orderly_end
 
-FOLDER = "launching"
+DEATHS_OF_A_CRASH = 2
+_PROCESS = uuid.uuid4().hex
+
+
+class Death(NamedTuple):
+    path: Path
+    note: dict[str, Any] | None  # None: the marker is damaged, or the end was orderly
+    needed: int = DEATHS_OF_A_CRASH
 
 
 @contextlib.contextmanager
 def marking(folder: Path, note: dict[str, Any]) -> Iterator[None]:
-    path = folder / FOLDER / f"{uuid.uuid4().hex}.json"
-    with contextlib.ExitStack() as held:
-        # A worker is killed on Cancel and on a time limit, and its parent sees its crashes anyway.
-        if child.SERVE_FLAG not in sys.argv:
-            with contextlib.suppress(OSError):  # A read-only folder costs the marker, not the launch.
-                held.enter_context(_owning(path))
-                state.write_atomically(path, json.dumps({"version": state.FORMAT_VERSION, "note": note}))
+    """Coming through alive also clears an earlier death with this note."""
+    if child.SERVE_FLAG in sys.argv:  # A worker is killed on Cancel, and its parent sees its crashes anyway.
         yield
-
-
-def left_by_the_dead(folder: Path) -> Iterator[Any]:
-    """The notes of processes that died in a launch. Each marker is removed once its note has been dealt with."""
-    try:
-        paths = list((folder / FOLDER).glob("*.json"))
-    except OSError:
         return
-    for path in paths:
-        with contextlib.suppress(OSError, *state.DAMAGE), _owning(path):  # A live owner makes this time out.
-            yield json.loads(path.read_bytes())["note"]
+    path = folder / f"{_PROCESS}-{uuid.uuid4().hex}.json"
+    with contextlib.ExitStack() as held:
+        held.callback(_remove, path)
+        with contextlib.suppress(OSError):  # A read-only folder costs the marker, not the launch.
+            held.enter_context(state.locked(path.with_suffix(".lock"), timeout=0))
+            held.enter_context(orderly_end.noted_in(path.with_suffix(".ended")))
+            held.callback(_unlink, path)  # while the lock is still held
+            document = {"version": state.FORMAT_VERSION, "note": note, "deaths": DEATHS_OF_A_CRASH}
+            state.write_atomically(path, json.dumps(document))
+        yield
+    discard(folder, [note])
 
 
-@contextlib.contextmanager
-def _owning(path: Path) -> Iterator[None]:
-    lock = path.with_suffix(".lock")
-    with contextlib.ExitStack() as last, state.locked(lock, timeout=0):
-        last.callback(_remove, lock)  # once it is released
-        try:
-            yield
-        finally:
-            _remove(path)
+def crashes(folder: Path) -> list[dict[str, Any]]:
+    """The notes of the launches that took the process down. Changes nothing."""
+    deaths = _deaths(folder)
+    notes = [death.note for death in deaths]
+    return [death.note for death in deaths if death.note is not None and notes.count(death.note) >= death.needed]
+
+
+def discard(folder: Path, notes: Sequence[dict[str, Any]] | None = None) -> None:
+    """Forget the deaths with these notes, or all. Those that do not count go too."""
+    for death in _deaths(folder):
+        if notes is None or death.note is None or death.note in notes:
+            _remove(death.path)
+
+
+def _deaths(folder: Path) -> list[Death]:
+    deaths = []
+    with contextlib.suppress(OSError):
+        for path in folder.glob("*.json"):
+            with contextlib.suppress(OSError), contextlib.ExitStack() as held:
+                if (lock := path.with_suffix(".lock")).exists():
+                    held.enter_context(state.locked(lock, timeout=0))  # A live owner makes this time out.
+                deaths.append(_read(path))
+    return deaths
+
+
+def _read(path: Path) -> Death:
+    process = path.stem.partition("-")[0]  # Of several launches at once, only the last one notes the end.
+    if any(note.stat().st_size for note in path.parent.glob(f"{process}-*.ended")):
+        return Death(path, None)
+    try:
+        document = json.loads(path.read_bytes())
+        return Death(path, {**document["note"]}, int(document.get("deaths", 1)))  # 0.1.0 wrote no "deaths".
+    except state.DAMAGE:
+        return Death(path, None)
 
 
 def _remove(path: Path) -> None:
+    for suffix in (".json", ".ended", ".lock"):
+        _unlink(path.with_suffix(suffix))
+
+
+def _unlink(path: Path) -> None:
     with contextlib.suppress(OSError):
         path.unlink()

@@ -1,108 +1,106 @@
-"""The guard's eye on one evaluation of a model. It never waits for the GPU until the evaluation is over."""
+"""The guard's eye on one forward pass. It never waits for the GPU until the pass is over."""
 
 from __future__ import annotations
 
+import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from .. import device_state
 from ..call import Call
+from ..flag import Flag
 from ..plan import Plan
-from . import check, trial
-from .incidents import Incident
+from .reference import Reference
 
-SLOTS = 256
-ALL_DIMENSIONS = (0, 1, 2, 3)
+SPOT_STRIDE = 1009  # a prime, so that neighbouring passes look at layers far apart
 
 
-class Flag:
-    """On one device. Our kernels raise `overflow` themselves; other outputs each leave their sum in a slot."""
+class Spot(NamedTuple):
+    """Which call of a pass is compared with the reference, in all its heads.
 
-    def __init__(self, device: torch.device) -> None:
-        self.overflow = torch.zeros(1, dtype=torch.int32, device=device)
-        self.slots = torch.zeros(SLOTS, dtype=torch.float32, device=device)
-        self.used = 0
-        self.reading: tuple[Tensor, torch.cuda.Event] | None = None
+    A model of N calls has had each one checked after N passes, in one run or in many.
+    """
 
-    def add_sum_of(self, out: Tensor) -> None:
-        if self.used == SLOTS:
-            self._fold()
-        out = out.detach() if out.requires_grad else out
-        torch.sum(out, ALL_DIMENSIONS, dtype=torch.float32, out=self.slots[self.used])
-        self.used += 1
+    model: Hashable  # told from others by its first call
+    period: int  # the length of its last pass
+    position: int
+    turn: int  # the reference's
 
-    def raise_if(self, condition: Tensor) -> None:
-        self.overflow.bitwise_or_(condition)
 
-    def start_reading(self) -> None:
-        """Queue the read now, so that `is_up` need not wait for the work that is queued after it."""
-        if self.overflow.is_cuda:
-            self._fold()
-            copy, arrived = self.overflow.to("cpu", non_blocking=True), torch.cuda.Event()
-            arrived.record(torch.cuda.current_stream(self.overflow.device))
-            self.reading = copy, arrived
+def next_spot(first_call: Call) -> Spot:
+    query = first_call.query
+    state, model = device_state.of(query.device), (query.shape[1], query.shape[3], query.dtype)
+    with state.mutex:
+        if not (period := state.pass_lengths.get(model)):
+            return Spot(model, sys.maxsize, 0, 0)
+        number = state.pass_counts[model, period]
+        state.pass_counts[model, period] += 1
+    # Each round starts one call later, or two passes that alternate would each keep to half of the calls.
+    rounds = number // period
+    position = (number * (SPOT_STRIDE if period % SPOT_STRIDE else 1) + rounds) % period
+    return Spot(model, period, position, rounds + position)
 
-    def is_up(self) -> bool:
-        if self.reading:
-            copy, arrived = self.reading
-            arrived.synchronize()
-            return bool(copy.item())
-        self._fold()
-        return bool(self.overflow.item())
 
-    def _fold(self) -> None:
-        if self.used:
-            self.raise_if(self.slots.mul(0).sum().isnan())
-            self.used = 0
+class _Flags(dict[torch.device, Flag]):
+    def __missing__(self, device: torch.device) -> Flag:
+        return self.setdefault(device, Flag(device))
 
 
 class Watch:
-    """A careful watch has every call checked as it is made. Otherwise only call number `spot` is, on the device."""
+    """A careful watch has every call checked as it is made. Otherwise only the spot is, on the device."""
 
     def __init__(
         self,
         device: torch.device,
         careful: bool,
-        turn: int,
-        spot: int,
+        spot: Spot | None,
         expected_calls: int,
         tell: Callable[[str, str | None], None],
-        caught: Callable[[Call, Incident], None],
+        caught: Callable[[Call, str, str], None],
     ) -> None:
         self.careful = careful
-        self.turn = turn
         self.spot = spot
         self.expected_calls = expected_calls
         self.tell = tell
         self.caught = caught
-        self.flags = {device: Flag(device)}
+        self.flags = _Flags({device: Flag(device)})  # made now, outside whatever the model records
         self.counts: dict[Plan, int] = {}
-        self.calls = self.checkable_calls = 0
+        self.calls = self.compared_calls = 0
         self.suspect = False
         self.caught_one = False
+        self.first_bad_call: int | None = None  # which was given NaN or inf, counted from 1
+        self._device = device
 
-    def flag(self, device: torch.device) -> Flag:
-        return self.flags.get(device) or self.flags.setdefault(device, Flag(device))
+    def turn_for(self, call: Call) -> int:
+        return (self.spot or self._begin(call)).turn
 
-    def count(self, plan: Plan) -> None:
+    def count(self, plan: Plan, call: Call) -> None:
+        """For a call that was checked, or cannot be."""
+        self.turn_for(call)
         self.counts[plan] = self.counts.get(plan, 0) + 1
         self.calls += 1
+        self.compared_calls += plan.compared
 
     def observe(self, plan: Plan, call: Call, out: Tensor, flag: Flag) -> None:
-        """For a call that was not checked."""
-        self.count(plan)
-        backend = plan.backend
-        if not backend.kernel:
+        """For any other call."""
+        spot = self.spot or self._begin(call)
+        if not plan.backend.kernel:
             flag.add_sum_of(out)
-        if not backend.trusted:
-            if self.checkable_calls == self.spot and trial.is_checkable(plan, call):
-                error = check.Reference(call, self.turn, heads=1).error_on_device(out)
+        if plan.compared:
+            if self.compared_calls % spot.period == spot.position:
+                error = Reference(call, spot.turn, with_ends=False).errors(out).amax()
                 # NaN counts too: a kernel that has gone wrong may have left its own flag down.
-                flag.raise_if((error <= check.CEILING[backend.precision]).logical_not_())
-            self.checkable_calls += 1
-        if self.calls == self.expected_calls:  # The model's last layers then keep the GPU busy across the read.
+                flag.raise_if((error <= plan.backend.tolerance(call).ceiling).logical_not_())
+            self.compared_calls += 1
+        self.counts[plan] = self.counts.get(plan, 0) + 1
+        self.calls += 1
+        # The model's last layers then keep the GPU busy across the read. After Flux's last call that is only 1.5 ms
+        # on an H200, so the wait opens a gap of 4 ms. An earlier read would close it, but miss the last calls.
+        if self.calls == self.expected_calls:
             flag.start_reading()
 
     def saw_trouble(self) -> bool:
@@ -110,6 +108,15 @@ class Watch:
             for flag in self.flags.values():
                 flag.reading = None
         return self.suspect or (self.calls > 0 and any(flag.is_up() for flag in self.flags.values()))
+
+    def note_length(self) -> None:
+        if self.spot and self.compared_calls:
+            device_state.of(self._device).pass_lengths[self.spot.model] = self.compared_calls
+
+    def _begin(self, first_call: Call) -> Spot:
+        self._device = first_call.query.device
+        self.spot = next_spot(first_call)
+        return self.spot
 
 
 class _Current(threading.local):

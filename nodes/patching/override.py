@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from ...attention_backends import graph_op
 from .calls import AttentionFunction, four_dimensional, split_heads
-from .compiled import graph_op
+from .compiled import RECEIVER
 from .evaluation import Evaluation, current, needs_full_precision
 
 HOOK = "optimized_attention_override"
@@ -22,7 +23,7 @@ Override = Callable[..., Tensor]
 
 def make_override(idle: Evaluation) -> Override:
     """`idle` serves the calls that reach the hook from outside a forward pass of the model."""
-    attend_in_graph = graph_op()
+    attend_in_graph = graph_op.registered()
 
     def attention_pack_override(
         func: AttentionFunction,
@@ -55,8 +56,9 @@ def make_override(idle: Evaluation) -> Override:
         if mask is not None:
             mask = four_dimensional(mask)
         if evaluation is None:
-            precision = needs_full_precision(options), attn_precision == torch.float32
-            out = attend_in_graph(q, k, v, mask, options.get("scale"), *precision, func.__name__).transpose(1, 2)
+            precision = [needs_full_precision(options), attn_precision == torch.float32]
+            out = attend_in_graph(q, k, v, mask, False, options.get("scale"), RECEIVER, func.__name__, precision)
+            out = out.transpose(1, 2)
         else:
             out = evaluation.attend(func, q, k, v, mask, options)
         return out if skip_output_reshape else out.transpose(1, 2).flatten(2)

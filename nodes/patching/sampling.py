@@ -15,7 +15,7 @@ from torch.compiler import is_compiling
 from comfy.patcher_extension import WrappersMP, add_wrapper_with_key
 
 from ...attention_backends.call import Call
-from ...attention_backends.guard.run import Run
+from ...attention_backends.guard.guarded_run import GuardedRun
 from ...attention_backends.names import HOST
 from .. import events
 from ..capture_files import keep_caught_call
@@ -38,7 +38,7 @@ class Sampling:
         self.choices = [choice for choice in hook.choices if isinstance(choice, Choice)]
         # Reading the step waits for the GPU.
         self.needs_steps = bool(observers) or not all(choice.selection.covers_all_steps for choice in self.choices)
-        self.guard = Run(self._tell, self._keep_call)
+        self.guard = GuardedRun(self._tell, self._keep_call)
         self.uncovered_calls: Counter[str] = Counter()
         self.winners: dict[int, object] = {}  # by step
         self.guards_within = False  # whether _diffusion_model is known to run
@@ -56,6 +56,7 @@ class Sampling:
         finished = False
         try:
             yield
+            self.guard.finish()
             finished = True
         finally:
             calls = self.guard.calls + self.uncovered_calls

@@ -5,12 +5,13 @@ import pytest
 import torch
 
 from attention_pack.attention_backends import tuned_tiles
+from attention_pack.attention_backends.call import Call
 from attention_pack.attention_backends.guard import incidents
+from attention_pack.attention_backends.incident import WRONG, Incident
 from attention_pack.attention_backends.registry import BACKENDS
 from attention_pack.cli import main
 from attention_pack.cli.progress import ProgressLine
 from attention_pack.tools.benchmark import captures
-from attention_pack.tools.benchmark.workload import Inputs
 
 CPU = torch.device("cpu")
 
@@ -22,7 +23,7 @@ def tune(capsys, *words):
 
 def test_tune_on_a_capture_then_export_reset_and_import(tmp_path, capsys):
     query, key, value = torch.randn(3, 1, 1, 16, 32, generator=torch.Generator().manual_seed(0)).half()
-    captures.write(tmp_path / "mine.safetensors", Inputs(query, key, value), "", 2**20)
+    captures.write(tmp_path / "mine.safetensors", Call(query, key, value), "", 2**20)
 
     code, report = tune(capsys, "--capture", tmp_path, "--backends", "fa2_triton", "--budget", 600)
     assert (code, report["version"], report["state"]) == (0, 1, "done")
@@ -46,7 +47,7 @@ def test_ctrl_c_ends_it_with_a_report(capsys, monkeypatch):
 
 def test_restore_brings_back_one_backend_or_all(capsys):
     for name in ("fa2_triton", "sage_triton", "sage_triton_fp8"):
-        incidents.record(CPU, incidents.Incident(name, incidents.WRONG, "returned zeros", BACKENDS[name].build()))
+        incidents.record(CPU, Incident(name, WRONG, "returned zeros", BACKENDS[name].build()))
     assert tune(capsys, "--restore", "sage_triton") == (0, {"restored": 1})
     assert tune(capsys, "--restore") == (0, {"restored": 2})
     assert incidents.standing(CPU) == []

@@ -46,7 +46,7 @@ def test_the_chosen_calls_are_saved_as_they_were_and_sampling_is_unchanged(root)
     latent = sample(built, watched(model, steps="1", calls="0, 2 - 3"), steps=3, sampler="heun")
 
     assert names(root) == ["step01_call000", "step01_call002", "step01_call003"]
-    saved = captures.read_inputs(root / INPUTS["name"] / "step01_call003.safetensors", seen[1, 3].query.device)
+    saved = captures.read(root / INPUTS["name"] / "step01_call003.safetensors", seen[1, 3].query.device)
     assert all(torch.equal(ours, theirs) for ours, theirs in zip(saved[:3], seen[1, 3][:3], strict=True))
     assert torch.equal(latent, sample(built, model, steps=3, sampler="heun"))
 

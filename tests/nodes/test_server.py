@@ -46,12 +46,14 @@ def test_bad_inputs_stop_before_sampling(comfy_server, inputs, words):
         comfy_server.run(sampling_prompt("flux", {"backend": "auto", **inputs}))
 
 
-def test_after_a_backend_kills_the_process_the_next_start_avoids_it(tmp_path):
+def test_after_a_backend_kills_the_process_twice_the_next_start_avoids_it(tmp_path):
     deadly = sampling_prompt("flux", {"backend": "fa2_triton"}, fault={"backend": "fa2_triton", "fault": "dies"})
     with start_server(tmp_path) as server:
         clean = latent_of(server.run(sampling_prompt("flux")))
         with pytest.raises(PromptError, match="went away"):
             server.run(deadly)
+    with start_server(tmp_path) as server, pytest.raises(PromptError, match="went away"):
+        server.run(deadly)  # One death might have been a kill, and earns a second try.
 
     with start_server(tmp_path) as server:
         result = server.run(deadly)

@@ -13,7 +13,7 @@ import torch
 
 from attention_pack.attention_backends import status
 from attention_pack.attention_backends.dispatch import attend
-from attention_pack.attention_backends.guard.run import Run
+from attention_pack.attention_backends.guard.guarded_run import GuardedRun
 from attention_pack.attention_backends.registry import BACKENDS
 from attention_pack.kernels import config, forward, replay
 from attention_pack.kernels.launcher import compiler
@@ -90,7 +90,7 @@ def sample(request, calls, home):
     emulated_machine().select(RDNA4)
     if not backend.kernel:
         emulated_machine().serve_tritons_driver()
-    run = Run(lambda *message: said.append(message))
+    run = GuardedRun(lambda *message: said.append(message))
 
     def on_the_card(*arguments):
         with mock.patch.object(torch.Tensor, "is_cuda", not backend.kernel):  # sageattention insists on it.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import math
 import os
 from collections.abc import Iterator
@@ -12,8 +13,10 @@ from typing import Any
 import torch
 
 from ...attention_backends.call import Call, dtype_name
+from ...attention_backends.operands import compact
+from ...attention_backends.pieces import corner
 from ...system.errors import UserError
-from .workload import Inputs, Workload
+from .workload import Workload
 
 FORMAT = "attention-pack-capture"
 FORMAT_VERSION = 1
@@ -21,25 +24,27 @@ SUFFIX = ".safetensors"
 MAX_CAPTURES = 256
 HEADER_BYTES = 2048  # an upper bound, since the origin is cut short
 MAX_ORIGIN_LENGTH = 120
+MAX_HEADER_BYTES = 2**20  # for reading
+_TRUTH = {"0": False, "1": True, "false": False, "true": True}
 _TENSORS = ("query", "key", "value")
 _CALL_DTYPES = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32}
 _STORED_DTYPES = {**_CALL_DTYPES, "F64": torch.float64, "BOOL": torch.bool}
 
 
-def write(path: Path, inputs: Inputs, origin: str, max_bytes: int) -> None:
+def write(path: Path, call: Call, origin: str, max_bytes: int) -> None:
     """Save a call. To stay under `max_bytes` it keeps only the first heads."""
     from safetensors import SafetensorError
     from safetensors.torch import save_file
 
-    if inputs.query.dtype not in _CALL_DTYPES.values():
-        raise UserError(f"a call in {inputs.query.dtype} cannot be replayed")
-    kept = _first_heads_within(inputs, max_bytes)
+    if call.query.dtype not in _CALL_DTYPES.values():
+        raise UserError(f"a call in {call.query.dtype} cannot be replayed")
+    kept = _first_heads_within(call, max_bytes)
     origin = origin[:MAX_ORIGIN_LENGTH]
-    if kept.query.shape[1] < inputs.query.shape[1]:
-        origin += f", cut from {inputs.query.shape[1]} heads"
-    metadata = {"format": FORMAT, "version": str(FORMAT_VERSION), "origin": origin, "causal": str(int(inputs.causal))}
-    if inputs.scale is not None:
-        metadata["scale"] = repr(float(inputs.scale))
+    if kept.query.shape[1] < call.query.shape[1]:
+        origin += f", cut from {call.query.shape[1]} heads"
+    metadata = {"format": FORMAT, "version": str(FORMAT_VERSION), "origin": origin, "causal": str(int(call.causal))}
+    if call.scale is not None:
+        metadata["scale"] = repr(float(call.scale))
     tensors = {}
     for name, tensor in _named_tensors(kept).items():
         if name != "mask":
@@ -77,7 +82,7 @@ def find(path: Path) -> list[Workload]:
 
 
 def describe(path: Path) -> Workload:
-    call = Call(*read_inputs(path, torch.device("meta")))
+    call = read(path, torch.device("meta"))
     with _opened(path) as file:
         origin = " ".join(file.metadata().get("origin", "")[: 2 * MAX_ORIGIN_LENGTH].split())
     remark = ", ".join(filter(None, [call.masking * (call.masking != "unmasked"), origin]))
@@ -86,7 +91,7 @@ def describe(path: Path) -> Workload:
     return Workload(path.stem, *sizes, dtype_name(call.query.dtype), 0.0, str(path), remark, call.masking)
 
 
-def read_inputs(path: Path, device: torch.device) -> Inputs:
+def read(path: Path, device: torch.device) -> Call:
     """For the meta device only the header is read."""
     with _opened(path) as file:
         _check_sizes(path, file)
@@ -103,21 +108,20 @@ def read_inputs(path: Path, device: torch.device) -> Inputs:
 
         query, key, value = (load(name, dtype_of="query") for name in _TENSORS)  # as the selector does
         mask = load("mask", dtype_of="mask") if "mask" in file.keys() else None  # noqa: SIM118
-        return Inputs(query, key, value, mask, metadata.get("causal") == "1", _scale(path, metadata))
+        return Call(query, key, value, mask, _causal(path, metadata), _scale(path, metadata))
 
 
-def _named_tensors(inputs: Inputs) -> dict[str, torch.Tensor]:
-    tensors = {"query": inputs.query, "key": inputs.key, "value": inputs.value}
-    if (mask := inputs.mask) is not None:
-        # An expanded mask would be written out in full.
-        tensors["mask"] = mask[tuple(slice(None if stride else 1) for stride in mask.stride())]
+def _named_tensors(call: Call) -> dict[str, torch.Tensor]:
+    tensors = {"query": call.query, "key": call.key, "value": call.value}
+    if call.mask is not None:
+        tensors["mask"] = compact(call.mask)
     return tensors
 
 
-def _first_heads_within(inputs: Inputs, max_bytes: int) -> Inputs:
-    batch, heads, queries, _ = inputs.query.shape
+def _first_heads_within(call: Call, max_bytes: int) -> Call:
+    batch, heads, queries, _ = call.query.shape
     for count in range(heads, 0, -1):
-        kept = inputs.first(batch, count, queries, inputs.key.shape[2])
+        kept = corner(call, batch, count, queries, call.key.shape[2])
         size = HEADER_BYTES + sum(tensor.numel() * tensor.element_size() for tensor in _named_tensors(kept).values())
         if size <= max_bytes:
             return kept
@@ -131,15 +135,32 @@ def _opened(path: Path) -> Iterator[Any]:
     if not path.is_file():
         raise UserError(f"{path}: no such file. Captures are in ComfyUI's output/attention_pack/captures.")
     try:
+        if (metadata := _metadata(path)) is not None:
+            _check_format(path, metadata)
         with safe_open(path, framework="pt") as file:
             _check_format(path, file.metadata() or {})
             yield file
+    except MemoryError:
+        raise UserError(f"{path} is too large for the free memory. Capture it with a lower max_megabytes.") from None
     except SafetensorError as error:
         raise UserError(
             f"{path} is cut short, or is not a safetensors file ({error}). Copy it again, or capture it anew."
         ) from None
     except OSError as error:
         raise UserError(f"{path} cannot be read: {error}") from None
+
+
+def _metadata(path: Path) -> dict[str, str] | None:
+    """From the header alone: safetensors maps the whole file first, which fails for a checkpoint. None: damaged."""
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        header = file.read(min(length, MAX_HEADER_BYTES))
+    if length > MAX_HEADER_BYTES and len(header) == MAX_HEADER_BYTES and header.startswith(b'{"'):
+        return {}  # It lists thousands of tensors.
+    try:
+        return {name: str(text) for name, text in json.loads(header).get("__metadata__", {}).items()}
+    except (ValueError, AttributeError, RecursionError):
+        return None
 
 
 def _check_format(path: Path, metadata: dict[str, str]) -> None:
@@ -169,6 +190,13 @@ def _check_sizes(path: Path, file: Any) -> None:
     mask = stored["mask"].get_shape() if "mask" in stored else scores
     if any(size not in (1, full) for size, full in zip(mask, scores, strict=True)):
         raise _damaged(path, f"its mask {mask} does not fit scores of shape {list(scores)}")
+
+
+def _causal(path: Path, metadata: dict[str, str]) -> bool:
+    spelling = metadata.get("causal", "0")
+    if (causal := _TRUTH.get(spelling.strip().lower())) is None:
+        raise _damaged(path, f"its causal is {spelling[:20]!r}, and not 0 or 1")
+    return causal
 
 
 def _scale(path: Path, metadata: dict[str, str]) -> float | None:

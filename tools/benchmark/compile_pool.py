@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import os
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict
 from typing import Any
 
 from ...kernels.tile import Tile
+from ...system import jobs
 from ...system.child import ChildError, Worker
 from ...system.gpu import UNKNOWN, Gpu
 from .session import START_SECONDS, abort
@@ -15,18 +15,10 @@ from .workload import Workload
 
 COMPILE_SECONDS = 90
 MOST_JOBS = 16
-BYTES_PER_JOB = 2**30  # torch and LLVM, with room to spare
 
 
 def default_jobs() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    try:
-        import psutil
-
-        fit = psutil.virtual_memory().available // BYTES_PER_JOB
-    except ImportError:
-        fit = 4
-    return max(1, min(cores - 2, fit, MOST_JOBS))  # The process that times needs a core to itself.
+    return jobs.default_jobs(MOST_JOBS, spare_cores=2)  # The process that times needs a core to itself.
 
 
 def can_compile_for(gpu: Gpu) -> bool:
@@ -108,13 +100,14 @@ def compile_tile(workload: dict[str, Any], kernel: str, tile: dict[str, Any] | N
     from ...kernels.forward import forward
     from ...kernels.target import Compiler
     from . import patched_sage
+    from .inputs import call_for
 
-    target, inputs = Gpu(**gpu), Workload(**workload).inputs(torch.device("meta"))
+    target, call = Gpu(**gpu), call_for(Workload(**workload), torch.device("meta"))
     if tile is None:
-        patched_sage.compile_ahead(kernel, inputs, target)
+        patched_sage.compile_ahead(kernel, call, target)
         return None
     compiler = Compiler(target)
-    forward(kernel, *inputs[:5], inputs.scale or 1.0, Tile(**tile), target, launch=compiler)
+    forward(kernel, *call.tensors, call.mask, call.causal, call.scale or 1.0, Tile(**tile), target, launch=compiler)
     shared = max(each.metadata.shared for each in compiler.kernels)
     if shared > target.shared_memory:
         return f"needs {shared // 1024} KiB of shared memory, and this GPU has {target.shared_memory // 1024}"

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 
 from ...attention_backends.backend import Unsupported
+from ...attention_backends.call import Call
 from ...kernels.config import pinned_32x16
 from ...kernels.tile import Tile
 from ...system import packages
 from ...system.gpu import Gpu
 from .lineup import PATCHED_SAGE
-from .workload import Inputs
 
 VERSION = "1.0.6"  # Its private kernel is launched here, so no other release will do.
 
@@ -26,28 +26,28 @@ def unavailable() -> dict[str, str]:
     return {} if found == VERSION else {PATCHED_SAGE: f"it needs sageattention {VERSION}, not {found or 'none'}"}
 
 
-def prepare(inputs: Inputs, gpu: Gpu) -> Callable[[], torch.Tensor]:
-    head_size = inputs.query.shape[3]
-    if inputs.mask is not None or inputs.causal:
+def prepare(call: Call, gpu: Gpu) -> Callable[[], torch.Tensor]:
+    head_size = call.query.shape[3]
+    if call.mask is not None or call.causal:
         raise Unsupported("it takes no mask")
-    if head_size not in (64, 128) or inputs.value.shape[3] != head_size:
+    if head_size not in (64, 128) or call.value.shape[3] != head_size:
         raise Unsupported(f"it takes head sizes 64 and 128, not {head_size}")
     quantizer = importlib.import_module("sageattention.quant_per_block").per_block_int8
     kernel = importlib.import_module("sageattention.attn_qk_int8_per_block")._attn_fwd
     tile = pinned_32x16(gpu, head_size)[0]
-    return functools.partial(_run, quantizer, kernel, tile, inputs)
+    return functools.partial(_run, quantizer, kernel, tile, call)
 
 
-def compile_ahead(backend: str, inputs: Inputs, gpu: Gpu) -> None:
+def compile_ahead(backend: str, call: Call, gpu: Gpu) -> None:
     """Patched or not, it compiles anew for each number of heads. Takes meta tensors, in a process of its own."""
-    launch = prepare(inputs, gpu)
+    launch = prepare(call, gpu)
     with _only_compiling(gpu):
         if backend == PATCHED_SAGE:
             launch()
         else:
             core = importlib.import_module("sageattention.core")
-            q, q_steps, k, k_steps = core.per_block_int8(inputs.query, inputs.key)
-            core.attn_false(q, k, inputs.value.half(), q_steps, k_steps, output_dtype=inputs.query.dtype)
+            q, q_steps, k, k_steps = core.per_block_int8(call.query, call.key)
+            core.attn_false(q, k, call.value.half(), q_steps, k_steps, output_dtype=call.query.dtype)
 
 
 @contextlib.contextmanager
@@ -64,11 +64,11 @@ def _only_compiling(gpu: Gpu) -> Iterator[None]:
         kernel_class.run = run
 
 
-def _run(quantizer: Callable[..., Any], kernel: Any, tile: Tile, inputs: Inputs) -> torch.Tensor:
-    query, key, value = inputs.query, inputs.key, inputs.value.half()
+def _run(quantizer: Callable[..., Any], kernel: Any, tile: Tile, call: Call) -> torch.Tensor:
+    query, key, value = call.query, call.key, call.value.half()
     batch, heads, queries, head_size = query.shape
     centred = key - key.mean(2, keepdim=True)  # The package does this in place, which would spoil other rows.
-    q, q_steps, k, k_steps = quantizer(query, centred, tile.block_m, tile.block_n, inputs.scale)
+    q, q_steps, k, k_steps = quantizer(query, centred, tile.block_m, tile.block_n, call.scale)
     out = torch.empty(query.shape, dtype=query.dtype, device=query.device)
     strides = [stride for tensor in (q, k, value, out) for stride in tensor.stride()[:3]]
     options = {"num_warps": tile.warps, "num_stages": tile.stages}

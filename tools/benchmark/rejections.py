@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from ...attention_backends import direct
-from ...attention_backends.auto.choice import Refused
+from ...attention_backends import unguarded
+from ...attention_backends.auto.choice import Mishandled, Refused
 from ...attention_backends.backend import Unsupported
 from ...attention_backends.call import Call
-from ...attention_backends.guard import incidents, trial
+from ...attention_backends.guard import checked_launch, incidents
+from ...attention_backends.incident import OVERFLOW, Incident
+from ...attention_backends.incident import WRONG as WRONG_VALUES
 from ...attention_backends.outside import describe_error
 from .report import FAILED, OUT_OF_MEMORY, UNSUPPORTED, WRONG
 from .session import Rejected
@@ -15,8 +17,10 @@ from .session import Rejected
 def as_rejection(error: Exception, backend: str, call: Call | None) -> Rejected:
     if isinstance(error, Rejected):
         return error
-    if trial.is_out_of_memory(error):
+    if checked_launch.is_out_of_memory(error):
         return Rejected(OUT_OF_MEMORY, "the GPU has too little free memory for it")
+    if isinstance(error, Mishandled):
+        return Rejected(WRONG, f"it {error.what}")
     if isinstance(error, Refused) and call:
         return _why_refused(backend, call)
     if isinstance(error, Unsupported):
@@ -26,12 +30,12 @@ def as_rejection(error: Exception, backend: str, call: Call | None) -> Rejected:
 
 def _why_refused(backend: str, call: Call) -> Rejected:
     try:
-        incident = incidents.against(backend, direct.prepare(backend, call).tile, call)
+        incident = incidents.against(backend, unguarded.prepare(backend, call).tile, call)
     except Unsupported as reason:
         return Rejected(UNSUPPORTED, str(reason))
     return rejection_for(incident) if incident else Rejected(UNSUPPORTED, "it does not take this call")
 
 
-def rejection_for(incident: incidents.Incident) -> Rejected:
-    wrong = incident.cause in (incidents.WRONG, incidents.OVERFLOW)
+def rejection_for(incident: Incident) -> Rejected:
+    wrong = incident.cause in (WRONG_VALUES, OVERFLOW)
     return Rejected(WRONG if wrong else FAILED, f"it {incident.happening}" + ", and is set aside" * incident.lasting)

@@ -11,7 +11,8 @@ from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from typing import Any
 
-from ...attention_backends.names import AUTO_NAMES, BACKEND_NAMES, FORCED_SDPA_NAMES
+from ...attention_backends.auto.ranking import kernel_behind_sdpa
+from ...attention_backends.names import AUTO_NAMES, BACKEND_NAMES
 
 FORMAT = "attention-pack-report"
 FORMAT_VERSION = 1
@@ -20,7 +21,6 @@ PRECISIONS = ("full", "int8", "fp8")  # most exact first
 OK, WRONG, UNSUPPORTED, FAILED, OUT_OF_MEMORY = "ok", "wrong", "unsupported", "failed", "out of memory"
 MAX_DETAIL_LENGTH = 300
 TIE = 1.02  # Within this of the fastest, the more exact backend wins.
-SAME_KERNEL = 1.15  # A forced kernel this close to `sdpa` is taken for the one that it ran, and wins in its place.
 
 
 @dataclass
@@ -117,7 +117,7 @@ class Report:
             choices = {choice for row in timed.get(name, ()) for choice in row.ran}
             if len(choices) == 1 and choices <= set(means):
                 means.pop(name, None)
-        if any(means.get(name, math.inf) <= SAME_KERNEL * means.get("sdpa", 0) for name in FORCED_SDPA_NAMES):
+        if kernel_behind_sdpa(means, all_were_timed=False):
             del means["sdpa"]
         close = [name for name in means if means[name] <= TIE * min(means.values())]
         return min(close, key=lambda name: (allowed.index(timed[name][0].precision), means[name]), default=None)

@@ -92,7 +92,7 @@ class Session:
     def first_tiles(self, workload: Workload, backends: Sequence[str]) -> list[tuple[str, Tile]]:
         """The kernels and tiles that the bundled ones among these backends would start with."""
         arguments = {"head_size": workload.head_size, "keys": workload.keys, "backends": list(backends)}
-        found = self._call("tools.benchmark.trials:first_tiles", START_SECONDS, **arguments)
+        found = self._call("tools.benchmark.stage:first_tiles", START_SECONDS, **arguments)
         return [(kernel, Tile(**tile)) for kernel, tile in found]
 
     def _trial(self, name: str, workload: Workload, contender: Contender, limit: float, **more: Any) -> dict[str, Any]:
@@ -100,7 +100,7 @@ class Session:
             self._start()
         try:
             result = self._call(
-                f"tools.benchmark.trials:{name}", limit, workload=asdict(workload), **asdict(contender), **more
+                f"tools.benchmark.stage:{name}", limit, workload=asdict(workload), **asdict(contender), **more
             )
         except ChildError as error:
             result = {"rejected": FAILED, "detail": str(error), "error": None, "restart": True}
@@ -114,7 +114,7 @@ class Session:
 
     def _start(self) -> Machine:
         try:
-            found = self._call("tools.benchmark.trials:start", START_SECONDS, device=self._device)
+            found = self._call("tools.benchmark.stage:start", START_SECONDS, device=self._device)
         except ChildError as error:
             raise UserError(f"The measuring process did not start: {error}. Run `attention-pack doctor`.") from None
         if "refusal" in found:

@@ -1,44 +1,17 @@
-"""What gets measured: one attention call, made up from a shape or replayed from a capture."""
+"""What gets measured: one attention call, made up from a shape or replayed from a capture. Needs no torch."""
 
 from __future__ import annotations
 
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 from ...system.errors import UserError
-
-if TYPE_CHECKING:
-    import torch  # Only child processes touch tensors, and their parent starts seconds sooner without it.
 
 DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}  # ours -> torch's
 SIZE_LIMITS = {"batch": 65_535, "heads": 1024, "queries": 10**7, "keys": 10**7, "head_size": 1024}
 MOST_FLOPS = 10**16  # half a minute for one call on the fastest GPUs
 # Without a GPU the bundled kernels run under Triton's interpreter, which is slow.
 CPU_TOKENS, CPU_MOST_SCORES = 64, 2**19
-
-
-class Inputs(NamedTuple):
-    """The arguments of one call, as B,H,N,D views."""
-
-    query: torch.Tensor
-    key: torch.Tensor
-    value: torch.Tensor
-    mask: torch.Tensor | None = None
-    causal: bool = False
-    scale: float | None = None
-
-    def first(self, batch: int, heads: int, queries: int, keys: int) -> Inputs:
-        """Views of the leading corner. With grouped heads, `heads` is rounded down to whole groups."""
-        group = self.query.shape[1] // self.key.shape[1]
-        shared = max(1, heads // group)
-        heads = min(heads, shared * group)
-        return self._replace(
-            query=self.query[:batch, :heads, :queries],
-            key=self.key[:batch, :shared, :keys],
-            value=self.value[:batch, :shared, :keys],
-            mask=None if self.mask is None else self.mask[:batch, :heads, :queries, :keys],
-        )
 
 
 @dataclass(frozen=True)
@@ -105,24 +78,3 @@ class Workload:
     def cut_for_cpu(self) -> Workload:
         queries, keys = min(self.queries, CPU_TOKENS), min(self.keys, CPU_TOKENS)
         return replace(self, batch=1, heads=1, queries=queries, keys=keys)
-
-    def inputs(self, device: torch.device) -> Inputs:
-        """On the meta device they cost nothing, and are enough for compiling."""
-        import torch
-
-        from .captures import read_inputs
-
-        if self.capture:
-            return read_inputs(Path(self.capture), device).first(self.batch, self.heads, self.queries, self.keys)
-        generator = None if device.type == "meta" else torch.Generator(device).manual_seed(0)
-
-        def normal(tokens: int) -> torch.Tensor:
-            size = (self.batch, tokens, self.heads, self.head_size)  # ComfyUI's order in memory
-            tensor = torch.empty(size, device=device, dtype=getattr(torch, DTYPES[self.dtype]))
-            return tensor.normal_(generator=generator).transpose(1, 2)
-
-        mask = None
-        if self.key_padding:
-            kept = max(1, round(self.keys * (1 - self.key_padding)))
-            mask = (torch.arange(self.keys, device=device) < kept).repeat(self.batch, 1, 1, 1)
-        return Inputs(normal(self.queries), normal(self.keys), normal(self.keys), mask)

@@ -19,7 +19,7 @@ LONGEST_SECONDS = 3600
 POLL_SECONDS = 0.2
 TIMED_OUT = "timed out"
 PROBES = "tools.doctor.probes"
-PROOFS = "tools.doctor.proof"  # By name only: importing it loads torch.
+PROOFS = "tools.doctor.backend_check"  # By name only: importing it loads torch.
 
 
 def _ignore(step: str) -> None:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import shutil
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -32,7 +34,7 @@ def export_config(device: torch.device, path: Path) -> None:
     evidence = f"First tiles measured by `attention-pack tune` on {found['gpu']} ({software}); the rest as shipped."
     text = config.dumps(Config(gpu.family, evidence, {kernel: _rows(device, kernel) for kernel in config.KERNELS}))
     try:
-        path.write_text(text, encoding="utf-8")
+        write_atomically(path, text)
     except OSError as error:
         raise UserError(f"Cannot write {path}: {error.strerror}.") from None
 
@@ -45,8 +47,8 @@ def import_config(device: torch.device, path: Path) -> Path:
     target = tuned_tiles.config_path(gpu.family)
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        _put_aside(target)
-        write_atomically(target, config.dumps(imported))
+        with _copy_kept(target):
+            write_atomically(target, config.dumps(imported))
     except OSError as error:
         raise UserError(f"Cannot write {target}: {error.strerror}.") from None
     return target
@@ -54,20 +56,36 @@ def import_config(device: torch.device, path: Path) -> Path:
 
 def reset(device: torch.device) -> None:
     """Back to the shipped config and measurements."""
-    Journal(device).clear()
-    tuned_tiles.clear(device)
-    for store in (measurements.tuned(device), measurements.raced(device)):
+    journal = Journal(device)
+    journal.clear()
+    journal.store.require_saved()
+    for store in (tuned_tiles.store(device), measurements.tuned(device), measurements.raced(device)):
         store.remove(store.entries())
+        store.require_saved()
     path = tuned_tiles.config_path(detect(device).family)
     try:
-        _put_aside(path)
+        if path.exists():
+            path.rename(_aside(path))
     except OSError as error:
         raise UserError(f"Cannot move {path} aside: {error.strerror}.") from None
 
 
-def _put_aside(path: Path) -> None:
-    with contextlib.suppress(FileNotFoundError):
-        path.rename(path.with_name(f"{path.name}.replaced-{time.time_ns()}"))
+@contextlib.contextmanager
+def _copy_kept(path: Path) -> Iterator[None]:
+    """The file itself stays in use until its successor is whole."""
+    kept = _aside(path)
+    try:
+        if path.exists():
+            shutil.copyfile(path, kept)
+        yield
+    except OSError:
+        with contextlib.suppress(OSError):
+            kept.unlink()
+        raise
+
+
+def _aside(path: Path) -> Path:
+    return path.with_name(f"{path.name}.replaced-{time.time_ns()}")
 
 
 def _rows(device: torch.device, kernel: str) -> tuple[Row, ...]:

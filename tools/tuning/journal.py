@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 
-from ...attention_backends import stores
+from ...attention_backends import device_state
+from ...attention_backends.guard import markers
 from ...kernels.tile import Tile
+from ...system.state import DAMAGE
 from .report import BackendWinner, TileWinner
 
 DIED = "the tuner ended while this tile ran"
@@ -28,38 +29,38 @@ class Entry(NamedTuple):
 
 class Journal:
     def __init__(self, device: torch.device) -> None:
-        self._store = stores.store(device, "tuner_journal", _parse)
+        self.store = device_state.of(device).store("tuner_journal", _parse)
+        self._markers = device_state.of(device).folder / "tuning"
 
     def trials(self, topic: str) -> dict[Tile, Entry]:
-        return {entry.tile: entry for entry in self._store.entries().values() if entry.topic == topic and entry.tile}
+        entries = list(self.store.entries().values())
+        for note in markers.crashes(self._markers):
+            with contextlib.suppress(*DAMAGE):
+                entries.append(_parse(note))
+        return {entry.tile: entry for entry in entries if entry.topic == topic and entry.tile}
 
     def record(self, topic: str, tile: Tile, seconds: float | None = None, fault: str = "") -> None:
         entry = {"topic": topic, "tile": dataclasses.asdict(tile), "seconds": seconds, "fault": fault}
-        self._store.put(f"{topic} | {tile}", entry)
+        self.store.put(f"{topic} | {tile}", entry)
 
-    @contextlib.contextmanager
-    def trying(self, topic: str, tile: Tile) -> Iterator[None]:
-        """A tile that takes the whole machine down is found guilty beforehand, and is not tried again."""
-        self.record(topic, tile, fault=DIED)
-        try:
-            yield
-        except BaseException:
-            self._store.remove([f"{topic} | {tile}"])
-            raise
+    def trying(self, topic: str, tile: Tile) -> contextlib.AbstractContextManager[None]:
+        """A tile that twice takes the whole machine down is not tried again. An orderly end does not count."""
+        return markers.marking(self._markers, {"topic": topic, "tile": dataclasses.asdict(tile), "fault": DIED})
 
     def retry(self, topic: str) -> None:
         """Forget a search's trials, but for those that may have taken the machine down."""
-        self._store.remove([f"{topic} | {tile}" for tile, entry in self.trials(topic).items() if entry.fault != DIED])
+        self.store.remove([f"{topic} | {tile}" for tile, entry in self.trials(topic).items() if entry.fault != DIED])
 
     def conclusion(self, topic: str) -> dict[str, Any]:
-        entry = self._store.entries().get(topic)
+        entry = self.store.entries().get(topic)
         return entry.result if entry else {}
 
     def conclude(self, topic: str, result: dict[str, Any]) -> None:
-        self._store.put(topic, {"topic": topic, "result": result})
+        self.store.put(topic, {"topic": topic, "result": result})
 
     def clear(self) -> None:
-        self._store.remove(self._store.entries())
+        self.store.remove(self.store.entries())
+        markers.discard(self._markers)
 
 
 def _parse(stored: Any) -> Entry:

@@ -12,14 +12,14 @@ from time import monotonic
 
 import torch
 
-from ...attention_backends import registry, stores, tuned_tiles
-from ...attention_backends.auto import measurements
-from ...attention_backends.auto.measurements import Bucket
+from ...attention_backends import device_state, registry, tuned_tiles
+from ...attention_backends.auto import measurements, ranking
+from ...attention_backends.bucket import Bucket
 from ...kernels import config
 from ...kernels.tile import Tile
 from ...system.errors import UserError
 from ...system.gpu import detect
-from ...system.state import HOME_VARIABLE
+from ...system.state import HOME_VARIABLE, locked
 from ..benchmark.compile_pool import CompilePool, can_compile_for, default_jobs
 from ..benchmark.machine import find_device
 from ..benchmark.report import OK, UNSUPPORTED, Row
@@ -169,6 +169,7 @@ class Tuner:
 
     def _record(self, search: Search, tile: Tile, seconds: float | None = None, fault: str = "") -> None:
         self._journal.record(search.topic, tile, seconds, fault)
+        self._journal.store.require_saved()
         self.report.tried += 1
         if fault:
             self.report.rejected.append(f"{search.backend} on {search.workload.name}, {tile}: {fault}")
@@ -207,6 +208,7 @@ class Tuner:
         replaces = seconds[best] * WORTHWHILE < seconds.get(search.in_use, math.inf)
         # The tile in use is stored too, or a winner for another length or head size would take its calls.
         search.save(self._device, best if replaces else search.in_use)
+        tuned_tiles.store(self._device).require_saved()
         names = search.workload.name, search.backend, str(best), str(search.in_use)
         winner = TileWinner(*names, seconds[best], seconds.get(search.in_use), replaces)
         self.report.tiles.append(winner)
@@ -217,7 +219,9 @@ class Tuner:
         """For `auto` and `auto_quantized`. `workload` is the part of `asked` that is run."""
         machine = self._session.machine
         field = [each for each in registry.contenders(self._device, True) if each.name not in machine.unavailable]
-        grounds = stores.digest([[(each.name, each.build()) for each in field], str(tuned_tiles.saved(self._device))])
+        grounds = device_state.digest(
+            [[(each.name, each.build()) for each in field], str(tuned_tiles.saved(self._device))]
+        )
         topic = f"backends | {asked.describe()}"
         earlier = self._journal.conclusion(topic)
         if earlier.get("grounds") == grounds:
@@ -232,7 +236,8 @@ class Tuner:
             planes = asked.batch * asked.heads
             bucket = Bucket.around(asked.dtype, asked.head_size, asked.masking, planes, asked.queries, asked.keys)
             measurements.save_tuned(self._device, bucket, seconds)
-            fastest_first = measurements.fastest_first(seconds)
+            measurements.tuned(self._device).require_saved()
+            fastest_first = ranking.fastest_first(seconds)
             exact = next((name for name in fastest_first if machine.precisions[name] == "full"), None)
             self.report.backends.append(winner := BackendWinner(workload.name, exact, fastest_first[0]))
             if not failures:
@@ -253,20 +258,17 @@ class Tuner:
 
 @contextlib.contextmanager
 def _alone(device: torch.device) -> Iterator[None]:
-    from filelock import FileLock, Timeout  # comes with torch
-
-    folder = stores.folder(device)
-    lock = FileLock(folder / "tuner.lock", timeout=0)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    except Timeout:
-        raise UserError("Another tuner is at work on this GPU, and would spoil the timings. Let it finish.") from None
-    except OSError as error:
-        raise UserError(
-            f"The results could not be kept in {folder} ({error.strerror}). Point {HOME_VARIABLE} at a writable folder."
-        ) from None
-    try:
+    folder = device_state.of(device).folder
+    with contextlib.ExitStack() as held:
+        try:
+            held.enter_context(locked(folder / "tuner.lock", timeout=0))
+        except TimeoutError:
+            raise UserError(
+                "Another tuner is at work on this GPU, and would spoil the timings. Let it finish."
+            ) from None
+        except OSError as error:
+            raise UserError(
+                f"The results could not be kept in {folder} ({error.strerror or error}). "
+                f"Point {HOME_VARIABLE} at a writable folder."
+            ) from None
         yield
-    finally:
-        lock.release()

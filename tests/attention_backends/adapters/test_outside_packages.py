@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from attention_pack import attention
-from attention_pack.attention_backends import direct, status
+from attention_pack.attention_backends import status, unguarded
 from attention_pack.attention_backends.adapters import flash_attn
 from attention_pack.attention_backends.backend import Unsupported
 from attention_pack.attention_backends.call import Call
@@ -92,14 +92,14 @@ def test_layout_scale_groups_and_causality_reach_the_package(name, install, monk
     let_run_here(monkeypatch, name)
     call = normal_call(shape=(2, 4, 30, 80), key_heads=2, scale=0.3, causal=True)
     call = call._replace(query=call.query.mT.contiguous().mT)
-    assert relative_error(direct.prepare(name, call).launch(call), right_output(call)) < 0.001
+    assert relative_error(unguarded.prepare(name, call).launch(call), right_output(call)) < 0.001
     for refused, reason in [
         (normal_call(keys=20, causal=True), "as many queries as keys"),
         (normal_call(mask=torch.ones(1, 1, 1, 48, dtype=torch.bool)), "no mask"),
         (normal_call(shape=(1, 1, 8, 320), dtype=torch.float32), "does not take fp32, and it takes head sizes up to"),
     ]:
         with pytest.raises(Unsupported, match=reason):
-            direct.prepare(name, refused)
+            unguarded.prepare(name, refused)
 
 
 def test_comfy_kitchen_is_asked_whether_it_supports_the_card(install):
@@ -117,7 +117,7 @@ def test_comfy_kitchen_gets_no_expanded_tensor_and_blind_rows_give_zeros(install
     let_run_here(monkeypatch, "comfy_kitchen")
     call = normal_call(shape=(2, 2, 48, 64), scale=0.2, mask=torch.ones(1, 1, 48, 48, dtype=torch.bool).tril(-1))
     call = call._replace(key=call.key[:1].expand_as(call.key))
-    assert relative_error(direct.prepare("comfy_kitchen", call).launch(call), right_output(call)) < 0.001
+    assert relative_error(unguarded.prepare("comfy_kitchen", call).launch(call), right_output(call)) < 0.001
 
 
 def test_an_old_comfy_kitchen_is_to_be_updated(install):
@@ -212,5 +212,5 @@ def test_the_real_thing_takes_an_awkward_call_or_refuses_it(name, label, device)
     if BACKENDS[name].refusals(call):
         assert label not in list(AWKWARD_CALLS)[:3]
         return
-    error = relative_error(direct.prepare(name, call).launch(call), right_output(call))
+    error = relative_error(unguarded.prepare(name, call).launch(call), right_output(call))
     assert error < (0.002 if BACKENDS[name].precision == "full" else 0.04)

@@ -7,11 +7,11 @@ import sys
 import pytest
 import torch
 
-from attention_pack.attention_backends import bundled, dispatch, status, tuned_tiles
+from attention_pack.attention_backends import bundled, dispatch, status, timer, tuned_tiles
 from attention_pack.attention_backends.auto import measurements, race
-from attention_pack.attention_backends.auto.measurements import Bucket
+from attention_pack.attention_backends.bucket import Bucket
 from attention_pack.attention_backends.dispatch import attend
-from attention_pack.attention_backends.guard.run import Run
+from attention_pack.attention_backends.guard.guarded_run import GuardedRun
 from attention_pack.attention_backends.host import Host
 from attention_pack.attention_backends.plan import Request
 from attention_pack.attention_backends.registry import BACKENDS, contenders
@@ -34,7 +34,7 @@ class Track:
         self.now = 0.0
         self.seconds = {"sdpa": 0.04, "sdpa_flash": 0.03, "fa2_triton": 0.02, "sage_triton": 0.01}
         self.faults, self.launches = {}, []
-        monkeypatch.setattr(race, "perf_counter", lambda: self.now)
+        monkeypatch.setattr(timer, "perf_counter", lambda: self.now)
         sdpa = BACKENDS["sdpa"].run
         for name in self.seconds:
 
@@ -115,7 +115,7 @@ def test_the_winner_is_stored_before_its_output_is_made(track, pack_home):
 def test_where_another_process_finishes_the_race_first_its_winner_stands(track, monkeypatch):
     def finish_elsewhere_first(*arguments):
         monkeypatch.setattr(race, "_race", lambda *_: {"sdpa": 0.1, "fa2_triton": 0.2})
-        race.ranking(contenders(CPU, False), normal_call(), None)
+        race.ranking(contenders(CPU, False), normal_call())
         return {"sdpa": 0.2, "fa2_triton": 0.1}
 
     monkeypatch.setattr(race, "_race", finish_elsewhere_first)
@@ -124,7 +124,7 @@ def test_where_another_process_finishes_the_race_first_its_winner_stands(track, 
 
 def test_a_race_keeps_to_three_seconds_beyond_the_first_launches(track):
     track.seconds = {name: seconds * 15 for name, seconds in track.seconds.items()}
-    assert race.ranking(contenders(CPU, True), normal_call(), None)[0] == "sage_triton"
+    assert race.ranking(contenders(CPU, True), normal_call())[0] == "sage_triton"
     assert track.now - sum(track.seconds.values()) < 3
 
 
@@ -146,7 +146,7 @@ def test_the_tuner_goes_before_shipped_measurements_and_those_before_a_race(trac
     assert status.tuning_state(CPU)["source"] == "shipped"
 
     measurements.save_tuned(CPU, Bucket.of(normal_call(shape=(1, 4, 100, 64))), {"sdpa": 1.0, "fa2_triton": 2.0})
-    run = Run()
+    run = GuardedRun()
     run.evaluate(lambda: attend(Request("auto"), normal_call()), CPU)
     assert run.calls == {"sdpa": 1}
     assert status.tuning_state(CPU)["source"] == "tuner"

@@ -9,16 +9,17 @@ import pytest
 import torch
 
 from attention_pack import attention, kernels
-from attention_pack.attention_backends import dispatch, status, stores, tuned_tiles
+from attention_pack.attention_backends import device_state, dispatch, status, tuned_tiles
 from attention_pack.attention_backends.auto import measurements
-from attention_pack.attention_backends.guard import markers
-from attention_pack.attention_backends.guard.run import Run
+from attention_pack.attention_backends.guard import incidents
+from attention_pack.attention_backends.guard.guarded_run import GuardedRun
 from attention_pack.attention_backends.plan import Request
 from attention_pack.attention_backends.registry import BACKENDS
 from attention_pack.kernels.tile import Tile
 from attention_pack.system import fingerprint
 from attention_pack.system.errors import UserError
 from support.calls import normal_call, raises, right_output, zeros
+from support.deaths import dying_in
 from support.hard_inputs import relative_error
 from support.locations import ROOT
 
@@ -36,20 +37,22 @@ attention(*torch.ones(3, 1, 1, 8, 8), backend="sdpa_flash")
 def ran(backend="sdpa_flash", **request):
     """Who took the call, and what the user was told."""
     call, said = normal_call(), []
-    run = Run(lambda message, backend: said.append(message))
+    run = GuardedRun(lambda message, backend: said.append(message))
     out = run.evaluate(lambda: dispatch.attend(Request(backend, **request), call), CPU)
     assert relative_error(out, right_output(call)) < 0.002
     [name] = run.calls
     return name, said
 
 
-def test_a_process_that_dies_in_a_launch_is_a_crash_and_a_live_one_is_not(pack_home):
-    with subprocess.Popen([sys.executable, "-c", HANG_IN_FIRST_LAUNCH], stdin=-1, stdout=-1, text=True) as other:
-        try:
-            assert other.stdout.readline() == "launching\n"
-            assert ran() == ("sdpa_flash", [])
-        finally:
-            other.kill()
+@pytest.mark.slow
+def test_two_deaths_in_a_launch_are_a_crash_and_a_live_process_is_not(pack_home):
+    for _ in range(2):
+        with subprocess.Popen([sys.executable, "-c", HANG_IN_FIRST_LAUNCH], stdin=-1, stdout=-1, text=True) as other:
+            try:
+                assert other.stdout.readline() == "launching\n"
+                assert ran() == ("sdpa_flash", [])
+            finally:
+                other.kill()
     status.forget()
     assert status.set_aside(CPU)[0]["cause"] == "crashed"  # The panel asks first, which must not swallow the message.
     name, [message] = ran()
@@ -61,24 +64,20 @@ def test_a_process_that_dies_in_a_launch_is_a_crash_and_a_live_one_is_not(pack_h
     assert not list(pack_home.glob("*/launching/*"))
 
 
-def test_a_crash_with_a_hand_set_tile_costs_only_that_tile(device, tap, pack_home):
-    def die(out, tile):
-        shutil.copytree(stores.folder(device) / markers.FOLDER, pack_home / "left")
-        raise KeyboardInterrupt
-
+def test_a_crash_with_a_hand_set_tile_costs_only_that_tile(device, tap):
     request, call = Request("fa2_triton", tile=Tile(16, 16, 1, 1)), normal_call(device)
-    launches = tap("fa2_triton", die)
-    with pytest.raises(KeyboardInterrupt):
-        dispatch.attend(request, call)
-    shutil.copytree(pack_home / "left", stores.folder(device) / markers.FOLDER, dirs_exist_ok=True)
+    launches = tap("fa2_triton")
+    for _ in range(2):
+        with dying_in(incidents.marker_folder(device)) as launches.fault:
+            dispatch.attend(request, call)
     launches.fault = None
     dispatch.attend(request, call)
-    assert launches.tiles == [request.tile, BACKENDS["fa2_triton"].tiles(call)[0]]
+    assert launches.tiles == [request.tile, request.tile, BACKENDS["fa2_triton"].tiles(call)[0]]
 
 
 @pytest.mark.parametrize("text", ["", "[]", '{"note": 5}', '{"note": {"backend": "gone"}}'])
 def test_a_damaged_marker_is_dropped(text):
-    path = stores.folder(CPU) / markers.FOLDER / "left.json"
+    path = incidents.marker_folder(CPU) / "left.json"
     path.parent.mkdir(parents=True)
     path.write_text(text)
     assert ran() == ("sdpa_flash", [])
@@ -122,7 +121,7 @@ def test_an_error_holds_for_one_kind_of_call_until_a_restart(tap):
 def test_a_later_run_says_why_it_falls_back(tap):
     tap("sdpa_flash", zeros)
     ran()
-    run = Run()
+    run = GuardedRun()
     run.evaluate(lambda: dispatch.attend(Request("sdpa_flash"), normal_call()), CPU)
     [note] = run.notes
     assert "set aside, since it returned zeros" in note
@@ -139,12 +138,12 @@ def test_a_folder_that_cannot_be_written_costs_only_the_caching(tap, tmp_path, m
     monkeypatch.setenv("ATTENTION_PACK_HOME", str(tmp_path / "a file" / "home"))
     launches = tap("sdpa_flash", zeros)
     assert [ran()[0], ran()[0], ran("auto")[0]] == ["sdpa"] * 3
-    assert len(launches.calls) == 1
+    assert len(launches.calls) == 3  # the call, a plain one like it, and one of another kind
     assert sum("cannot write" in line for line in logged()) == 1
 
 
 def test_version_1_files_still_read(logged):
-    shutil.copytree(Path(__file__).with_name("state_v1"), stores.folder(CPU))
+    shutil.copytree(Path(__file__).with_name("state_v1"), device_state.of(CPU).folder)
     _, [message] = ran("sdpa_efficient")
     assert "sdpa_efficient was starting" in message
     assert {row["backend"] for row in status.set_aside(CPU)} == {"sdpa_flash", "sdpa_efficient"}

@@ -48,7 +48,7 @@ def plant(backend):
 
 def import_module(name, package=None, real=importlib.import_module):
     module = real(name, package)
-    if name == "attention_pack.tools.benchmark.trials":
+    if name == "attention_pack.tools.benchmark.stage":
         importlib.import_module = real
         for backend in sys.modules["attention_pack.attention_backends.registry"].BACKENDS.values():
             plant(backend)

@@ -6,9 +6,10 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from attention_pack.attention_backends.call import Call
 from attention_pack.system.errors import UserError
 from attention_pack.tools.benchmark import captures
-from attention_pack.tools.benchmark.workload import Inputs
+from attention_pack.tools.benchmark.inputs import call_for
 
 SAMPLE = Path(__file__).with_name("samples") / "capture-v1.safetensors"
 CPU = torch.device("cpu")
@@ -18,14 +19,14 @@ METADATA = {"format": "attention-pack-capture", "version": "1"}
 def grouped_call():
     fused = torch.randn(2, 50, 12, 16, generator=torch.Generator().manual_seed(0)).half().transpose(1, 2)
     mask = (torch.arange(50) < 40).expand(2, 8, 50, 50)
-    return Inputs(fused[:, :8], fused[:, 8:10], fused[:, 10:], mask, True, 0.3)
+    return Call(fused[:, :8], fused[:, 8:10], fused[:, 10:], mask, True, 0.3)
 
 
 def test_a_call_comes_back_as_it_was(tmp_path):
     call, path = grouped_call(), tmp_path / "Jürgen's 图 1" / "a.safetensors"
     captures.write(path, call, "step 3", 2**20)
     (workload,) = captures.find(path.parent)
-    back = workload.inputs(CPU)
+    back = call_for(workload, CPU)
     assert all(torch.equal(ours, theirs) for ours, theirs in zip(back[:3], call[:3], strict=True))
     assert torch.equal(back.mask, call.mask[:1, :1, :1])
     assert (back.causal, back.scale, back.query.stride()) == (True, 0.3, (6400, 16, 128, 1))
@@ -36,7 +37,7 @@ def test_a_call_comes_back_as_it_was(tmp_path):
 def test_the_cap_costs_heads(tmp_path, cap, heads, key_heads):
     call, path = grouped_call(), tmp_path / "a.safetensors"
     captures.write(path, call, "", cap)
-    back = captures.read_inputs(path, CPU)
+    back = captures.read(path, CPU)
     assert path.stat().st_size <= cap
     assert torch.equal(back.query, call.query[:, :heads])
     assert torch.equal(back.value, call.value[:, :key_heads])
@@ -52,7 +53,7 @@ def test_nothing_is_left_of_a_call_that_cannot_be_saved(tmp_path):
 
 
 def test_version_1_still_reads():
-    call = captures.read_inputs(SAMPLE, CPU)
+    call = captures.read(SAMPLE, CPU)
     assert torch.equal(call.query, torch.arange(64).view(1, 2, 4, 8).half())
     assert (call.key.shape, call.mask.flatten().tolist(), call.scale) == ((1, 2, 3, 8), [True, True, False], 0.25)
 
@@ -98,4 +99,4 @@ def test_any_damaged_byte_gives_a_call_or_a_clear_error(tmp_path):
         data[generator.randrange(len(data))] = generator.choice(b'0123456789"BF\xff')
         (path := tmp_path / f"{number}.safetensors").write_bytes(data)
         with contextlib.suppress(UserError):
-            assert captures.describe(path).inputs(CPU).query.shape == (1, 2, 4, 8)
+            assert call_for(captures.describe(path), CPU).query.shape == (1, 2, 4, 8)

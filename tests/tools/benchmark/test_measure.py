@@ -5,6 +5,7 @@ import psutil
 import pytest
 import torch
 
+from attention_pack.attention_backends.call import Call
 from attention_pack.system.errors import UserError
 from attention_pack.system.gpu import named
 from attention_pack.tools.benchmark import captures
@@ -12,7 +13,6 @@ from attention_pack.tools.benchmark.lineup import parse_backends
 from attention_pack.tools.benchmark.measure import measure
 from attention_pack.tools.benchmark.session import NO_GPU_NOTE, Contender, Machine, Session
 from attention_pack.tools.benchmark.shapes import NAMED_SHAPES, parse_shapes
-from attention_pack.tools.benchmark.workload import Inputs
 from support.planted_faults import plant_fixture  # noqa: F401
 
 SMALL = "1x2x24x40x64"
@@ -84,9 +84,9 @@ def test_auto_does_not_go_down_with_a_backend_that_crashed(plant):
 
 def test_a_capture_is_judged_on_its_own_numbers(tmp_path):
     query, key, value = torch.randn(3, 1, 2, 32, 64, generator=torch.Generator().manual_seed(0)).bfloat16()
-    captures.write(tmp_path / "large values.safetensors", Inputs(query, key, value * 1e5), "", 2**20)
-    captures.write(tmp_path / "plain.safetensors", Inputs(query, key, value), "", 2**20)
-    captures.write(tmp_path / "spoilt.safetensors", Inputs(query * torch.nan, key, value), "", 2**20)
+    captures.write(tmp_path / "large values.safetensors", Call(query, key, value * 1e5), "", 2**20)
+    captures.write(tmp_path / "plain.safetensors", Call(query, key, value), "", 2**20)
+    captures.write(tmp_path / "spoilt.safetensors", Call(query * torch.nan, key, value), "", 2**20)
 
     report = measure(captures.find(tmp_path), ["sdpa", "sage_triton", "sageattention_32x16"], 0.01, device="cpu")
 

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from attention_pack.attention_backends.names import BACKEND_NAMES
 from attention_pack.system.errors import UserError
+from attention_pack.tools.benchmark.inputs import call_for
 from attention_pack.tools.benchmark.lineup import parse_backends
 from attention_pack.tools.benchmark.shapes import NAMED_SHAPES, parse_shapes
 
@@ -21,7 +22,7 @@ def test_options_change_a_named_shape():
 
 
 def test_padding_hides_the_last_keys(device):
-    mask = parse_shapes(["2x1x4x8x16:pad25"])[0].inputs(device).mask
+    mask = call_for(parse_shapes(["2x1x4x8x16:pad25"])[0], device).mask
     assert mask.tolist() == [[[[True] * 6 + [False] * 2]]] * 2
 
 

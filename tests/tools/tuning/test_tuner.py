@@ -7,21 +7,22 @@ import psutil
 import pytest
 import torch
 
-from attention_pack.attention_backends import status, stores, tuned_tiles
+from attention_pack.attention_backends import device_state, tuned_tiles
 from attention_pack.attention_backends.auto import measurements
-from attention_pack.attention_backends.call import Call
 from attention_pack.attention_backends.registry import BACKENDS
 from attention_pack.kernels import config
 from attention_pack.kernels.tile import Tile
 from attention_pack.system.errors import UserError
 from attention_pack.system.gpu import named
 from attention_pack.tools.benchmark.compile_pool import CompilePool
+from attention_pack.tools.benchmark.inputs import call_for
 from attention_pack.tools.benchmark.shapes import NAMED_SHAPES, parse_shapes
 from attention_pack.tools.tuning import tile_search
 from attention_pack.tools.tuning import tuner as tuner_module
 from attention_pack.tools.tuning.journal import DIED, Journal
 from attention_pack.tools.tuning.searches import lightened
 from attention_pack.tools.tuning.tuner import Options, Tuner
+from support.deaths import dying_in
 from support.planted_faults import plant_fixture  # noqa: F401
 
 CPU = torch.device("cpu")
@@ -36,7 +37,7 @@ def tuner(on_progress=lambda *_: None, **options):
 
 
 def tile_in_use():
-    return BACKENDS["fa2_triton"].tiles(Call(*SHAPE.inputs(CPU)))[0]
+    return BACKENDS["fa2_triton"].tiles(call_for(SHAPE, CPU))[0]
 
 
 def test_bad_tiles_cost_one_candidate_each_and_the_winner_is_used(plant, monkeypatch):
@@ -58,7 +59,7 @@ def test_bad_tiles_cost_one_candidate_each_and_the_winner_is_used(plant, monkeyp
     assert winner.before_seconds > 0.3 > winner.seconds
     assert str(tile_in_use()) == winner.tile not in map(str, faults)
     (timing,) = measurements.tuned(CPU).entries().values()
-    assert timing.bucket == measurements.Bucket.of(Call(*SHAPE.inputs(CPU)))
+    assert timing.bucket == measurements.Bucket.of(call_for(SHAPE, CPU))
     assert timing.fastest_first[0] == report.backends[0].auto_quantized
 
     made = len(launches())
@@ -134,15 +135,21 @@ def test_two_tuners_do_not_share_a_gpu():
         thread.join()
 
 
-def test_a_tile_stands_accused_while_it_runs():
-    with Journal(CPU).trying(TOPIC, FIRST):
-        status.forget()  # as after a reboot
-        assert Journal(CPU).trials(TOPIC)[FIRST].fault == DIED
+def test_a_tile_is_barred_once_it_has_twice_taken_the_machine_down():
+    for deaths in (1, 2):
+        with dying_in(device_state.of(CPU).folder / "tuning") as die, Journal(CPU).trying(TOPIC, FIRST):
+            assert not Journal(CPU).trials(TOPIC)
+            die()
+        assert [entry.fault for entry in Journal(CPU).trials(TOPIC).values()] == [DIED] * (deaths - 1)
+    Journal(CPU).clear()
+    assert not Journal(CPU).trials(TOPIC)
 
 
 def test_a_version_1_journal_still_reads():
-    stores.folder(CPU).mkdir()
-    shutil.copy(Path(__file__).with_name("samples") / "journal-v1.json", stores.folder(CPU) / "tuner_journal.json")
+    device_state.of(CPU).folder.mkdir()
+    shutil.copy(
+        Path(__file__).with_name("samples") / "journal-v1.json", device_state.of(CPU).folder / "tuner_journal.json"
+    )
     trials = Journal(CPU).trials(TOPIC)
     assert (trials[FIRST].seconds, trials[SECOND].fault) == (0.002, "wrong: it returned NaN or inf for finite inputs")
     assert Journal(CPU).conclusion(TOPIC)["winner"]["tile"] == str(FIRST)

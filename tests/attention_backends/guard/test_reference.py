@@ -5,10 +5,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from attention_pack.attention_backends import direct
-from attention_pack.attention_backends.backend import Unsupported
+from attention_pack.attention_backends import unguarded
+from attention_pack.attention_backends.backend import TOLERANCES, Unsupported
 from attention_pack.attention_backends.call import Call
-from attention_pack.attention_backends.guard import check
+from attention_pack.attention_backends.guard import reference as reference_module
+from attention_pack.attention_backends.guard.reference import Reference
 from attention_pack.attention_backends.registry import BACKENDS
 from support.calls import noise, normal_call, right_output
 from support.hard_inputs import HARD_INPUTS, hard_input
@@ -24,16 +25,16 @@ def test_the_right_output_passes_and_garbage_does_not(data):
     bias = torch.randn(*sizes, keys, generator=torch.Generator().manual_seed(0)).index_fill_(3, torch.tensor(0), 1)
     mask = data.draw(st.sampled_from([None, bias, bias > 0]))
     call = call._replace(mask=mask, causal=data.draw(st.booleans()), scale=data.draw(st.sampled_from([None, 0.5])))
-    reference, right = check.Reference(call, data.draw(st.integers(0, 1000))), right_output(call).float()
+    reference, right = Reference(call, data.draw(st.integers(0, 1000))), right_output(call).float()
     assert reference.error(right) < 1e-5
     for garbage in (right * 0, noise(right, None), -right):
-        assert not reference.allows(reference.error(garbage), "fp8")
+        assert not reference.allows(reference.error(garbage), TOLERANCES["fp8"])
 
 
 def test_long_keys_are_read_in_steps(monkeypatch):
-    monkeypatch.setattr(check, "KEYS_PER_STEP", 20)
+    monkeypatch.setattr(reference_module, "KEYS_PER_STEP", 20)
     call = normal_call(keys=70)
-    assert check.Reference(call).error(right_output(call).float()) < 1e-5
+    assert Reference(call).error(right_output(call).float()) < 1e-5
 
 
 @pytest.mark.parametrize("queries", [1, 17, 100, 1000])
@@ -41,12 +42,12 @@ def test_the_last_row_of_the_last_head_is_always_looked_at(queries):
     call = normal_call(shape=(2, 3, queries, 16), keys=8)
     out = right_output(call).float()
     out[-1, -1, -1] += 100
-    assert all(check.Reference(call, turn).error(out) > 1 for turn in range(8))
+    assert all(Reference(call, turn).error(out) > 1 for turn in range(8))
 
 
 def test_it_leaves_the_random_state_alone():
     call, before = normal_call(), torch.get_rng_state()
-    check.Reference(call, turn=5)
+    Reference(call, turn=5)
     assert torch.equal(torch.get_rng_state(), before)
 
 
@@ -54,14 +55,14 @@ def test_it_leaves_the_random_state_alone():
 def test_values_too_small_to_judge_are_no_alarm(factor):
     call = normal_call()
     call = call._replace(value=call.value * factor)
-    assert check.Reference(call).error(right_output(call).half()) < check.TOLERANCE["full"]
+    assert Reference(call).error(right_output(call).half()) < TOLERANCES["full"].usual
 
 
 def assert_no_alarm(name, call):
-    out, precision = direct.prepare(name, call).launch(call), BACKENDS[name].precision
+    out, tolerance = unguarded.prepare(name, call).launch(call), BACKENDS[name].tolerance(call)
     for turn in range(8):
-        reference = check.Reference(call, turn)
-        assert reference.allows(reference.error(out), precision), (turn, reference.error(out))
+        reference = Reference(call, turn)
+        assert reference.allows(reference.error(out), tolerance), (turn, reference.error(out))
 
 
 @pytest.mark.parametrize("backend", ["sage_triton", "sage_triton_fp8"])
@@ -78,7 +79,7 @@ def test_no_false_alarm_where_int8_itself_is_coarse(device):
     query, key, value = hard_input("plain", device, (1, 1, 128, 128))
     call = Call(query * 8, key * 8, value)
     assert_no_alarm("sage_triton", call)
-    assert not check.Reference(call).allows(1.0, "int8")
+    assert not Reference(call).allows(1.0, TOLERANCES["int8"])
 
 
 @pytest.mark.gpu

@@ -8,34 +8,33 @@ import functools
 import importlib
 import math
 import os
-import statistics
 from collections.abc import Callable
-from time import perf_counter
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...attention_backends import attention, direct, dispatch, status
+from ...attention_backends import attention, dispatch, status, timer, unguarded
+from ...attention_backends.backend import TOLERANCES
 from ...attention_backends.bundled import Bundled
-from ...attention_backends.call import Call
-from ...attention_backends.guard import check, incidents, trial
+from ...attention_backends.guard import incidents, staleness
+from ...attention_backends.guard.verdict import judge
+from ...attention_backends.incident import RAISED, Incident
 from ...attention_backends.names import BACKEND_NAMES
-from ...attention_backends.plan import Request
+from ...attention_backends.plan import Plan, Request
 from ...attention_backends.registry import BACKENDS
 from ...kernels import config
 from ...kernels.tile import Tile
 from ...system import gpu, rocm
 from ...system.errors import UserError
 from . import patched_sage
+from .inputs import call_for
 from .lineup import PATCHED_SAGE, precision_of
 from .machine import find_device, machine_details, unavailable
 from .rejections import as_rejection
 from .report import UNSUPPORTED, WRONG
 from .session import Rejected
-from .workload import Inputs, Workload
-
-SAMPLED_HEADS = 12  # The error is the mean over this many heads, on other rows in each.
+from .workload import Workload
 
 _device = torch.device("cpu")
 
@@ -76,40 +75,32 @@ def first_tiles(head_size: int, keys: int, backends: list[str]) -> list[tuple[st
 
 
 class Stage:
-    """One workload's inputs and reference, kept while its contenders take turns."""
+    """One workload's inputs, kept while its contenders take turns."""
 
     def __init__(self, workload: Workload) -> None:
         self.workload = workload
-        self.inputs: Inputs = workload.inputs(_device)
-        self.call = Call(*self.inputs)
+        self.call = call_for(workload, _device)
         self.overflow = torch.zeros(1, dtype=torch.int32, device=_device)
         self.warm: set[tuple[str, Tile | None]] = set()
 
-    @functools.cached_property
-    def references(self) -> list[check.Reference]:
-        planes = self.call.query.shape[0] * self.call.query.shape[1]
-        turns = range(0, SAMPLED_HEADS * (planes + 1), planes + 1)
-        return [check.Reference(self.call), *(check.Reference(self.call, turn, heads=1) for turn in turns)]
-
     def runner(self, backend: str, tile: Tile | None) -> Callable[[], Tensor]:
+        call = self.call
         if backend == PATCHED_SAGE:
-            return patched_sage.prepare(self.inputs, gpu.detect(_device))
+            return patched_sage.prepare(call, gpu.detect(_device))
         if tile:  # With a flag for overflow, as in a model.
-            return functools.partial(direct.prepare(backend, self.call, tile).launch, self.call, self.overflow)
-        query, key, value, mask, causal, scale = self.inputs
-        options: dict[str, Any] = {"scale": scale, "enable_gqa": self.call.grouped, "backend": backend, "strict": True}
-        return functools.partial(attention, query, key, value, mask, 0.0, causal, **options)
+            return functools.partial(unguarded.prepare(backend, call, tile).launch, call, self.overflow)
+        options: dict[str, Any] = {"scale": call.scale, "enable_gqa": call.grouped, "backend": backend, "strict": True}
+        return functools.partial(attention, *call.tensors, call.mask, 0.0, call.causal, **options)
 
-    def judge(self, out: Tensor, precision: str) -> float:
-        if not math.isfinite(check.peak(out)):
-            if check.inputs_are_bad(self.call):
-                raise Rejected(UNSUPPORTED, "the inputs already hold NaN or inf, so attention is not the cause")
-            raise Rejected(WRONG, "it returned NaN or inf for finite inputs")
-        errors = [reference.error(out) for reference in self.references]
-        for reference, error in zip(self.references, errors, strict=True):
-            if not reference.allows(error, precision):
-                raise Rejected(WRONG, f"it returned wrong values, off by {error:.0%}", error)
-        return statistics.fmean(errors[1:])
+    def error_of(self, out: Tensor, backend: str, plan: Plan | None) -> float:
+        """The mean over the heads. Raises Rejected."""
+        ran = plan.backend if plan and not plan.doubts else BACKENDS.get(backend)
+        verdict = judge(self.call, out, ran.tolerance(self.call) if ran else TOLERANCES[precision_of(backend)])
+        if verdict.bad_inputs:
+            raise Rejected(UNSUPPORTED, "the inputs already hold NaN or inf, so attention is not the cause")
+        if verdict.cause:
+            raise Rejected(WRONG, f"it {verdict.what}", verdict.error)
+        return math.nan if verdict.mean_error is None else verdict.mean_error
 
 
 _stage: Stage | None = None
@@ -137,17 +128,18 @@ def _trial(function: Callable[..., dict[str, Any]]) -> Callable[..., dict[str, A
 @_trial
 def examine(stage: Stage, backend: str, tile: Tile | None, crashed: list[str]) -> dict[str, Any]:
     for name in crashed:  # auto would race them, and go down with them.
-        incidents.record(_device, incidents.Incident(name, incidents.RAISED, "crashed or hung", told=True))
-    dispatch.refresh(_device)
+        incidents.record(_device, Incident(name, RAISED, "crashed or hung", told=True))
+    staleness.drop_stale_plans(_device)
     run = stage.runner(backend, tile)
-    first_seconds = _timed(run)[0]
+    first_seconds = timer.seconds_per_call(run, _device)
     stage.warm.add((backend, tile))
     before = _reset_peak()
-    seconds, out = _timed(run)
+    outputs: list[Tensor] = []
+    seconds = timer.seconds_per_call(lambda: outputs.append(run()), _device)
     peak_bytes = None if before is None else _allocated("peak") - before
     plan = None if tile else dispatch.planned(Request(backend, strict=True), stage.call)
     return {
-        "error": stage.judge(out, precision_of(backend)),
+        "error": stage.error_of(outputs[0], backend, plan),
         "first_seconds": first_seconds,
         "seconds": seconds,
         "peak_bytes": peak_bytes,
@@ -163,30 +155,7 @@ def time_calls(stage: Stage, backend: str, tile: Tile | None, calls: int) -> dic
     if (backend, tile) not in stage.warm:  # This process has replaced one that died.
         run()
         stage.warm.add((backend, tile))
-    return {"seconds": _streamed(run, calls) if calls > 1 and _device.type == "cuda" else _timed(run, calls)[0]}
-
-
-def _streamed(run: Callable[[], Tensor], calls: int) -> float:
-    """As in a model, the GPU is busy when the first call is made. Where it then waits for Python, that counts."""
-    begun, ended = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    run()
-    begun.record()
-    for _ in range(calls):
-        run()
-    ended.record()
-    trial.synchronize(_device)
-    return max(begun.elapsed_time(ended) / 1e3, 1e-9) / calls
-
-
-def _timed(run: Callable[[], Tensor], calls: int = 1) -> tuple[float, Tensor]:
-    """By the wall clock, so that Python's share counts wherever the GPU has to wait for it."""
-    trial.synchronize(_device)
-    begun = perf_counter()
-    for _ in range(calls - 1):
-        run()
-    out = run()
-    trial.synchronize(_device)
-    return max(perf_counter() - begun, 1e-9) / calls, out
+    return {"seconds": timer.seconds_per_call(run, _device, calls)}
 
 
 def _reset_peak() -> int | None:
@@ -204,7 +173,7 @@ def _allocated(when: str) -> int:
 
 def _device_survived() -> bool:
     try:
-        trial.synchronize(_device)
+        timer.synchronize(_device)
         torch.cuda.empty_cache()
     except RuntimeError:
         return False

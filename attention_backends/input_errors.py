@@ -10,14 +10,14 @@ from .call import Call
 
 
 def check_call(call: Call) -> None:
-    query, key, value, mask = call[:4]
+    (query, key, value), mask = call.tensors, call.mask
     shapes = f"query {list(query.shape)}, key {list(key.shape)} and value {list(value.shape)}"
     if not query.dtype == key.dtype == value.dtype or query.dtype not in FLOAT_DTYPES:
         raise UserError(
             f"query, key and value must share one floating-point dtype, and are {query.dtype}, {key.dtype} and "
             f"{value.dtype}. Convert them with .to()."
         )
-    if len(devices := {str(tensor.device) for tensor in call[:4] if tensor is not None}) > 1:
+    if len(devices := {str(tensor.device) for tensor in (query, key, value, mask) if tensor is not None}) > 1:
         raise UserError(f"The tensors are on {' and '.join(sorted(devices))}. Move them all to one device.")
     if query.shape[3] != key.shape[3]:
         raise UserError(f"query and key must have one head size, their last dimension. As B, H, N, D: {shapes}.")

@@ -7,10 +7,10 @@ import traceback
 
 import torch
 
-from ...attention_backends import direct, status
+from ...attention_backends import status, unguarded
 from ...attention_backends.backend import Unsupported
 from ...attention_backends.call import Call
-from ...attention_backends.guard import check
+from ...attention_backends.guard.verdict import judge
 from ...attention_backends.names import ADAPTER_NAMES
 from ...attention_backends.outside import describe_error
 from ...attention_backends.registry import BACKENDS
@@ -37,30 +37,26 @@ def prove(backend: str) -> dict[str, str]:
     call = trial_call(device)
     try:
         out = _launch(backend, call)
-        finite = math.isfinite(check.peak(out))  # waits for the GPU, whose errors show only now
+        verdict = judge(call, out, BACKENDS[backend].tolerance(call))  # The GPU's errors show only now.
     except Unsupported as reason:
         return {"status": UNAVAILABLE, "detail": str(reason)}
     except Exception as error:
         return {"status": FAILED, "detail": describe_error(error), "output": traceback.format_exc()}
-    if not finite:
-        return {"status": FAILED, "detail": "it returned NaN or inf"}
-    reference = check.Reference(call)
-    error_size = reference.error(out)
-    if not reference.allows(error_size, BACKENDS[backend].precision):
-        return {"status": FAILED, "detail": f"it returned wrong values, off by {error_size:.0%}"}
+    if verdict.cause:
+        return {"status": FAILED, "detail": f"it {verdict.what}"}
     set_aside = [row["message"] for row in status.set_aside(device) if row["backend"] == backend]
-    details = [f"relative error {error_size:.1e}", BACKENDS[backend].build(), *set_aside[:1]]
+    details = [f"relative error {verdict.error or math.nan:.1e}", BACKENDS[backend].build(), *set_aside[:1]]
     return {"status": WORKS, "detail": "; ".join(filter(None, details))}
 
 
 def _launch(backend: str, call: Call) -> torch.Tensor:
     """Steps down the ladder past tiles that do not fit, as a real run would."""
-    plan = direct.prepare(backend, call)
+    plan = unguarded.prepare(backend, call)
     for smaller in BACKENDS[backend].tiles(call)[1:]:
         try:
             return plan.launch(call)
         except Exception as error:
             if type(error).__name__ != "OutOfResources":
                 raise
-        plan = direct.prepare(backend, call, smaller)
+        plan = unguarded.prepare(backend, call, smaller)
     return plan.launch(call)

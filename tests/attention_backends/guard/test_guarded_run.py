@@ -9,11 +9,11 @@ import pytest
 import torch
 
 from attention_pack import attention
-from attention_pack.attention_backends import dispatch, plan, status
+from attention_pack.attention_backends import checked_call, dispatch, flag, plan, status
 from attention_pack.attention_backends.auto.choice import Refused
 from attention_pack.attention_backends.dispatch import attend
-from attention_pack.attention_backends.guard import trial, watch
-from attention_pack.attention_backends.guard.run import NO_CULPRIT, Run
+from attention_pack.attention_backends.guard import checked_launch, watch
+from attention_pack.attention_backends.guard.guarded_run import NO_CULPRIT, GuardedRun
 from attention_pack.attention_backends.host import Host
 from attention_pack.attention_backends.plan import Request
 from attention_pack.attention_backends.registry import BACKENDS
@@ -27,6 +27,10 @@ CPU = torch.device("cpu")
 FAULTS = [(raises, "planted fault"), (one_nan, "NaN or inf"), (zeros, "returned zeros"), (noise, "wrong values")]
 
 
+def without_spot_checks(monkeypatch):
+    monkeypatch.setattr(watch, "next_spot", lambda call: watch.Spot(None, 1, -1, 0))
+
+
 class Sampling:
     """A sampling run of a model that, like Flux in fp16, hides NaN from its output."""
 
@@ -34,7 +38,7 @@ class Sampling:
         self.request, self.device = request, device
         self.call = call or normal_call(device)
         self.messages, self.caught, self.passes = [], [], 0
-        self.run = Run(lambda *said: self.messages.append(said), lambda *seen: self.caught.append(seen))
+        self.run = GuardedRun(lambda *said: self.messages.append(said), lambda *seen: self.caught.append(seen))
 
     def model(self, attend_with):
         hidden = self.call.value
@@ -58,7 +62,8 @@ def test_a_fault_on_first_use_never_reaches_the_caller(backend, fault, cause, de
     call = normal_call(device)
     for _ in range(2):
         assert relative_error(attention(*call[:3], backend=backend), right_output(call)) < 0.002
-    assert launches.tiles == list(BACKENDS[backend].tiles(call))
+    own = [tile for tile, made in zip(launches.tiles, launches.calls, strict=True) if made.query is call.query]
+    assert own == list(BACKENDS[backend].tiles(call))
     [message] = logged()
     assert message.startswith(f"Attention Pack: {backend} ")
     assert cause in message
@@ -107,7 +112,7 @@ def test_a_bundled_kernel_raises_the_flag_itself(device, monkeypatch):
         return run(call._replace(value=value), tile, overflow)
 
     monkeypatch.setitem(vars(backend), "run", spoiled)
-    monkeypatch.setattr(trial, "is_checkable", lambda plan, call: False)
+    without_spot_checks(monkeypatch)
     assert sampling.step() < 0.002
     assert sampling.run.redone == 1
     assert [row["cause"] for row in status.set_aside(device)] == ["overflow"]
@@ -117,8 +122,8 @@ def test_a_bundled_kernel_raises_the_flag_itself(device, monkeypatch):
 def test_a_healthy_run_checks_once_and_redoes_nothing(backend, device, tap, monkeypatch):
     launches, sampling = tap(backend), Sampling(Request(backend), device)
     assert sampling.step() < 0.002
-    monkeypatch.setattr(trial, "attempt", None)
-    monkeypatch.setattr(dispatch.choice, "choose", None)
+    monkeypatch.setattr(checked_launch, "attempt", None)
+    monkeypatch.setattr(checked_call.choice, "choose", None)
     assert sampling.step() < 0.002
     assert (sampling.passes, len(launches.calls), sampling.messages) == (2, 2 * LAYERS, [])
     assert sampling.run.calls == {backend: 2 * LAYERS}
@@ -143,8 +148,8 @@ def test_no_call_waits_for_the_gpu(backend, device):
 
 @pytest.mark.parametrize("layers", [1, 2, 3])
 def test_nan_in_the_last_call_is_seen_however_many_calls_were_expected(layers, device, tap, monkeypatch):
-    launches, run, call = tap("sdpa_flash"), Run(), normal_call(device)
-    monkeypatch.setattr(trial, "is_checkable", lambda plan, call: False)
+    launches, run, call = tap("sdpa_flash"), GuardedRun(), normal_call(device)
+    without_spot_checks(monkeypatch)
 
     def forward(layers, fault):
         for layer in range(1, layers + 1):
@@ -158,10 +163,10 @@ def test_nan_in_the_last_call_is_seen_however_many_calls_were_expected(layers, d
 
 
 def test_nan_is_seen_past_the_last_slot(tap):
-    launches, run, call = tap("sdpa_flash"), Run(), normal_call()
+    launches, run, call = tap("sdpa_flash"), GuardedRun(), normal_call()
 
     def forward():
-        for index in range(2 * watch.SLOTS + 5):
+        for index in range(2 * flag.SLOTS + 5):
             launches.fault = one_nan if index == 7 else None
             last = attend(Request("sdpa_flash"), call)
         return last
@@ -223,7 +228,7 @@ def test_nan_in_masked_keys_is_no_alarm(device):
     call = normal_call(device, mask=mask)
     expected = right_output(call)
     call.key[:, :, 40:] = call.value[:, :, 40:] = torch.nan
-    run = Run()
+    run = GuardedRun()
     for _ in range(4):
         assert relative_error(run.evaluate(lambda: attend(Request("fa2_triton"), call), device), expected) < 0.002
     assert (run.redone, run.notes) == (0, [])
@@ -236,7 +241,7 @@ def test_a_bad_tile_costs_one_rung(fault, device, tap, logged):
     launches = tap("fa2_triton", lambda out, tile: fault(out, tile) if tile == first else out)
     for _ in range(2):
         assert relative_error(attention(*call[:3], backend="fa2_triton", strict=True), right_output(call)) < 0.002
-    assert launches.tiles == [first, second, second]
+    assert launches.tiles == [first] * (1 if fault is raises else 2) + [second, second]
     [message] = logged()
     assert f"tile {first}" in message
     assert f"goes on with the tile {second}" in message
@@ -249,7 +254,7 @@ def test_a_hand_set_tile_goes_first_and_stays_under_the_guard(device, tap):
     status.forget()
     launches.fault = lambda out, used: zeros(out, used) if used == tile else out
     assert relative_error(attend(Request("fa2_triton", tile=tile), call), right_output(call)) < 0.002
-    assert launches.tiles == [tile, tile, BACKENDS["fa2_triton"].tiles(call)[0]]
+    assert launches.tiles == [tile, tile, tile, BACKENDS["fa2_triton"].tiles(call)[0]]
     with pytest.raises(Refused, match=r"returned zeros.*16x16"):
         attend(Request("fa2_triton", strict=True, tile=tile), call)
 
@@ -308,7 +313,7 @@ def test_out_of_memory_and_interrupts_pass_through_and_blame_nobody(error, first
 
 def test_a_lost_gpu_is_remembered(tap, monkeypatch):
     def lose_the_gpu(out, tile):
-        monkeypatch.setattr(trial, "synchronize", lambda device: raises(None, None))
+        monkeypatch.setattr(checked_launch, "settle", lambda device: raises(None, None))
         raise RuntimeError("CUDA error: an illegal memory access was encountered")
 
     tap("sdpa_flash", lose_the_gpu)
@@ -352,7 +357,7 @@ def test_no_input_outlives_its_call(backend, fault, tap):
     try:
         call = normal_call()
         alive = weakref.ref(call.query)
-        Run().evaluate(lambda call=call: [attend(Request(backend), call) for _ in range(2)], CPU)
+        GuardedRun().evaluate(lambda call=call: [attend(Request(backend), call) for _ in range(2)], CPU)
         del call
         assert alive() is None
     finally:
@@ -360,7 +365,7 @@ def test_no_input_outlives_its_call(backend, fault, tap):
 
 
 def test_a_thousand_runs_at_changing_sizes_leak_nothing(device, monkeypatch):
-    monkeypatch.setattr(dispatch, "MAX_PLANS", 8)  # Small caches leave a leak nothing to hide behind.
+    monkeypatch.setattr(checked_call, "MAX_PLANS", 8)  # Small caches leave a leak nothing to hide behind.
     monkeypatch.setattr(replay, "MOST_RECORDINGS", 8)
     # On a GPU the fallback may be cuDNN, which would build a graph for each size.
     backends = ["fa2_triton"] if device.type == "cuda" else ["sdpa_flash", "flash_ck"]
@@ -369,7 +374,7 @@ def test_a_thousand_runs_at_changing_sizes_leak_nothing(device, monkeypatch):
     def run_at(number):
         query, key = whole.query[:, :, : 65 + number % 61], whole.key[:, :, : 65 + number // 61]
         call = whole._replace(query=query, key=key, value=key)
-        Run().evaluate(lambda: [attend(Request(name), call) for name in backends], device)
+        GuardedRun().evaluate(lambda: [attend(Request(name), call) for name in backends], device)
 
     def held():
         gc.collect()
@@ -407,7 +412,7 @@ def test_sageattention_really_overflows_in_mid_run(name, device):
         [],
         normal_call()._replace(**dict(zip(("query", "key", "value"), hard_input(name, device), strict=True))),
     )
-    run = Run(lambda *message: said.append(message))
+    run = GuardedRun(lambda *message: said.append(message))
     run.evaluate(lambda: attend(Request("sageattention"), hard._replace(value=hard.key)), device)
     assert (run.calls, said) == ({"sageattention": 1}, [])
     out = run.evaluate(lambda: attend(Request("sageattention"), hard), device)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from ..kernels.tile import Tile
-from .backend import Unsupported
+from .backend import Unsupported, require_support
 from .call import Call
 from .names import AUTO_NAMES, check_name
-from .plan import Plan, plan_with, require_support
+from .plan import Plan, plan_with
 from .registry import BACKENDS
 
 
