@@ -5,11 +5,11 @@ from __future__ import annotations
 import operator
 
 import torch
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..system.gpu import Gpu
 from . import masks, replay
 from .attention import attend
+from .dialect import TensorDescriptor
 from .form import FAMILIES_WITHOUT_BF16_DOT, Form, form_for, launch_options, uses_descriptors
 from .launch import INTERPRETING, Launch, on_device
 from .narrow import narrow
@@ -60,11 +60,11 @@ def forward(
     if scale < 0:  # The kernel takes maxima before it scales.
         query, scale = -query, -scale
     if INTERPRETING:  # The interpreter's bf16 arithmetic is wrong.
-        query, key, value = _without_bf16(query), _without_bf16(key), _without_bf16(value)
-        mask = None if mask is None else _without_bf16(mask)
+        query, key, value = without_bf16(query), without_bf16(key), without_bf16(value)
+        mask = None if mask is None else without_bf16(mask)
     if mask is not None:
         mask = masks.readable(mask, key.shape[2], tile)
-    tensors = (_aligned(query), _aligned(key), _aligned(value), mask, overflow)
+    tensors = (aligned(query), aligned(key), aligned(value), mask, overflow)
     settings = (kernel, causal, scale, tile, gpu)
     if not replays or (mask is not None and mask.shape[1:3] != (1, 1)):
         out = _launch_kernels(*settings, *tensors, launch, schedules)
@@ -147,11 +147,11 @@ def multiplies_as_fp16(dtype: torch.dtype, gpu: Gpu) -> bool:
     return dtype != torch.float16 and gpu.family in FAMILIES_WITHOUT_BF16_DOT
 
 
-def _without_bf16(tensor: torch.Tensor) -> torch.Tensor:
+def without_bf16(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.float() if tensor.dtype == torch.bfloat16 else tensor
 
 
-def _aligned(tensor: torch.Tensor) -> torch.Tensor:
+def aligned(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor itself if its rows can be loaded as vectors, as nearly all can. Else a copy, zero-padded."""
     stride_b, stride_h, stride_n, stride_d = tensor.stride()
     size = tensor.shape[3]

@@ -9,10 +9,9 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import torch
-import triton
-import triton.language as tl
 
 from .addressing import Head, live_keys, locate_head
+from .dialect import tl, triton
 from .launch import Launch, entry_point
 from .masks import live_strides
 
@@ -197,11 +196,25 @@ def row_peaks(block: tl.tensor) -> tl.tensor:
     return tl.minimum(bits, 0x7F800000).to(tl.float32, bitcast=True)
 
 
+@triton.jit
+def shared_peaks(peaks: tl.tensor) -> tl.tuple:
+    """The peak that each key is quantised by, the largest, and whether the keys keep their own."""
+    largest = tl.max(peaks, 0)
+    uneven = largest > tl.min(tl.where(peaks > 0, peaks, float("inf")), 0) * UNEVEN_RATIO
+    return tl.where(uneven, peaks, largest), largest, uneven
+
+
 class Steps(NamedTuple):
     """What one unit of a head's INT8 keys is worth."""
 
     per_key: tl.tensor
     per_tile: tl.tensor  # A tile whose keys have their own steps holds a negative marker.
+
+
+class OwnSteps(NamedTuple):
+    """For keys that never share a step."""
+
+    per_key: tl.tensor
 
 
 @triton.jit
@@ -268,10 +281,7 @@ def quantize_rows(
         block = (block - load_channels(statistics, BLOCK_N, WIDTH)) * load_channels(statistics + WIDTH, BLOCK_N, WIDTH)
         block = hadamard(block, STAGES)
 
-        peaks = tl.where(wanted, row_peaks(block), 0.0)
-        largest = tl.max(peaks, 0)
-        uneven = largest > tl.min(tl.where(peaks > 0, peaks, float("inf")), 0) * UNEVEN_RATIO
-        peaks = tl.where(uneven, peaks, largest)
+        peaks, largest, uneven = shared_peaks(tl.where(wanted, row_peaks(block), 0.0))
         target = Head(key_int8 + plane.to(tl.int64) * key_count * STORED, STORED)
         store_int8(target, index * BLOCK_N, key_count, block, peaks, STORED)
         steps = locate_steps(key_steps, plane, tile_count, BLOCK_N)
@@ -308,9 +318,8 @@ def quantize(
     batches, heads, query_count, size = query.shape
     _, key_heads, key_count, _ = key.shape
     group = heads // key_heads
-    # 40 channels are stored as 64. Two half calls would save that memory, but take 261 TFLOP/s down to 207 (H200).
-    stored = -(-size // DOT_DEPTH) * DOT_DEPTH
-    width = 1 << (stored - 1).bit_length()
+    shape = int8_shape(size)
+    stored = shape["STORED"]
     tile_count = -(-key_count // block_n)
     planes = batches * key_heads
 
@@ -318,26 +327,36 @@ def quantize(
     if query_int8.shape[3] < stored:
         query_int8 = query.new_empty((batches, heads, query_count, stored), dtype=torch.int8)
     key_int8 = key.new_empty((batches, key_heads, key_count, stored), dtype=torch.int8)
-    statistics = key.new_empty(planes * 3 * width, dtype=torch.float32)
+    statistics = gather_statistics(query, key, live, launch)
     query_steps = statistics.new_empty(batches * heads * query_count)
     key_steps = statistics.new_empty(planes * tile_count * (block_n + STEP_PADDING.value))
-
-    strides = (*query.stride()[:3], *key.stride()[:3], *live_strides(live))
-    counts = (key_heads, group, query_count, key_count)
-    launch(
-        sample_statistics,
-        (planes, 1, 1),
-        (query, key, live, statistics, *strides, *counts),
-        {"SIZE": size, "WIDTH": width},
-        {"num_warps": 8},
-    )
-    stages = (stored & -stored).bit_length() - 1  # Runs of channels must not cross the stored edge.
     launch(
         quantize_rows,
         (planes * (tile_count + group * -(-query_count // block_n)), 1, 1),
         (query, key, live, statistics, query_int8, key_int8, query_steps, key_steps,
-         *strides, *query_int8.stride()[:3], *counts),
-        {"SIZE": size, "WIDTH": width, "STORED": stored, "STAGES": stages, "BLOCK_N": block_n},
+         *query.stride()[:3], *key.stride()[:3], *live_strides(live), *query_int8.stride()[:3],
+         key_heads, group, query_count, key_count),
+        {**shape, "BLOCK_N": block_n},
         {"num_warps": block_n // 16},
     )  # fmt: skip
     return Quantized(query_int8, key_int8, query_steps, key_steps, stored)
+
+
+def int8_shape(size: int) -> dict[str, int]:
+    # 40 channels are stored as 64. Two half calls would save that memory, but take 261 TFLOP/s down to 207 (H200).
+    stored = -(-size // DOT_DEPTH) * DOT_DEPTH
+    stages = (stored & -stored).bit_length() - 1  # Runs of mixed channels must not cross the stored edge.
+    return {"SIZE": size, "WIDTH": 1 << (stored - 1).bit_length(), "STORED": stored, "STAGES": stages}
+
+
+def gather_statistics(
+    query: torch.Tensor, key: torch.Tensor, live: torch.Tensor | None, launch: Launch
+) -> torch.Tensor:
+    batches, key_heads, key_count, size = key.shape
+    width = int8_shape(size)["WIDTH"]
+    statistics = key.new_empty(batches * key_heads * 3 * width, dtype=torch.float32)
+    strides = (*query.stride()[:3], *key.stride()[:3], *live_strides(live))
+    counts = (key_heads, query.shape[1] // key_heads, query.shape[2], key_count)
+    arguments = (query, key, live, statistics, *strides, *counts)
+    launch(sample_statistics, (batches * key_heads, 1, 1), arguments, {"SIZE": size, "WIDTH": width}, {"num_warps": 8})
+    return statistics

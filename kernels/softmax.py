@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-import triton
-import triton.language as tl
-
+from .dialect import tl, triton
 from .narrow import in_operand_order, rounded_to
 from .quantize import Steps, load_own_steps
 
@@ -44,7 +42,7 @@ def multiply_parts(q: tl.tuple, k: tl.tuple, sums: tl.tensor, FORM: tl.constexpr
 @triton.jit
 def tile_step(steps: Steps, tile: tl.tensor) -> tl.tensor:
     """What one unit of a tile's INT8 keys is worth."""
-    return tl.full([], 1.0, tl.float32) if steps is None else tl.load(steps.per_tile + tile)
+    return tl.full([], 1.0, tl.float32) if steps is None or len(steps) == 1 else tl.load(steps.per_tile + tile)
 
 
 @triton.jit
@@ -58,8 +56,9 @@ def tile_products(
         origin = tl.full([], ORIGIN, tl.float32)
         # Keys of very different sizes were each given their own step. Without a matrix unit, a thread has so few
         # scores that a step per key costs it less than the choice.
-        if FORM.threadwise_products or step < 0:
-            if FORM.threadwise_products:
+        ALWAYS_OWN: tl.constexpr = FORM.threadwise_products or len(steps) == 1
+        if ALWAYS_OWN or step < 0:
+            if ALWAYS_OWN:
                 own_steps = tl.load(steps.per_key + tile * FORM.block_n + tl.arange(0, FORM.block_n))
             else:
                 own_steps = load_own_steps(steps, step, FORM.block_n)

@@ -7,10 +7,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-import triton
-import triton.language as tl
-
 from .addressing import Head, load_block, load_parts
+from .dialect import tl, triton
 from .masks import run_length, scheduled_tile
 from .quantize import Steps
 from .softmax import (
@@ -33,11 +31,11 @@ class Keys(NamedTuple):
 
     k_head: Head
     v_head: Head
-    steps: Steps  # None unless K is INT8
-    k_descriptor: tl.tensor  # None, or a faster way to whole tiles, by `batch` and `head`
-    v_descriptor: tl.tensor
-    batch: tl.tensor
-    head: tl.tensor
+    steps: Steps | None  # None unless K is INT8
+    k_descriptor: tl.tensor = None  # None, or a faster way to whole tiles, by `batch` and `head`
+    v_descriptor: tl.tensor = None
+    batch: tl.tensor = None
+    head: tl.tensor = None
 
 
 @triton.jit

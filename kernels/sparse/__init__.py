@@ -1,0 +1,11 @@
+"""Sparse attention. Importing this loads no Triton.
+
+Queries, and apart from them keys, are grouped into blocks of similar rows (`grouping`, `packing`). Each block of
+queries attends exactly to the key blocks that matter most to it (`selection`), and to the others through their means
+(`attention`). How many are exact is chosen per head, from the error on a sample of rows (`calibration`).
+"""
+
+BLOCK = 64  # rows. With 128, the test bed's clips lose 2 dB at the same density.
+MAX_HEAD_SIZE = 128
+MAX_TOKENS = 32_768 * BLOCK  # One program ranks all the key blocks.
+Spans = tuple[tuple[int, int], ...]  # of tokens, each from its first to just past its last

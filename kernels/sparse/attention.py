@@ -1,0 +1,204 @@
+"""The sparse kernel. A program owns one block of queries: it adds the kept key blocks, then the others' means."""
+
+from __future__ import annotations
+
+import torch
+
+from ..dialect import tl, triton
+from ..launch import entry_point
+from ..softmax import (
+    Queries,
+    empty_sums,
+    not_finite,
+    over_rows,
+    row_totals,
+)
+from ..sweep import Keys
+from .grouping import BLOCK
+from .packing import DEAD
+from .selection import Rated, Selection
+from .shares import attend_shares
+from .tiles import add_biased_tile, add_clear_tile, columns_of, load_queries, locate_keys, locate_means, table_width
+
+SHARES = tl.constexpr(8)
+
+
+@entry_point
+def attend_sparse(
+    query_rows: tl.tensor,
+    query_steps: tl.tensor,
+    order: tl.tensor,
+    key_rows: tl.tensor,
+    key_steps: tl.tensor,
+    values: tl.tensor,
+    key_descriptor: tl.tensor,
+    value_descriptor: tl.tensor,
+    biases: tl.tensor,
+    summaries: tl.tensor,
+    summary_steps: tl.tensor,
+    mean_values: tl.tensor,
+    value_scales: tl.tensor,
+    excess: tl.tensor,
+    peaks: tl.tensor,
+    kept: tl.tensor,
+    schedules: tl.tensor,
+    counts: tl.tensor,
+    centre_outputs: tl.tensor,
+    centre_masses: tl.tensor,
+    out: tl.tensor,
+    overflow: tl.tensor,
+    order_h: tl.int64,
+    out_n: tl.int32,
+    group: tl.int32,
+    query_count: tl.int32,
+    key_blocks: tl.int32,
+    first_program: tl.int32,
+    FORM: tl.constexpr,
+) -> None:
+    TILES: tl.constexpr = BLOCK // FORM.block_n
+    program = first_program + tl.program_id(0)
+    plane = program // tl.cdiv(query_count, BLOCK)
+    key_plane = plane // group
+    width = table_width(key_blocks)
+    queries = load_queries(query_rows, query_steps, program, FORM)
+    heads = locate_keys(key_rows, key_steps, values, key_plane, key_blocks, FORM)
+    keys = Keys(*heads, key_descriptor, value_descriptor, 0, key_plane)
+    schedule = schedules + program.to(tl.int64) * width
+    clear_count = tl.load(counts + 2 * program)
+    count = tl.load(counts + 2 * program + 1)
+    has_tail = count < key_blocks
+
+    peaks += program.to(tl.int64) * BLOCK
+    sums = add_clear_blocks(
+        queries, keys, schedule, clear_count * TILES, peaks, tl.load(kept + plane) < key_blocks, FORM
+    )
+    biases += key_plane.to(tl.int64) * key_blocks * BLOCK
+    for index in tl.range(clear_count * TILES, count * TILES, num_stages=1, disable_licm=FORM.scarce_registers):
+        tile = listed_tile(schedule, tl.cast(index, tl.int32), TILES)
+        sums = add_biased_tile(sums, queries, keys, tile, tl.load(biases + columns_of(tile, FORM))[None, :], FORM)
+
+    _, exact_total, exact_anchor = sums
+    exact_weight = row_totals(exact_total)
+    means = Keys(*locate_means(summaries, summary_steps, mean_values, key_plane, width, FORM))
+    excess += program.to(tl.int64) * width
+    for index in tl.range(0, tl.where(has_tail, width // FORM.block_n, 0), disable_licm=FORM.scarce_registers):
+        tile = tl.cast(index, tl.int32)
+        sums = add_biased_tile(sums, queries, means, tile, tl.load(excess + columns_of(tile, FORM))[None, :], FORM)
+    acc, total, anchor = sums
+    total = row_totals(total)
+    tail_weight = total - exact_weight * tl.exp2(exact_anchor - anchor)
+    acc = correct_tail(acc, tail_weight, centre_outputs, centre_masses, program, has_tail, FORM)
+
+    share = 1.0 / total
+    places = program % tl.cdiv(query_count, BLOCK) * BLOCK + tl.arange(0, BLOCK)
+    exists = places < query_count
+    tokens = tl.load(order + plane * order_h + places, mask=exists, other=0)
+    out += plane * FORM.v_size
+    spoiled = tl.zeros([BLOCK], tl.float32)
+    for part in tl.static_range(len(acc)):
+        channels = part * FORM.v_main + tl.arange(0, acc[part].shape[1])
+        in_head = channels < FORM.v_size
+        result = acc[part] * share[:, None]
+        if value_scales is not None:
+            result *= tl.load(value_scales + key_plane * (2 * FORM.v_size) + channels, in_head, 0.0)[None, :]
+        result = result.to(out.dtype.element_ty)
+        spoiled += not_finite(result.to(tl.float32))
+        pointers = out + tokens.to(tl.int64)[:, None] * (out_n // 8 * 8) + channels[None, :]
+        tl.store(pointers, result, mask=exists[:, None] & in_head[None, :])
+    tl.store(overflow + places * 0, 1, mask=(spoiled != 0) & exists)
+
+
+@triton.jit
+def correct_tail(
+    acc: tl.tuple,
+    tail_weight: tl.tensor,
+    outputs: tl.tensor,
+    masses: tl.tensor,
+    block: tl.tensor,
+    has_tail: tl.tensor,
+    FORM: tl.constexpr,
+) -> tl.tuple:
+    """Move the tail by what its means get wrong for the block's centre. Bias costs a clip far more than noise does."""
+    shares = tl.arange(0, SHARES)
+    slots = block.to(tl.int64) * SHARES + shares
+    mass = tl.load(masses + slots, mask=has_tail & (shares < SHARES - 1), other=DEAD)
+    weights = tl.where(shares < SHARES - 1, tl.exp2(mass - tl.max(mass, 0)), 0.0)
+    weights = tl.where(shares < SHARES - 1, weights / tl.sum(weights, 0), -1.0)
+    moved: tl.tuple = ()
+    for part in tl.static_range(len(acc)):
+        channels = (part * FORM.v_main + tl.arange(0, acc[part].shape[1]))[None, :]
+        rows = tl.load(outputs + slots[:, None] * FORM.v_size + channels, has_tail & (channels < FORM.v_size), 0.0)
+        moved += (acc[part] + tail_weight[:, None] * tl.sum(rows * weights[:, None], 0)[None, :],)
+    return moved
+
+
+@triton.jit
+def listed_tile(schedule: tl.tensor, index: tl.tensor, TILES: tl.constexpr) -> tl.tensor:
+    return tl.load(schedule + index // TILES) * TILES + index % TILES
+
+
+@triton.jit
+def sweep_listed(
+    sums: tl.tuple,
+    queries: Queries,
+    keys: Keys,
+    schedule: tl.tensor,
+    count: tl.tensor,
+    ONLINE: tl.constexpr,
+    FORM: tl.constexpr,
+) -> tl.tuple:
+    """The hot loop."""
+    TILES: tl.constexpr = BLOCK // FORM.block_n
+    # Tiles are looked up a turn early. Triton would otherwise spend one of its stages on that.
+    next_tile = listed_tile(schedule, tl.zeros([], tl.int32), TILES)
+    for index in range(count):
+        tile = next_tile
+        next_tile = listed_tile(schedule, tl.minimum(tl.cast(index, tl.int32) + 1, count - 1), TILES)
+        sums = add_clear_tile(sums, queries, keys, tile, None, ONLINE, FORM)
+    return sums
+
+
+@triton.jit
+def add_clear_blocks(
+    queries: Queries,
+    keys: Keys,
+    schedule: tl.tensor,
+    count: tl.tensor,
+    peaks: tl.tensor,
+    was_rated: tl.tensor,
+    FORM: tl.constexpr,
+) -> tl.tuple:
+    """In bf16 the estimated peaks serve as a fixed anchor. Where they prove far off, the online softmax starts over."""
+    acc, total, anchor = empty_sums(FORM)
+    if keys.v_head.start.dtype.element_ty != tl.float16:  # noqa: SIM102 (decided at compile time)
+        if was_rated:
+            anchor = tl.load(peaks + tl.arange(0, BLOCK))
+            acc, total, anchor = sweep_listed((acc, total, anchor), queries, keys, schedule, count, False, FORM)
+            witness = row_totals(total) + not_finite(acc[0])
+            if over_rows(((witness > 1e-20) & (witness < 1e25)).to(tl.int32), tl.min, FORM) == 0:
+                acc, total, anchor = empty_sums(FORM)
+            else:
+                count = 0
+    return sweep_listed((acc, total, anchor), queries, keys, schedule, count, True, FORM)
+
+
+def attend(
+    rated: Rated,
+    chosen: Selection,
+    kept: torch.Tensor,
+    order: torch.Tensor,
+    value_scales: torch.Tensor | None,
+    out: torch.Tensor,
+    overflow: torch.Tensor,
+) -> None:
+    """Fills the rows that `order` names of `out`, a [heads, N, D] view whose heads lie side by side."""
+    queries, keys = rated.queries, rated.keys
+    every_centre = torch.arange(rated.query_blocks, dtype=torch.int32, device=out.device)
+    centres = attend_shares(rated, every_centre, chosen.cutoffs, kept, SHARES.value, of_centres=True)
+    arguments = (
+        queries.rows, queries.steps, order, keys.rows, keys.steps, keys.values, *rated.descriptors, keys.biases,
+        keys.summaries, keys.summary_steps, keys.mean_values, value_scales, rated.excess, rated.peaks, kept,
+        chosen.schedules, chosen.counts, *centres, out, overflow,
+        order.stride(0), out.stride(1), rated.group, order.shape[1], rated.key_blocks,
+    )  # fmt: skip
+    rated.run(attend_sparse, len(order) * rated.query_blocks, keys.rows.shape[1], arguments)

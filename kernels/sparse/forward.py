@@ -1,0 +1,182 @@
+"""Runs one sparse attention call, a few heads at a time. Nothing here waits for the GPU."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from ...system.gpu import Gpu
+from ..dialect import triton
+from ..form import form_for
+from ..forward import aligned, multiplies_as_fp16, without_bf16
+from ..launch import INTERPRETING, Launch, on_device
+from ..masks import HIDING_GAP
+from ..narrow import narrow
+from ..quantize import gather_statistics, int8_shape
+from ..tile import Tile
+from . import BLOCK, Spans, selection
+from .attention import SHARES, attend
+from .calibration import calibrate, kept_at
+from .grouping import blocks_holding, group, metric_of
+from .packing import DEAD, pack_keys, pack_queries, whole_blocks
+from .tiles import Launcher
+
+MOST_TABLE_BYTES = 512 << 20  # All that grows with the square of the length. Past it, a head's queries take turns.
+BYTES_PER_CELL = 12  # excess, worth and schedule
+SCRATCH_SHARE = 1.4  # of Q's size, for one turn's copies and tables
+
+
+class Settings(NamedTuple):
+    max_error: float
+    density: float | None = None  # in place of max_error
+    exact_keys: Spans = ()
+    dense_queries: Spans = ()
+    measures: bool = True
+
+
+class Pattern(NamedTuple):
+    """What a call found, which serves for similar inputs too."""
+
+    query_order: torch.Tensor  # [batches, heads, queries]
+    key_order: torch.Tensor
+    kept: torch.Tensor  # [batches, turns of queries, heads]: key blocks per query block
+
+
+class Result(NamedTuple):
+    out: torch.Tensor
+    pattern: Pattern
+    errors: torch.Tensor | None  # shaped as `kept`: on the sampled rows, where the call was calibrated
+
+
+class _Turn(NamedTuple):
+    heads: slice
+    key_heads: slice
+    number: int  # of its stretch of queries
+    rows: range  # places in the order
+
+
+def forward(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    mask: torch.Tensor | None,
+    scale: float,
+    settings: Settings,
+    tile: Tile,
+    gpu: Gpu,
+    overflow: torch.Tensor | None = None,
+    pattern: Pattern | None = None,
+    launch: Launch = on_device,
+) -> Result:
+    """As the dense `forward`, with a mask that is the same for all queries of a key head."""
+    if query.is_cuda and query.get_device() != torch.cuda.current_device():
+        with torch.cuda.device(query.device):
+            return forward(query, key, value, mask, scale, settings, tile, gpu, overflow, pattern, launch)
+    dtype, value_size = query.dtype, value.shape[3]
+    if scale < 0:
+        query, scale = -query, -scale
+    query, key, value = (aligned(without_bf16(x) if INTERPRETING else x).detach() for x in (query, key, value))
+    batches, heads, query_count, _ = query.shape
+    key_heads, key_count = key.shape[1:3]
+    bias = None if mask is None else _key_bias(mask).expand(batches, key_heads, key_count)
+    live = None if bias is None else (bias > DEAD.value).view(torch.int8)
+    turns = list(_turns(query, key, value))
+    key_blocks, exact_blocks = triton.cdiv(key_count, BLOCK), blocks_holding(settings.exact_keys)
+    errors = None
+    if pattern is None:
+        count = 0 if settings.density is None else kept_at(settings.density, key_blocks, exact_blocks)
+        kept = query.new_full((batches, turns[-1].number + 1, heads), count, dtype=torch.int32)
+        pattern = Pattern(*_orders(query, key, live, settings, gpu, launch), kept)
+        errors = torch.zeros_like(kept, dtype=torch.float32) if settings.density is None else None
+
+    out = query.new_empty((batches, query_count, heads, value.shape[3])).transpose(1, 2)
+    overflow = pattern.kept.new_empty(1) if overflow is None else overflow
+    statistics = gather_statistics(query, key, live, launch).view(batches, key_heads, -1)
+    form = form_for("sparse", tile, gpu, int8_shape(key.shape[3])["STORED"], value.shape[3])
+    run = Launcher(form, tile, gpu, launch)
+
+    def take(batch: int, turn: _Turn) -> None:
+        own, shared = (batch, turn.heads), (batch, turn.key_heads)
+        v, value_scales = value[shared], None
+        if multiplies_as_fp16(v.dtype, gpu):
+            alive = None if live is None else live[shared][None]
+            (v,), value_scales = narrow(v[None], alive, torch.float16, launch, per_channel=True, stages=1)
+        own_bias = None if bias is None else bias[shared]
+        keys = pack_keys(key[shared], v, own_bias, _even(pattern.key_order[shared]), statistics[shared], tile, launch)
+        del v
+        order = _even(pattern.query_order[own][:, turn.rows.start : turn.rows.stop])
+        queries = pack_queries(query[own], order, statistics[shared], heads // key_heads, float(scale), launch)
+        kept = pattern.kept[batch, turn.number, turn.heads].clone()
+        rated = selection.rate(queries, keys, kept, exact_blocks, run)
+        dense_blocks = max(blocks_holding(settings.dense_queries) - turn.rows.start // BLOCK, 0)
+        found = None
+        if errors is not None and (sparse_rows := range(dense_blocks * BLOCK, len(turn.rows))):
+            found = calibrate(rated, kept, sparse_rows, exact_blocks, settings.max_error)
+            pattern.kept[batch, turn.number, turn.heads] = kept
+        elif errors is not None:
+            pattern.kept[batch, turn.number, turn.heads] = kept.fill_(key_blocks)
+        attend(rated, selection.choose(rated, kept, dense_blocks), kept, order, value_scales, out[own], overflow)
+        if errors is not None and found and settings.measures:
+            errors[batch, turn.number, turn.heads] = _errors(out[own], order[:, found.picks], found.exact, value_scales)
+
+    for batch, turn in itertools.product(range(batches), turns):
+        take(batch, turn)
+    if out.shape[3] != value_size:
+        out = out[..., :value_size].transpose(1, 2).contiguous().transpose(1, 2)
+    return Result(out.to(dtype), pattern, errors)
+
+
+def _key_bias(mask: torch.Tensor) -> torch.Tensor:
+    """[batches or 1, heads or 1, keys], in bits below the highest."""
+    mask = mask[:, :, 0]
+    bias = torch.where(mask, 0.0, -torch.inf).float() if mask.dtype == torch.bool else mask.float()
+    bias = bias - bias.amax(2, keepdim=True)
+    return torch.where(bias >= -HIDING_GAP.value, bias / math.log(2), DEAD.value).contiguous()
+
+
+def _orders(
+    query: torch.Tensor, key: torch.Tensor, live: torch.Tensor | None, settings: Settings, gpu: Gpu, launch: Launch
+) -> tuple[torch.Tensor, torch.Tensor]:
+    query_orders, key_orders = [], []
+    for batch, (q, k) in enumerate(zip(query, key, strict=True)):
+        alive = None if live is None else live[batch]
+        query_orders.append(group(q, None, metric_of(k, alive, len(k)), settings.dense_queries, gpu, launch))
+        key_orders.append(group(k, alive, metric_of(q, None, len(k)), settings.exact_keys, gpu, launch))
+    return torch.stack(query_orders), torch.stack(key_orders)
+
+
+def _turns(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> Iterator[_Turn]:
+    """As few as keep the scratch memory within its bounds. Each has whole groups of heads."""
+    _, heads, query_count, size = query.shape
+    _, key_heads, key_count, value_size = value.shape
+    members, query_blocks = heads // key_heads, triton.cdiv(query_count, BLOCK)
+    table_row = members * whole_blocks(triton.cdiv(key_count, BLOCK)) * BYTES_PER_CELL
+    stretches = min(triton.cdiv(query_blocks * table_row, MOST_TABLE_BYTES), query_blocks)
+    blocks = triton.cdiv(query_blocks, stretches)
+    per_block = table_row + members * (BLOCK * (size + 8) + SHARES.value * value_size * 4)
+    per_group = blocks * per_block + key_count * (size + 2 * value_size + 8)
+    most = min(int(SCRATCH_SHARE * query.nbytes) // per_group, MOST_TABLE_BYTES // (blocks * table_row))
+    groups = triton.cdiv(key_heads, triton.cdiv(key_heads, max(most, 1)))
+    for number, first_row in enumerate(range(0, query_count, blocks * BLOCK)):
+        rows = range(first_row, min(first_row + blocks * BLOCK, query_count))
+        for first in range(0, key_heads, groups):
+            yield _Turn(slice(first * members, (first + groups) * members), slice(first, first + groups), number, rows)
+
+
+def _even(tensor: torch.Tensor) -> torch.Tensor:
+    """Triton would compile a kernel again for a tensor that starts off a 16-byte boundary."""
+    return tensor.clone() if tensor.storage_offset() % 4 else tensor
+
+
+def _errors(out: torch.Tensor, tokens: torch.Tensor, exact: torch.Tensor, scales: torch.Tensor | None) -> torch.Tensor:
+    if scales is not None:
+        steps = scales.view(-1, 2, out.shape[2])[:, :1]
+        exact = exact * steps.repeat_interleave(len(out) // len(steps), 0)
+    rows = out.take_along_dim(tokens.long()[..., None], 1)
+    return torch.linalg.vector_norm(rows - exact, dim=(1, 2)) / torch.linalg.vector_norm(exact, dim=(1, 2)).clamp_min(
+        1e-30
+    )

@@ -1,0 +1,146 @@
+"""Attention of a few picked rows, each with a cutoff of its own, in shares of the keys so that it fills the GPU.
+
+The tail's correction and the calibration are both made of it.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+
+from ..addressing import Head
+from ..dialect import tl, triton
+from ..launch import entry_point
+from ..softmax import Queries, empty_sums, row_totals
+from ..sweep import Keys
+from .grouping import BLOCK, gather_rows
+from .packing import DEAD
+from .selection import Rated
+from .tiles import add_biased_tile, add_clear_tile, columns_of, locate_keys, locate_means, table_width
+
+
+class Shares(NamedTuple):
+    """[heads, rows, shares, ...]. The last share is the skipped blocks by their means; the others are exact."""
+
+    outputs: torch.Tensor
+    masses: torch.Tensor  # in bits
+
+
+@triton.jit
+def gather_queries(rows: tl.tensor, steps: tl.tensor, picks: tl.tensor, FORM: tl.constexpr) -> Queries:
+    every = picks >= 0
+    parts: tl.tuple = (gather_rows(Head(rows, FORM.k_size), picks, every, FORM.k_size, FORM.k_main),)
+    if FORM.k_tail:
+        tail = Head(rows + FORM.k_main, FORM.k_size)
+        parts += (gather_rows(tail, picks, every, FORM.k_size - FORM.k_main, FORM.k_tail),)
+    return Queries(parts, tl.load(steps + picks))
+
+
+@entry_point
+def attend_share(
+    query_rows: tl.tensor,
+    query_steps: tl.tensor,
+    picks: tl.tensor,
+    cutoffs: tl.tensor,
+    key_rows: tl.tensor,
+    key_steps: tl.tensor,
+    values: tl.tensor,
+    key_descriptor: tl.tensor,
+    value_descriptor: tl.tensor,
+    biases: tl.tensor,
+    clear: tl.tensor,
+    summaries: tl.tensor,
+    summary_steps: tl.tensor,
+    mean_values: tl.tensor,
+    excess: tl.tensor,
+    worth: tl.tensor,
+    kept: tl.tensor,
+    outputs: tl.tensor,
+    masses: tl.tensor,
+    group: tl.int32,
+    stored_rows: tl.int32,
+    rows_per_block: tl.int32,
+    pick_count: tl.int32,
+    query_blocks: tl.int32,
+    key_blocks: tl.int32,
+    shares: tl.int32,
+    exact_where_kept: tl.int32,
+    first_program: tl.int32,
+    FORM: tl.constexpr,
+) -> None:
+    TILES: tl.constexpr = BLOCK // FORM.block_n
+    program = first_program + tl.program_id(0)
+    pick_blocks = tl.cdiv(pick_count, BLOCK)
+    plane = program // pick_blocks // shares
+    if tl.load(kept + plane) < key_blocks:
+        share = program // pick_blocks % shares
+        width = table_width(key_blocks)
+        places = tl.minimum(program % pick_blocks * BLOCK + tl.arange(0, BLOCK), pick_count - 1)
+        picked = tl.load(picks + places)
+        start = plane.to(tl.int64) * stored_rows
+        queries = gather_queries(query_rows + start * FORM.k_size, query_steps + start, picked, FORM)
+        cutoff = tl.load(cutoffs + plane * pick_count + places)
+        table = plane.to(tl.int64) * query_blocks * width
+        table_rows = picked // rows_per_block * width
+        sums = empty_sums(FORM)
+        if share < shares - 1:
+            heads = locate_keys(key_rows, key_steps, values, plane // group, key_blocks, FORM)
+            keys = Keys(*heads, key_descriptor, value_descriptor, 0, plane // group)
+            biases += (plane // group).to(tl.int64) * key_blocks * BLOCK
+            clear += (plane // group).to(tl.int64) * width
+            length = tl.cdiv(key_blocks, shares - 1) * TILES
+            end = tl.minimum((share + 1) * length, key_blocks * TILES)
+            unclear = 0
+            for index in tl.range(share * length, end, disable_licm=FORM.scarce_registers):
+                tile = tl.cast(index, tl.int32)
+                is_clear = tl.load(clear + tile // TILES)
+                is_kept = tl.load(worth + table + tile // TILES + table_rows) >= cutoff
+                seen = (is_kept == (exact_where_kept != 0)) & (is_clear != 0)
+                sums = add_clear_tile(sums, queries, keys, tile, seen, True, FORM)
+                unclear += 1 - is_clear
+            for index in tl.range(share * length, tl.where(unclear > 0, end, 0), num_stages=1, disable_licm=True):
+                tile = tl.cast(index, tl.int32)
+                if tl.load(clear + tile // TILES) == 0:
+                    is_kept = tl.load(worth + table + tile // TILES + table_rows) >= cutoff
+                    gate = tl.where(is_kept == (exact_where_kept != 0), 0.0, DEAD)
+                    bias = gate[:, None] + tl.load(biases + columns_of(tile, FORM))[None, :]
+                    sums = add_biased_tile(sums, queries, keys, tile, bias, FORM)
+        else:
+            means = Keys(*locate_means(summaries, summary_steps, mean_values, plane // group, width, FORM))
+            for index in tl.range(0, width // FORM.block_n, num_stages=1, disable_licm=True):
+                tile = tl.cast(index, tl.int32)
+                cells = table_rows[:, None] + columns_of(tile, FORM)[None, :]
+                bias = tl.where(tl.load(worth + table + cells) < cutoff[:, None], tl.load(excess + table + cells), DEAD)
+                sums = add_biased_tile(sums, queries, means, tile, bias, FORM)
+
+        acc, total, anchor = sums
+        total = tl.maximum(row_totals(total), 1e-30)
+        slots = (plane * pick_count + places).to(tl.int64) * shares + share
+        tl.store(masses + slots, anchor + tl.log2(total))
+        for part in tl.static_range(len(acc)):
+            channels = (part * FORM.v_main + tl.arange(0, acc[part].shape[1]))[None, :]
+            result = acc[part] * (1.0 / total)[:, None]
+            tl.store(outputs + slots[:, None] * FORM.v_size + channels, result, mask=channels < FORM.v_size)
+
+
+def attend_shares(
+    rated: Rated, picks: torch.Tensor, cutoffs: torch.Tensor, kept: torch.Tensor, shares: int, of_centres: bool
+) -> Shares:
+    """Picked queries attend exactly to the blocks that their cutoffs keep; picked centres to those that they skip."""
+    queries, keys = rated.queries, rated.keys
+    heads, count = cutoffs.shape
+    rows, steps = (queries.centres, queries.centre_steps) if of_centres else (queries.rows, queries.steps)
+    found = Shares(
+        steps.new_empty((heads, count, shares, keys.values.shape[2])), steps.new_empty((heads, count, shares))
+    )
+    arguments = (
+        rows, steps, picks, cutoffs, keys.rows, keys.steps, keys.values, *rated.descriptors, keys.biases, keys.clear,
+        keys.summaries, keys.summary_steps, keys.mean_values, rated.excess, rated.worth, kept, *found,
+        rated.group, rows.shape[1], 1 if of_centres else BLOCK.value, count, rated.query_blocks, rated.key_blocks,
+        shares, int(not of_centres),
+    )  # fmt: skip
+    rated.run(
+        attend_share, heads * shares * triton.cdiv(count, BLOCK.value), keys.rows.shape[1] // (shares - 1), arguments
+    )
+    return found
