@@ -9,15 +9,28 @@ from . import events
 
 class AttentionPackExtension(ComfyExtension):
     async def on_load(self) -> None:
+        from . import setting
+
         if server := events.prompt_server():
             from .routes import add_routes
 
             add_routes(server)
+            setting.follow()
+        else:
+            setting.apply_for_good()
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
         from .benchmark import AttentionPackBenchmark
         from .capture import AttentionPackCapture
         from .doctor import AttentionPackDoctor
+        from .encoder_selectors import AttentionPackTextEncoderSelector, AttentionPackVAESelector
         from .selector import AttentionPackSelector
 
-        return [AttentionPackSelector, AttentionPackBenchmark, AttentionPackCapture, AttentionPackDoctor]
+        return [
+            AttentionPackSelector,
+            AttentionPackVAESelector,
+            AttentionPackTextEncoderSelector,
+            AttentionPackBenchmark,
+            AttentionPackCapture,
+            AttentionPackDoctor,
+        ]

@@ -16,6 +16,7 @@ import folder_paths
 from comfy_api.latest import io
 from comfy_execution.graph_utils import ExecutionBlocker
 
+from ..attention_backends import status
 from ..attention_backends.names import BACKEND_NAMES
 from ..system.errors import UserError
 from ..tools.benchmark import captures, tables
@@ -60,6 +61,14 @@ class AttentionPackBenchmark(io.ComfyNode):
                 ),
                 io.String.Output("report", tooltip="The report as Markdown, to paste into a forum."),
             ],
+        )
+
+    @classmethod
+    def fingerprint_inputs(cls, capture: str | None = None, **_: Any) -> str:
+        """A result is stale once a backend is set aside or brought back, the GPU is tuned, or the captures change."""
+        device = comfy.model_management.get_torch_device()
+        return repr(
+            (status.set_aside(device), status.tuning_state(device)["when"], capture_files.stamps(capture or ""))
         )
 
     @classmethod

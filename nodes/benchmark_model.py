@@ -29,6 +29,7 @@ from ..tools.benchmark.rejections import as_rejection, rejection_for
 from ..tools.benchmark.report import BASELINE, FAILED, UNSUPPORTED, WRONG, Case, Report, Row
 from ..tools.benchmark.session import Rejected
 from .benchmark_clock import StepClock
+from .patching import always_on
 from .patching.calls import host_for
 from .patching.patch import observe, patch_model
 from .patching.selection import Selection
@@ -36,8 +37,8 @@ from .patching.selection import Selection
 WARM_UP_STEPS = 2  # The first compiles, and the second shows attention's share.
 DECODED_FRAMES = 3  # of a video's latent
 NO_ATTENTION = (
-    "No attention call of this model came through ComfyUI's attention override, so no backend can change its speed. "
-    "Either the model does not use the override, or another node handles every call."
+    "No attention call of this model was seen, so no backend can change its speed. "
+    "Either the model has kernels of its own, or another node handles every call."
 )
 
 log = logging.getLogger(__name__)
@@ -77,7 +78,9 @@ class Sampling:
         noise = comfy.sample.prepare_noise(self.start, self.seed, self.latent.get("batch_index"))
         settings = self.steps, self.cfg, self.sampler_name, self.scheduler, self.positive, self.negative, self.start
         options = {"last_step": last_step, "noise_mask": self.latent.get("noise_mask"), "seed": self.seed}
-        return _parts(comfy.sample.sample(model, noise, *settings, callback=clock.tick, disable_pbar=True, **options))
+        with always_on.suspended():  # Otherwise ComfyUI's own row would be the setting's backend.
+            latent = comfy.sample.sample(model, noise, *settings, callback=clock.tick, disable_pbar=True, **options)
+        return _parts(latent)
 
 
 def measure_model(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import re
 from collections.abc import Callable, Container
@@ -14,7 +15,7 @@ from comfy_api.latest import io
 
 from ..attention_backends.call import Call
 from ..system.errors import UserError
-from . import capture_files
+from . import capture_files, events
 from .capture_files import MEGABYTE, SUBFOLDER
 from .patching.calls import ObservedCall
 from .patching.patch import observe
@@ -56,14 +57,24 @@ class AttentionPackCapture(io.ComfyNode):
                 ),
             ],
             outputs=[io.Model.Output(tooltip="The watched model. Calls are saved while it samples.")],
+            hidden=[io.Hidden.unique_id],
+            not_idempotent=True,  # The model reports to this node, so an equal node must not get it from the cache.
         )
+
+    @classmethod
+    def fingerprint_inputs(cls, name: str | None = None, **_: Any) -> int:
+        """Deleting the captures makes the next run sample, and save them, again."""
+        return capture_files.losses(capture_files.root() / (name or "").strip())
 
     @classmethod
     def execute(cls, model: Any, name: str, steps: str, calls: str, max_megabytes: int) -> io.NodeOutput:
         folder = capture_files.folder_for(name.strip())
         chosen_calls = None if calls.strip().lower() == DISTINCT else Numbers("calls", calls)
         recorder = Recorder(folder, Numbers("steps", steps), chosen_calls, max_megabytes * MEGABYTE)
-        return io.NodeOutput(observe(model, recorder), ui={"text": [f"Saves to output/{SUBFOLDER}/{folder.name}"]})
+        tell = functools.partial(recorder.tell, cls.hidden.unique_id if cls.hidden else None)
+        return io.NodeOutput(
+            observe(model, recorder, tell), ui={"text": [f"Saves to output/{SUBFOLDER}/{folder.name}"]}
+        )
 
 
 class Numbers:
@@ -86,29 +97,40 @@ class Recorder:
 
     def __init__(self, folder: Path, steps: Container[int], calls: Container[int] | None, cap_bytes: int) -> None:
         self._folder, self._steps, self._calls, self._cap_bytes = folder, steps, calls, cap_bytes
-        self._run: object = None
         self._seen: set[object] = set()
-        self._warned = False
+        self._files: list[str] = []
+        self._problem: str | None = None
 
-    def __call__(self, call: ObservedCall, proceed: Callable[[], Tensor]) -> Tensor:
-        if call.run is not self._run:
-            self._run, self._seen, self._warned = call.run, set(), False
-        if call.step in self._steps and (self._calls is None or call.index in self._calls):
+    def __call__(self, observed: ObservedCall, proceed: Callable[[], Tensor]) -> Tensor:
+        call, step, index, _ = observed
+        if step in self._steps and (self._calls is None or index in self._calls):
             # A step may evaluate the model several times, and the first stands for them all.
-            identity = (call.query.shape, call.key.shape, call.mask is None) if self._calls is None else call.index
-            if (call.step, identity) not in self._seen:
-                self._seen.add((call.step, identity))
-                self._save(call)
+            identity = (call.query.shape, call.key.shape, call.mask is None) if self._calls is None else index
+            if (step, identity) not in self._seen:
+                self._seen.add((step, identity))
+                self._save(call._replace(extras=None), step, index)
         return proceed()
 
-    def _save(self, call: ObservedCall) -> None:
-        inputs = Call(call.query, call.key, call.value, call.mask, False, call.scale)
-        stem, origin = f"step{call.step:02}_call{call.index:03}", f"step {call.step}, call {call.index}"
+    def tell(self, node_id: str | None, steps: int) -> None:
+        """At the end of a run, which the next one knows nothing of."""
+        files, problem = self._files, self._problem
+        self._seen, self._files, self._problem = set(), [], None
+        if not files and not problem:
+            has_step = any(step in self._steps for step in range(steps))
+            lacking = "no such call was made" if has_step else f"this sampler has {steps} steps, which count from 0"
+            problem = f"Nothing was captured: {lacking}."
+            log.warning("Attention Pack: %s", problem)
+        result = {"folder": f"output/{SUBFOLDER}/{self._folder.name}", "files": files, "problem": problem}
+        events.send(events.CAPTURED, {"prompt_id": events.prompt_id(), "node_id": node_id, **result})
+
+    def _save(self, call: Call, step: int, index: int) -> None:
+        stem, origin = f"step{step:02}_call{index:03}", f"step {step}, call {index}"
         try:
-            path = capture_files.save(self._folder, stem, inputs, origin, self._cap_bytes)
+            path = capture_files.save(self._folder, stem, call, origin, self._cap_bytes)
             log.info("Attention Pack: captured %s", path)
+            self._files.append(path.name)
         except UserError as error:
-            if not self._warned:
+            if not self._problem:
                 advice = "Raise max_megabytes, choose another name or delete old captures"
-                log.warning("Attention Pack: %s was not captured in %s: %s. %s.", origin, self._folder, error, advice)
-            self._warned = True
+                self._problem = f"At {origin}, nothing was saved: {error}. {advice}."
+                log.warning("Attention Pack: %s The folder is %s.", self._problem, self._folder)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import logging
 import re
+from collections import Counter
 from pathlib import Path
 
 import folder_paths
@@ -18,6 +19,8 @@ MEGABYTE = 2**20
 CAUGHT_FOLDER, CAUGHT_MEGABYTES = "caught", 2048
 
 log = logging.getLogger(__name__)
+_saved: dict[Path, list[Path]] = {}  # by this process, in each folder
+_losses: Counter[Path] = Counter()
 
 
 def root() -> Path:
@@ -38,7 +41,25 @@ def save(folder: Path, stem: str, call: Call, origin: str, cap_bytes: int) -> Pa
     names = (f"{stem}{f'_{number}' * (number > 1)}{captures.SUFFIX}" for number in itertools.count(1))
     path = next(folder / name for name in names if not (folder / name).exists())
     captures.write(path, call, origin, max(0, cap_bytes - sum(file.stat().st_size for file in existing)))
+    _saved.setdefault(folder, []).append(path)
     return path
+
+
+def losses(folder: Path) -> int:
+    """How often files that were saved there have gone. Unlike the folder's contents, saving does not change it."""
+    if not all(path.exists() for path in _saved.get(folder, ())):
+        _losses[folder] += 1
+        del _saved[folder]
+    return _losses[folder]
+
+
+def stamps(entry: str) -> list[tuple[str, int, int]]:
+    """What tells whether the files of an entry have changed."""
+    if entry not in listed():
+        return []
+    path = root() / entry
+    files = captures.files_in(path) if path.is_dir() else [path]
+    return [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
 
 
 def listed() -> list[str]:

@@ -6,6 +6,8 @@ import sys
 from typing import Any
 
 RAN = "attention_pack.ran"
+ALWAYS_ON_RAN = "attention_pack.always_on"
+CAPTURED = "attention_pack.captured"
 GUARD = "attention_pack.guard"
 
 
@@ -13,6 +15,10 @@ def prompt_server() -> Any:
     """ComfyUI's PromptServer, or None where ComfyUI is used as a library."""
     server_class = getattr(sys.modules.get("server"), "PromptServer", None)
     return getattr(server_class, "instance", None)
+
+
+def prompt_id() -> str | None:
+    return getattr(prompt_server(), "last_prompt_id", None)
 
 
 def send(event: str, payload: dict[str, Any]) -> None:

@@ -15,6 +15,7 @@ from ..attention_backends.names import BACKEND_NAMES
 from ..system import gpu
 from ..system.fingerprint import fingerprint
 from ..tools.tuning import job as tuning_job
+from . import setting
 
 PREFIX = "/attention_pack"
 
@@ -35,6 +36,11 @@ def add_routes(server: Any) -> None:
         restored = await asyncio.to_thread(status.restore, comfy.model_management.get_torch_device(), name)
         return web.json_response({"restored": restored})
 
+    @server.routes.get(f"{PREFIX}/always_on")
+    async def get_always_on(_: web.Request) -> web.Response:
+        setting.follow()
+        return web.json_response(setting.describe())
+
     @server.routes.get(f"{PREFIX}/tune")
     async def get_tuning(_: web.Request) -> web.Response:
         return web.json_response(tuning_job.status())
@@ -53,6 +59,7 @@ def add_routes(server: Any) -> None:
         return web.json_response(tuning_job.status())
 
     server.add_on_prompt_handler(_stop_tuning)
+    server.add_on_prompt_handler(_follow_setting)
 
 
 def machine_status() -> dict[str, Any]:
@@ -69,6 +76,11 @@ def machine_status() -> dict[str, Any]:
 def _stop_tuning(prompt: dict[str, Any]) -> dict[str, Any]:
     """A workflow gets the GPU to itself: beside it the tuner would store wrong winners. It can resume later."""
     tuning_job.cancel()
+    return prompt
+
+
+def _follow_setting(prompt: dict[str, Any]) -> dict[str, Any]:
+    setting.follow()
     return prompt
 
 

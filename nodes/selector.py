@@ -82,6 +82,7 @@ class AttentionPackSelector(io.ComfyNode):
             ],
             outputs=[io.Model.Output(tooltip="The patched model.")],
             hidden=[io.Hidden.unique_id],
+            not_idempotent=True,  # The model reports to this node, so an equal node must not get it from the cache.
         )
 
     @classmethod

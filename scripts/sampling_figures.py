@@ -157,8 +157,7 @@ def unguarded(model: Any, backend: str) -> Any:
     """The same kernels behind the least that an override can do."""
     from attention_pack.attention_backends import unguarded
     from attention_pack.attention_backends.call import Call
-    from attention_pack.nodes.patching.calls import split_heads
-    from attention_pack.nodes.patching.override import HOOK
+    from attention_pack.nodes.patching.calls import HOOK, split_heads
 
     plans = {}
 

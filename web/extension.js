@@ -2,7 +2,9 @@
 
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
+import { alwaysOnSetting, showAlwaysOnRun } from "./always_on.js";
 import { setUpBenchmark } from "./benchmark_node.js";
+import { addCaptures, listNewCaptures, setUpCapture } from "./capture_node.js";
 import { setUpDoctor } from "./doctor_node.js";
 import { element } from "./dom.js";
 import { redrawDisplays } from "./node_display.js";
@@ -16,19 +18,46 @@ import { followTuner } from "./tuner.js";
 // `output` is the key under which the node returns its report.
 const NODES = new Map([
   ["AttentionPackSelector", { setUp: setUpSelector }],
+  ["AttentionPackVAESelector", { setUp: setUpSelector }],
+  ["AttentionPackTextEncoderSelector", { setUp: setUpSelector }],
   ["AttentionPackBenchmark", { setUp: setUpBenchmark, output: "attention_pack_benchmark" }],
+  ["AttentionPackCapture", { setUp: setUpCapture }],
   ["AttentionPackDoctor", { setUp: setUpDoctor, output: "attention_pack_doctor" }],
 ]);
 
+const SELECTORS = new Map([
+  ["VAE", "AttentionPackVAESelector"],
+  ["text encoder", "AttentionPackTextEncoderSelector"],
+]);
+
+// The exceptions whose message is written for the user.
+const OUR_ERRORS = /\.(system\.errors|attention_backends\.[\w.]+|nodes\.benchmark_model)\.(UserError|Refused|NoAttention)$/;
+
 const LISTENERS = {
+  "attention_pack.always_on": showAlwaysOnRun,
+
   "attention_pack.guard"({ message }) {
     toast("warn", "Attention Pack guard", message);
     refreshMachine();
   },
 
-  "attention_pack.ran"({ prompt_id, node_id, calls, notes }) {
-    keepResult(prompt_id, node_id, "AttentionPackSelector", { calls, notes }, addRuns).then(redrawDisplays);
+  "attention_pack.ran"({ prompt_id, node_id, part, ...run }) {
+    const nodeType = SELECTORS.get(part) ?? "AttentionPackSelector";
+    keepResult(prompt_id, node_id, nodeType, run, addRuns).then(redrawDisplays);
     refreshMachine();
+  },
+
+  "attention_pack.captured"({ prompt_id, node_id, ...result }) {
+    keepResult(prompt_id, node_id, "AttentionPackCapture", result, addCaptures).then(redrawDisplays);
+    if (result.files.length > 0) listNewCaptures();
+  },
+
+  execution_error({ prompt_id, node_id, node_type, exception_type, exception_message }) {
+    if (!OUR_ERRORS.test(exception_type)) return;
+    const error = exception_message.trim();
+    toast("error", "Attention Pack", error, { brief: true }); // ComfyUI's own notice stays, but hides the reason.
+    if (NODES.get(node_type)?.setUp !== setUpSelector) return;
+    keepResult(prompt_id, node_id, node_type, { calls: {}, notes: [], error }).then(redrawDisplays);
   },
 
   executed({ prompt_id, node, display_node, output }) {
@@ -46,6 +75,7 @@ const LISTENERS = {
 
 app.registerExtension({
   name: "AttentionPack",
+  settings: [alwaysOnSetting],
 
   init() {
     const href = new URL("attention_pack.css", import.meta.url).href;

@@ -1,12 +1,20 @@
-// The sidebar panel: the GPU, the tuning state and the backends.
+// The sidebar panel: the always-on setting, the GPU, the tuning state and the backends.
 
+import { alwaysOnControls, drawAlwaysOn, refreshAlwaysOn } from "./always_on.js";
 import { awaitingStatus, backendList, backendSummary } from "./backend_list.js";
 import { element, facts, fill, markedLine, note } from "./dom.js";
 import * as format from "./format.js";
 import { machine, unwatchMachine, watchMachine } from "./server.js";
 import { followTuner, tunerControls } from "./tuner.js";
 
-const panel = element("div.ap-root.ap-panel");
+const machineSections = element("div.ap-sections");
+const panel = element(
+  "div.ap-root.ap-panel",
+  {},
+  element("h2", {}, "Attention Pack"),
+  section("Always on", alwaysOnControls),
+  machineSections,
+);
 
 export const sidebarTab = {
   id: "attention-pack",
@@ -21,6 +29,7 @@ export const sidebarTab = {
     watchMachine(draw, { reread: true });
     draw();
     followTuner();
+    refreshAlwaysOn();
   },
   destroy() {
     unwatchMachine(draw);
@@ -35,7 +44,8 @@ function draw() {
     section("Tuning", tuningState(status.tuning), tunerControls),
     section(backendSummary(status), backendList(status, { described: true })),
   ];
-  fill(panel, element("h2", {}, "Attention Pack"), sections ?? element("section.ap-stack", {}, awaitingStatus()));
+  drawAlwaysOn();
+  fill(machineSections, sections ?? element("section.ap-stack", {}, awaitingStatus()));
 }
 
 function section(heading, ...children) {

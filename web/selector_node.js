@@ -1,18 +1,14 @@
 // The selector's status: whether the chosen backends work here, and after a run what really ran.
 
 import { awaitingStatus, backendList, backendSummary, setAsideLines } from "./backend_list.js";
-import { bar, element, fill, fold, markedLine, note } from "./dom.js";
-import * as format from "./format.js";
+import { callCounts } from "./call_counts.js";
+import { element, fill, fold, markedLine, note } from "./dom.js";
 import { addDisplay, after } from "./node_display.js";
 import { resultOf } from "./run_results.js";
 import { machine, unwatchMachine, watchMachine } from "./server.js";
 
 const WIDTH = 340;
 const BACKEND_INPUTS = ["backend", "cross_backend"];
-const CALLERS = new Map([
-  ["comfyui", "ComfyUI's own attention"],
-  ["another node", "Another node's attention"],
-]);
 
 export function setUpSelector(node) {
   const list = element("div.ap-stack.ap-scroll");
@@ -41,7 +37,7 @@ export function setUpSelector(node) {
 export function addRuns(first, second) {
   const calls = { ...first.calls };
   for (const [backend, number] of Object.entries(second.calls)) calls[backend] = (calls[backend] ?? 0) + number;
-  return { calls, notes: [...new Set([...first.notes, ...second.notes])] };
+  return { ...second, calls, notes: [...new Set([...first.notes, ...second.notes])] };
 }
 
 function chosenBackends(node, status) {
@@ -60,21 +56,6 @@ function chosenBackends(node, status) {
     });
 }
 
-function lastRun({ calls, notes }) {
-  const counts = Object.entries(calls).sort(([, a], [, b]) => b - a);
-  const total = counts.reduce((sum, [, number]) => sum + number, 0);
-  const lines = counts.map(([backend, number]) =>
-    element(
-      "div",
-      {},
-      element(
-        "div.ap-spread",
-        {},
-        element("strong", {}, CALLERS.get(backend) ?? backend),
-        element("span.ap-number", {}, format.counted(number, "call")),
-      ),
-      bar(number / total),
-    ),
-  );
-  return element("div.ap-stack.ap-rule.ap-last-run", {}, element("h3.ap-heading", {}, "Last run"), lines, notes.map(note));
+function lastRun(run) {
+  return element("div.ap-stack.ap-rule.ap-last-run", {}, element("h3.ap-heading", {}, "Last run"), callCounts(run));
 }

@@ -14,16 +14,13 @@ from ...attention_backends.host import Host
 from ...attention_backends.operands import additive_in
 
 AttentionFunction = Callable[..., Tensor]
+HOOK = "optimized_attention_override"
 SDPA_FUNCTION = "attention_pytorch"
 QUANTIZING_WORDS = ("sage", "int8")
 
 
 class ObservedCall(NamedTuple):
-    query: Tensor
-    key: Tensor
-    value: Tensor
-    mask: Tensor | None
-    scale: float | None
+    call: Call
     step: int
     index: int  # type: ignore[assignment]  # counts the calls of one evaluation
     run: object  # the same for all calls of one sampling run
@@ -43,6 +40,33 @@ def split_heads(query: Tensor, key: Tensor, value: Tensor, heads: int) -> tuple[
         key.view(batch, keys, key_heads, head_size).transpose(1, 2),
         value.view(batch, keys, key_heads, value.shape[2] // key_heads).transpose(1, 2),
     )
+
+
+def by_heads(
+    query: Tensor, key: Tensor, value: Tensor, heads: int, mask: Tensor | None, split_already: bool
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None] | None:
+    """The operands as a Call holds them. None where they have a form that only ComfyUI's function can read."""
+    if split_already:
+        if not query.ndim == key.ndim == value.ndim == 4:
+            return None
+        if key.shape[0] == value.shape[0] == 1 < query.shape[0]:
+            key, value = key.expand(query.shape[0], -1, -1, -1), value.expand(query.shape[0], -1, -1, -1)
+        if not query.shape[0] == key.shape[0] == value.shape[0]:
+            return None
+    else:
+        if query.ndim != 3 or key.ndim < 3 or value.ndim < 3 or not query.shape[0] == key.shape[0] == value.shape[0]:
+            return None
+        if key.ndim > 3 or value.ndim > 3:  # SD3's V is B, N, H, D.
+            key, value = key.flatten(2), value.flatten(2)
+        query, key, value = split_heads(query, key, value, heads)
+    if not query.dtype == key.dtype == value.dtype:
+        key, value = key.to(query.dtype), value.to(query.dtype)
+    if mask is not None:
+        mask = four_dimensional(mask)
+        scores = (*query.shape[:3], key.shape[2])
+        if mask.ndim != 4 or any(size != 1 and size != full for size, full in zip(mask.shape, scores, strict=True)):
+            return None
+    return query, key, value, mask
 
 
 def four_dimensional(mask: Tensor) -> Tensor:

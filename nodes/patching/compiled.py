@@ -1,11 +1,12 @@
 """The selector under torch.compile: one opaque op in the graph.
 
-ComfyUI's compile node drops every guard on transformer_options, so one graph serves all selections and steps, and
-even runs with no selector. The op therefore holds nothing of a selection, and looks up the current evaluation.
+ComfyUI's compile node drops every guard on transformer_options, so one graph serves all selections and steps. The op
+therefore holds nothing of a selection, and looks up the current evaluation.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,39 +16,43 @@ import comfy.ldm.modules.attention as comfy_attention
 
 from ...attention_backends import graph_op
 from ...attention_backends.call import Call
-from .evaluation import Evaluation, current
+from .calls import HOOK
+from .evaluation import Evaluation, current, needs_full_precision
 
-_compiled_anew: set[type] = set()
 RECEIVER = "comfyui"
+PYTORCH = "scaled_dot_product_attention"  # in place of the name of one of ComfyUI's functions
+
+_op: Callable[..., Tensor]
 
 
-def _attend(call: Call, function_name: str, flags: list[bool]) -> Tensor:
-    (query, key, value), scale, (full_precision, upcast) = call.tensors, call.scale, flags
-    options: dict[str, Any] = {"_inside_attn_wrapper": True, "enable_gqa": query.shape[1] != key.shape[1]}
-    if scale is not None:
-        options["scale"] = scale
+def register() -> None:
+    """Before anything is traced. It takes a tenth of a second, which ComfyUI's start is spared."""
+    global _op
+    graph_op.RECEIVERS[RECEIVER] = _receive
+    _op = graph_op.registered()
+
+
+def attend_in_graph(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, name: str, options: dict[str, Any]
+) -> Tensor:
+    upcast = options.get("attn_precision") == torch.float32
+    flags = [needs_full_precision(options), upcast, bool(options.get("transformer_options"))]
+    return _op(query, key, value, mask, causal, options.get("scale"), RECEIVER, name, flags).transpose(1, 2)
+
+
+def _receive(call: Call, name: str, flags: list[bool]) -> Tensor:
+    evaluation = current.evaluation or Evaluation()
+    if name == PYTORCH:
+        return evaluation.attend(call, None)
+    full_precision, upcast, sees_override = flags
+    options: dict[str, Any] = {"_inside_attn_wrapper": True, "enable_gqa": call.grouped}
+    if call.scale is not None:
+        options["scale"] = call.scale
     if full_precision:
         options["low_precision_attention"] = False
     if upcast:
         options["attn_precision"] = torch.float32
-    function = getattr(comfy_attention, function_name, comfy_attention.optimized_attention)
-    evaluation = current.evaluation or Evaluation()
-    return evaluation.attend(function, query, key, value, call.mask, options)
-
-
-graph_op.RECEIVERS[RECEIVER] = _attend
-
-
-def drop_graphs_without_op(model: Any, evaluation: Evaluation) -> bool:
-    """After a pass that made no call: a graph from before the selector was added lacks the op.
-
-    Done once per class of model, since some never call the override.
-    """
-    if evaluation.calls or evaluation.uncovered_calls:
-        return False
-    compiled = {type(module._orig_mod) for module in model.modules() if hasattr(module, "_orig_mod")}
-    if compiled <= _compiled_anew:
-        return False
-    _compiled_anew.update(compiled)
-    torch.compiler.reset()
-    return True
+    if sees_override and HOOK in evaluation.transformer_options:
+        options["transformer_options"] = evaluation.transformer_options
+    function = getattr(comfy_attention, name, comfy_attention.optimized_attention)
+    return evaluation.attend(call._replace(extras=options), function)

@@ -5,64 +5,42 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from ...attention_backends import graph_op
-from .calls import AttentionFunction, four_dimensional, split_heads
-from .compiled import RECEIVER
-from .evaluation import Evaluation, current, needs_full_precision
+import comfy.ldm.modules.attention as comfy_attention
 
-HOOK = "optimized_attention_override"
+from . import compiled
+from .calls import AttentionFunction
+from .evaluation import OTHER_NODE, Evaluation, current
+from .serving import serve, serve_containers
+
 # A node that chains the override it found brings a call here twice. This keyword marks the first time, which only
 # passes it on, so that the backend always runs last.
 LAYERED = "_attention_pack_layered"
+UNTAPPED = "attention_pack_untapped"  # a tap's attribute: the function that it stands in for
 Override = Callable[..., Tensor]
 
 
 def make_override(idle: Evaluation) -> Override:
     """`idle` serves the calls that reach the hook from outside a forward pass of the model."""
-    attend_in_graph = graph_op.registered()
+    compiled.register()
 
-    def attention_pack_override(
-        func: AttentionFunction,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        heads: int,
-        mask: Tensor | None = None,
-        attn_precision: torch.dtype | None = None,
-        skip_reshape: bool = False,
-        skip_output_reshape: bool = False,
-        **options: Any,
-    ) -> Tensor:
-        if attn_precision is not None:
-            options["attn_precision"] = attn_precision
+    def attention_pack_override(func: AttentionFunction, *args: Any, **options: Any) -> Tensor:
+        if LAYERED in options:
+            return func(*args, **options)
+        if is_compiling():
+            return serve(None, func, False, *args, **options)
+        return serve(current.evaluation or idle, getattr(func, UNTAPPED, func), False, *args, **options)
+
+    def container_function(*args: Any, **options: Any) -> Tensor:
         evaluation = None if is_compiling() else current.evaluation or idle
-        idles = evaluation is not None and evaluation.requests is None and not evaluation.observers
-        regular = q.ndim == k.ndim == v.ndim == (4 if skip_reshape else 3) and q.shape[0] == k.shape[0] == v.shape[0]
-        if idles or not regular or LAYERED in options:
-            if evaluation is not None and LAYERED not in options:
-                func = evaluation.uncovered(func)
-            return func(
-                q, k, v, heads, mask, skip_reshape=skip_reshape, skip_output_reshape=skip_output_reshape, **options
-            )
+        own_way = getattr(evaluation.replacement, "container_function", None) if evaluation else None
+        function = comfy_attention.optimized_attention  # ComfyUI does not say which one was called.
+        function = getattr(function, "__wrapped__", function)
+        return serve_containers(evaluation, function, (OTHER_NODE, own_way), *args, **options)
 
-        if not skip_reshape:
-            q, k, v = split_heads(q, k, v, heads)
-        if not q.dtype == k.dtype == v.dtype:
-            k, v = k.to(q.dtype), v.to(q.dtype)
-        if mask is not None:
-            mask = four_dimensional(mask)
-        if evaluation is None:
-            precision = [needs_full_precision(options), attn_precision == torch.float32]
-            out = attend_in_graph(q, k, v, mask, False, options.get("scale"), RECEIVER, func.__name__, precision)
-            out = out.transpose(1, 2)
-        else:
-            out = evaluation.attend(func, q, k, v, mask, options)
-        return out if skip_output_reshape else out.transpose(1, 2).flatten(2)
-
+    attention_pack_override.container_function = container_function  # type: ignore[attr-defined]
     return attention_pack_override
 
 
@@ -72,11 +50,19 @@ def layer(other: Override, ours: Override) -> Override:
     def attention_pack_layered(func: AttentionFunction, *args: Any, **options: Any) -> Tensor:
         if LAYERED in options:
             return other(func, *args, **options)
+        evaluation = None if is_compiling() else current.evaluation
+        handed_down = []
 
         def beneath(*args: Any, **options: Any) -> Tensor:
             options.pop(LAYERED, None)
+            handed_down.append(True)
             return ours(func, *args, **options)
 
-        return other(beneath, *args, **options, **{LAYERED: True})
+        if evaluation is None:
+            return other(beneath, *args, **options, **{LAYERED: True})
+        out = evaluation.pass_on(OTHER_NODE, other, beneath, *args, **options, **{LAYERED: True})
+        if handed_down:
+            evaluation.count(OTHER_NODE, -1)
+        return out
 
     return attention_pack_layered

@@ -5,64 +5,93 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
 from comfy.patcher_extension import WrappersMP, add_wrapper_with_key
 
-from ...attention_backends.call import Call
-from ...attention_backends.guard.guarded_run import GuardedRun
-from ...attention_backends.names import HOST
-from .. import events
-from ..capture_files import keep_caught_call
-from . import redo, report
-from .calls import Observer
-from .compiled import drop_graphs_without_op
-from .evaluation import current
+from . import allocation_graph, memory_estimate, redo, report
+from .calls import HOOK, Observer
+from .encoders import ENCODER_HOOKS
+from .evaluation import CONDITIONING, CONTROLNET, MODEL, Evaluation, current
 from .hook import Hook
-from .override import HOOK
+from .report import Tally
 from .selection import Choice
+from .swaps import Swap, swapped
+from .taps import TAPS
 
 WRAPPER_KEY = "attention_pack"
 SIGMA_TOLERANCE = 1e-4  # Samplers take sigmas through logarithms and back.
 
 
 class Sampling:
-    def __init__(self, hook: Hook, observers: Sequence[Observer]) -> None:
+    """`default` is the always-on setting, which gets the steps that no node chose for."""
+
+    def __init__(self, hook: Hook, observers: Sequence[Observer], default: Choice | None = None) -> None:
         self.hook = hook
         self.observers = observers
-        self.choices = [choice for choice in hook.choices if isinstance(choice, Choice)]
+        self.default = default
+        self.tallies = {each: Tally(each) for each in (*hook.choices, default) if isinstance(each, Choice)}
         # Reading the step waits for the GPU.
-        self.needs_steps = bool(observers) or not all(choice.selection.covers_all_steps for choice in self.choices)
-        self.guard = GuardedRun(self._tell, self._keep_call)
-        self.uncovered_calls: Counter[str] = Counter()
+        self.needs_steps = bool(observers) or not all(choice.selection.covers_all_steps for choice in self.tallies)
         self.winners: dict[int, object] = {}  # by step
         self.guards_within = False  # whether _diffusion_model is known to run
-        self._mutex = threading.Lock()
 
     @contextlib.contextmanager
-    def running(self, model_options: dict[str, Any]) -> Iterator[None]:
-        """`model_options` are the run's own copy. A wrapper that is added this late is the innermost."""
-        # A lambda survives the deep copies that some samplers make of the options.
-        wrapper = lambda *args, **kwargs: self._apply_model(*args, **kwargs)  # noqa: E731
-        add_wrapper_with_key(WrappersMP.APPLY_MODEL, WRAPPER_KEY, wrapper, model_options, is_model_options=True)
-        add_wrapper_with_key(
-            WrappersMP.DIFFUSION_MODEL, WRAPPER_KEY, _diffusion_model, model_options, is_model_options=True
-        )
-        finished = False
+    def running(self, guider: Any, steps: int) -> Iterator[None]:
+        """The guider's options are the run's own copy. A wrapper that is added this late is the innermost."""
+        options, model = guider.model_options, guider.model_patcher
+        wrappers = {
+            # A lambda survives the deep copies that some samplers make of the options.
+            WrappersMP.SAMPLER_SAMPLE: lambda *args, **kwargs: self._sample(*args, **kwargs),
+            WrappersMP.APPLY_MODEL: lambda *args, **kwargs: self._apply_model(*args, **kwargs),
+            WrappersMP.DIFFUSION_MODEL: _diffusion_model,
+        }
+        for place, wrapper in wrappers.items():
+            add_wrapper_with_key(place, WRAPPER_KEY, wrapper, options, is_model_options=True)
+        transformer_options = options["transformer_options"]
+        hook = self.hook.beside(transformer_options.get(HOOK))
+        covered = all(isinstance(self._winner(hook, step), Choice) for step in range(steps))
+        conditioning = self._conditioning(model.model, transformer_options, model.load_device)
         try:
-            yield
-            self.guard.finish()
-            finished = True
-        finally:
-            calls = self.guard.calls + self.uncovered_calls
-            for choice in self.choices:
-                remarks = report.remarks(choice, self.winners, calls) if finished else []
-                report.publish(choice, calls, self.guard.notes, remarks)
+            with TAPS, ENCODER_HOOKS, memory_estimate.assuming(fused=covered), swapped([conditioning]):
+                yield
+        except BaseException as failure:
+            for tally in self.tallies.values():
+                tally.publish(MODEL, failure)
+            raise
+        for choice, tally in self.tallies.items():
+            tally.publish(MODEL, None, report.remarks(choice, self.winners))
+
+    def _winner(self, hook: Hook, step: int) -> object:
+        return hook.winner(step) or self.default
+
+    def _step(self, options: dict[str, Any], sigma: Tensor) -> int:
+        return step_of(options.get("sigmas", sigma), options.get("sample_sigmas")) if self.needs_steps else 0
+
+    @contextlib.contextmanager
+    def _pass(
+        self, part: str, options: dict[str, Any], step: int, device: torch.device
+    ) -> Iterator[tuple[Evaluation, Callable[[Callable[[], Any]], Any]]]:
+        """The evaluation and the guard of one forward pass. Sets the override in `options`, the pass's own copy."""
+        hook = self.hook.beside(options.pop(HOOK, None))
+        winner = self._winner(hook, step)
+        tally = self.tallies[winner] if isinstance(winner, Choice) else None
+        evaluation = Evaluation(tally.choice.selection, step=step) if tally else hook.evaluation(step)
+        evaluation.part, evaluation.transformer_options, evaluation.run = part, options, self
+        evaluation.yields_to_packs = bool(tally and tally.choice.by_setting)
+        # Any override, even one that passes calls on, costs a model its preferred attention. Taps count without one.
+        if override := hook.override if winner else hook.on_top:
+            options[HOOK] = override
+        if part == MODEL:
+            self.winners[step] = winner
+        yield evaluation, lambda forward: tally.guarded(part, forward, device) if tally else forward()
+        for each in [tally] if tally else self.tallies.values():
+            each.add(evaluation)
 
     def _apply_model(
         self,
@@ -76,42 +105,55 @@ class Sampling:
         **conditioning: Any,
     ) -> Any:
         options = dict(transformer_options or {})
-        hook = self.hook.beside(options.get(HOOK))
-        options[HOOK] = hook.override
-        step = step_of(options.get("sigmas", t), options.get("sample_sigmas")) if self.needs_steps else 0
-        first = not self.winners
-        self.winners[step] = hook.winner(step)
-        evaluation = hook.evaluation(step)
-        evaluation.observers, evaluation.run = self.observers, self
+        network = executor.class_obj.diffusion_model
         forward = functools.partial(executor, x, t, c_concat, c_crossattn, control, options, **conditioning)
-        states = vars(evaluation), control, options
+        with self._pass(MODEL, options, self._step(options, t), x.device) as (evaluation, guarded):
+            evaluation.observers = self.observers
+            evaluation.has_cross_attention = not redo.caches_prefix(network)
+            states = vars(evaluation), control, options
 
-        def guarded(forward: Callable[[], Any]) -> Any:
-            return self.guard.evaluate(forward, x.device) if evaluation.requests else forward()
+            def guarded_within(inner: Callable[[], Any]) -> Any:
+                if allocation_graph.recording():  # The guard's flags and a second pass do not belong in it.
+                    return inner()
+                self.guards_within = True
+                return guarded(redo.repeatable(inner, *states, network=network))
 
-        def guarded_within(inner: Callable[[], Any]) -> Any:
-            self.guards_within = True
-            return guarded(redo.repeatable(inner, *states))
+            with evaluation.as_current(guarded_within):
+                if self.guards_within:
+                    return forward()
+                return guarded(redo.repeatable(forward, *states, redo.cache_state(options), network=network))
 
-        with evaluation.as_current(guarded_within):
-            if self.guards_within:
-                out = forward()
-            else:
-                whole_pass = redo.repeatable(forward, *states, redo.cache_state(options))
-                out = guarded(whole_pass)
-                if first and drop_graphs_without_op(executor.class_obj.diffusion_model, evaluation):
-                    out = guarded(whole_pass)
-        with self._mutex:
-            self.uncovered_calls[report.OTHER_NODE if evaluation.replacement else HOST] += evaluation.uncovered_calls
-        return out
+    def _conditioning(self, model: Any, options: dict[str, Any], device: torch.device) -> Swap:
+        """Some models run part of themselves on the prompt, once, before the first step."""
+        prepare, thread = model.extra_conds, threading.get_ident()
 
-    def _tell(self, message: str, backend: str | None) -> None:
-        events.send(events.GUARD, {"message": message, "backend": backend})
+        def extra_conds(*args: Any, **kwargs: Any) -> Any:
+            forward = functools.partial(prepare, *args, **kwargs)
+            if current.evaluation or threading.get_ident() != thread:
+                return forward()
+            with self._pass(CONDITIONING, dict(options), 0, device) as (evaluation, guarded), evaluation.as_current():
+                return guarded(redo.repeatable(forward, vars(evaluation)))
 
-    def _keep_call(self, call: Call, backend: str, _cause: str) -> None:
-        wanted = any(choice.selection.keep_caught_call for choice in self.choices)
-        if wanted and (path := keep_caught_call(call, backend)):
-            self.guard.notes.append(f"The call that {backend} failed on is in the output folder, as {path}.")
+        return model, "extra_conds", extra_conds
+
+    def _sample(self, executor: Any, guider: Any, *args: Any, **kwargs: Any) -> Any:
+        """By now the conditionings hold the ControlNets that will run."""
+        controls = [cond["control"] for conds in guider.conds.values() for cond in conds or () if cond.get("control")]
+        copies = [copy for control in controls for copy in getattr(control, "multigpu_clones", {}).values()]
+        distinct = {id(control): control for control in (*controls, *copies)}.values()
+        with swapped((each, "get_control", functools.partial(self._control, each.get_control)) for each in distinct):
+            return executor(guider, *args, **kwargs)
+
+    def _control(
+        self, run: Callable[..., Any], x: Tensor, t: Tensor, cond: Any, batched_number: int, transformer_options: Any
+    ) -> Any:
+        if current.evaluation:  # One ControlNet runs the one before it.
+            return run(x, t, cond, batched_number, transformer_options)
+        options = dict(transformer_options)
+        forward = functools.partial(run, x, t, {**cond, "transformer_options": options}, batched_number, options)
+        step = self._step(options, t)
+        with self._pass(CONTROLNET, options, step, x.device) as (evaluation, guarded), evaluation.as_current():
+            return guarded(redo.repeatable(forward, vars(evaluation)))
 
 
 def _diffusion_model(executor: Any, *args: Any, **kwargs: Any) -> Any:

@@ -53,3 +53,4 @@ class Choice:
     selection: Selection
     node_id: str | None = None
     on_report: Callable[[dict[str, Any]], None] | None = None
+    by_setting: bool = False  # the always-on setting made it, and no node

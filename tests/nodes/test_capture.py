@@ -1,10 +1,13 @@
 import json
+import shutil
 
 import pytest
 import torch
 
 import support.comfyui  # noqa: F401
-from attention_pack.nodes import capture_files
+from attention_pack.attention_backends import status
+from attention_pack.nodes import capture_files, events
+from attention_pack.nodes.benchmark import AttentionPackBenchmark
 from attention_pack.nodes.capture import AttentionPackCapture
 from attention_pack.nodes.patching.patch import observe, patch_model
 from attention_pack.nodes.patching.selection import Selection
@@ -39,7 +42,7 @@ def test_the_chosen_calls_are_saved_as_they_were_and_sampling_is_unchanged(root)
     built, seen = tiny("unet"), {}
 
     def remember(call, proceed):
-        seen.setdefault((call.step, call.index), call)
+        seen.setdefault((call.step, call.index), call.call)
         return proceed()
 
     model = observe(built.model, remember)
@@ -57,6 +60,43 @@ def test_distinct_takes_each_shape_once_and_a_second_run_replaces_nothing(root):
     for _ in range(2):
         sample(built, model)
     assert names(root) == ["step00_call000", "step00_call000_2", "step00_call001", "step00_call001_2"]
+
+
+@pytest.mark.parametrize(
+    ("inputs", "files", "words"),
+    [({}, 2, None), ({"steps": "5"}, 0, "has 2 steps"), ({"calls": "9"}, 0, "no such call")],
+)
+def test_the_node_hears_what_each_run_saved_or_why_it_saved_nothing(inputs, files, words, monkeypatch):
+    sent = []
+    monkeypatch.setattr(events, "send", lambda _, result: sent.append(result))
+    model = watched(tiny("unet").model, **inputs)
+    for _ in range(2):
+        sample(tiny("unet"), model)
+    assert [len(result["files"]) for result in sent] == [files, files]
+    assert words in sent[1]["problem"] if words else sent[1]["problem"] is None
+
+
+def test_saving_renews_the_benchmarks_result_and_only_deleting_renews_the_captures(root):
+    def fingerprints():
+        replay = AttentionPackBenchmark.fingerprint_inputs(capture=f"{INPUTS['name']}/")
+        return AttentionPackCapture.fingerprint_inputs(**INPUTS), replay
+
+    model, seen = watched(tiny("unet").model), []
+    for _ in range(2):
+        sample(tiny("unet"), model)
+        seen.append(fingerprints())
+    assert seen[0][0] == seen[1][0]
+    assert seen[0][1] != seen[1][1] == fingerprints()[1]
+    shutil.rmtree(root)
+    assert seen[1][0] != fingerprints()[0] == fingerprints()[0]
+
+
+def test_bringing_a_backend_back_renews_the_benchmarks_result(device):
+    built = tiny("flux")
+    sample(built, patch_model(misbehaving(built.model, "sdpa", "zeros"), Selection("sdpa")))
+    set_aside = AttentionPackBenchmark.fingerprint_inputs()
+    status.restore(device)
+    assert AttentionPackBenchmark.fingerprint_inputs() != set_aside
 
 
 def test_the_folder_stays_under_its_cap_with_one_warning(root, caplog):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from attention_pack.kernels.tile import Tile
-from attention_pack.nodes.patching.override import HOOK
+from attention_pack.nodes.patching.calls import HOOK
 from support.faults import misbehaving
 from support.prompts import relative_error
 from support.selecting import Selected, unpatched

@@ -97,11 +97,11 @@ def test_a_range_past_the_last_step_is_pointed_out():
     assert "cover none of this sampler's 2 steps" in sampled.notes[0]
 
 
-def test_of_two_selectors_the_later_wins_where_it_covers():
+def test_of_two_selectors_the_later_wins_where_it_covers_and_each_shows_its_own_calls():
     built = tiny("flux")
     first = Selected(built.model, "sdpa")
-    assert Selected(first.model, "sdpa_math", start_step=1).sample(built, steps=3).calls == {"sdpa_math": 4, "sdpa": 2}
-    assert first.reports[-1]["notes"] == []
+    assert Selected(first.model, "sdpa_math", start_step=1).sample(built, steps=3).calls == {"sdpa_math": 4}
+    assert (first.reports[-1]["calls"], first.reports[-1]["notes"]) == ({"sdpa": 2}, [])
     assert Selected(first.model, "sdpa_math").sample(built).calls == {"sdpa_math": 4}
     assert first.reports[-1]["notes"] == [report.OVERRULED]
 
@@ -119,13 +119,10 @@ def test_an_unknown_name_over_a_link_is_refused_before_sampling():
         AttentionPackSelector.execute(tiny("flux").model, "auto", cross_backend="sage")
 
 
-def test_a_model_that_never_calls_the_override_is_pointed_out():
-    def without_options(executor, *args, **kwargs):
-        return executor(*args[:-1], {}, **kwargs)
-
+def test_a_model_that_makes_no_attention_call_is_pointed_out():
     built = tiny("flux")
     model = built.model.clone()
-    model.add_wrapper(WrappersMP.DIFFUSION_MODEL, without_options)
+    model.add_wrapper(WrappersMP.DIFFUSION_MODEL, lambda executor, x, *args, **kwargs: x)
     sampled = Selected(model, "fa2_triton").sample(built)
     assert (sampled.calls, sampled.notes) == ({}, [report.NO_CALLS])
 
@@ -153,7 +150,7 @@ def test_a_controlnet_applies():
     built = controlled_unet()
     expected = sample(built)
     sampled = Selected(built.model, "fa2_triton").sample(built)
-    assert sampled.calls == {"fa2_triton": 2 * CALLS_PER_EVALUATION["unet"]}
+    assert sampled.calls == {"fa2_triton": 4 * CALLS_PER_EVALUATION["unet"]}
     assert relative_error(sampled.latent, expected) < CLOSE
     assert relative_error(expected, unpatched("unet")) > 10 * CLOSE
 
@@ -163,7 +160,7 @@ def test_runs_at_changing_sizes_keep_no_tensor_and_no_run_alive():
 
     def remember(call, proceed):
         out = proceed()
-        tensors.extend(weakref.ref(tensor) for tensor in (call.query, call.key, call.value, out))
+        tensors.extend(weakref.ref(tensor) for tensor in (*call.call.tensors, out))
         runs.append(weakref.ref(call.run))
         return out
 

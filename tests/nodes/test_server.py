@@ -23,6 +23,14 @@ def test_the_kernels_give_the_unpatched_latent(comfy_server, kind):
         assert f"Attention Pack: {CALLS[kind]} calls on {backend}" in comfy_server.log()
 
 
+def test_a_copy_of_a_selector_gets_its_own_report(comfy_server):
+    prompt = sampling_prompt("flux", {"backend": "sdpa"})
+    comfy_server.run(prompt)
+    prompt["copy"] = prompt.pop("selector")
+    prompt["sampler"]["inputs"] |= {"model": ["copy", 0], "seed": 1}
+    assert [report["node_id"] for report in comfy_server.run(prompt).of(RAN)] == ["copy"]
+
+
 def test_a_backend_that_cannot_run_falls_back_and_says_why_or_stops(comfy_server):
     [report] = comfy_server.run(sampling_prompt("flux", {"backend": "flash_ck"})).of(RAN)
     assert sum(report["calls"].values()) == CALLS["flux"]

@@ -29,6 +29,7 @@ SETTINGS = {
     "Comfy.Graph.CanvasInfo": False,
     "Comfy.RightSidePanel.IsOpen": False,
     "Comfy.Locale": "en",
+    "AttentionPack.AlwaysOn": "off",
 }
 NO_MODEL = "Benchmark without a model"
 ON_CHECKPOINT = "Benchmark on a checkpoint"

@@ -18,6 +18,17 @@ def sampling_prompt(kind, selector=None, *, fault=None, steps=2, seed=0):
     return prompt
 
 
+def whole_prompt(selector=None, seed=0):
+    """The same on the UNet, with a real text encoder before it and a real VAE after it."""
+    prompt = sampling_prompt("unet", selector, seed=seed)
+    prompt["encoders"] = {"class_type": "TinyEncoders", "inputs": {}}
+    prompt["text"] = {"class_type": "CLIPTextEncode", "inputs": {"clip": ["encoders", 0], "text": "a fox"}}
+    prompt["sampler"]["inputs"] |= {"positive": ["text", 0], "negative": ["text", 0]}
+    prompt["decode"] = {"class_type": "VAEDecode", "inputs": {"samples": ["sampler", 0], "vae": ["encoders", 1]}}
+    prompt["image"] = {"class_type": "PreviewImage", "inputs": {"images": ["decode", 0]}}
+    return prompt
+
+
 def latent_of(result):
     return torch.tensor(result.outputs["show"]["latent"])
 

@@ -1,11 +1,12 @@
 """ComfyUI's own model classes at any size, filled with random weights, so that sampling needs no checkpoint."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
 import comfy.model_management
 import comfy.model_patcher
+import comfy.nested_tensor
 import comfy.sample
 import comfy.supported_models
 
@@ -18,9 +19,10 @@ QUERY_KEY_WEIGHTS = ("to_q.weight", "to_k.weight", "query_norm.", "key_norm.", "
 class Recipe:
     family: str  # a class in comfy.supported_models
     config: dict
-    latent: tuple
+    latent: tuple | list  # a list holds the shapes of video and of sound
     text: tuple  # tokens, channels
     pooled: int = 0
+    extras: dict = field(default_factory=dict)  # the shapes of further conditioning
 
 
 @dataclass
@@ -64,12 +66,16 @@ def fill_randomly(module, device, seed=0):
             weight.data.normal_(0, gain * weight[0].numel() ** -0.5, generator=generator)
         else:
             weight.data.fill_(0 if name.endswith("bias") else gain)
+    for name, buffer in module.named_buffers():
+        if name.endswith("pos_embed") or ".rope." in name:  # These too come from the checkpoint.
+            buffer.data.uniform_(0, 1, generator=generator)
     return module
 
 
 def conditioning(recipe, seed):
     generator = torch.Generator().manual_seed(seed)
     extras = {"pooled_output": torch.randn(1, recipe.pooled, generator=generator)} if recipe.pooled else {}
+    extras |= {name: torch.randn(shape, generator=generator) for name, shape in recipe.extras.items()}
     return [[torch.randn(1, *recipe.text, generator=generator), extras]]
 
 
@@ -82,7 +88,10 @@ def build(recipe, dtype):
     model = config.get_model({}, device=device)
     fill_randomly(model.diffusion_model, device)
     patcher = comfy.model_patcher.ModelPatcher(model, load_device=device, offload_device=device)
-    latent = {"samples": torch.zeros(recipe.latent)}
+    if isinstance(recipe.latent, list):
+        latent = {"samples": comfy.nested_tensor.NestedTensor([torch.zeros(shape) for shape in recipe.latent])}
+    else:
+        latent = {"samples": torch.zeros(recipe.latent)}
     return RandomModel(patcher, conditioning(recipe, 1), conditioning(recipe, 2), latent)
 
 

@@ -7,6 +7,7 @@ from comfy_api.latest import io
 
 from .comfy_server import TINY_CHECKPOINT
 from .faults import FAULTS, misbehaving
+from .tiny_encoders import flux_vae, text_encoder
 from .tiny_models import RECIPES, TinyClip, tiny
 
 
@@ -29,6 +30,16 @@ class TinyModel(io.ComfyNode):
     def execute(cls, kind):
         built = tiny(kind)
         return io.NodeOutput(built.model, built.positive, built.negative, built.latent, built.vae)
+
+
+class TinyEncoders(io.ComfyNode):
+    @classmethod
+    def define_schema(cls):
+        return io.Schema(node_id="TinyEncoders", outputs=[io.Clip.Output(), io.Vae.Output()])
+
+    @classmethod
+    def execute(cls):
+        return io.NodeOutput(text_encoder("clip"), flux_vae())
 
 
 class Misbehave(io.ComfyNode):
@@ -67,4 +78,4 @@ def _load_checkpoint(path, *args, load=comfy.sd.load_checkpoint_guess_config, **
 
 
 comfy.sd.load_checkpoint_guess_config = _load_checkpoint
-NODE_CLASS_MAPPINGS = {node.__name__: node for node in (TinyModel, Misbehave, ShowLatent)}
+NODE_CLASS_MAPPINGS = {node.__name__: node for node in (TinyModel, TinyEncoders, Misbehave, ShowLatent)}

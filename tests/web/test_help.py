@@ -3,7 +3,8 @@ from playwright.sync_api import expect
 
 from support.locations import ROOT
 
-NODES = ("AttentionPackSelector", "AttentionPackBenchmark", "AttentionPackCapture", "AttentionPackDoctor")
+KINDS = ("Selector", "VAESelector", "TextEncoderSelector", "Benchmark", "Capture", "Doctor")
+NODES = [f"AttentionPack{kind}" for kind in KINDS]
 
 
 def help_page(node):

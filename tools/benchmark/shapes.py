@@ -25,6 +25,12 @@ NAMED_SHAPES = {
         Workload("wan-480p", 1, 12, 32760, 32760, 128, "bf16"),  # 1.3B, 81 frames
         Workload("wan-cross", 1, 12, 32760, 512, 128, "bf16"),
         Workload("wan-720p", 1, 40, 75600, 75600, 128, "bf16"),  # 14B, 81 frames
+        Workload("h3", 1, 56, 37838, 37838, 128, "bf16"),  # 1344×768, 124 frames: 37296 video, 414 sound, 128 text
+        Workload("ltx2", 1, 32, 14080, 14080, 128, "bf16"),  # 1280×704, 121 frames
+        Workload("z-image", 1, 30, 4224, 4224, 128, "bf16"),  # 1024²: 4096 image and 128 text tokens
+        Workload("vae", 1, 1, 16384, 16384, 512, "bf16"),  # SD's and Flux's, at 1024²
+        Workload("vae-2k", 1, 1, 65536, 65536, 512, "bf16"),
+        Workload("wan-vae", 1, 1, 14400, 14400, 384, "bf16"),  # Wan 2.1's and Qwen-Image's, one frame of 720p
     )
 }
 MAX_SHAPES = 64

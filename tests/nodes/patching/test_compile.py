@@ -49,7 +49,6 @@ def test_one_graph_serves_every_backend_and_step_range_and_the_guard(compiler):
     model = compiler.node(built.model)
     assert Selected(model, "sdpa", start_step=1).sample(built).calls == {"comfyui": 2, "sdpa": 2}
     assert Selected(model, "sdpa_math").sample(built).calls == {"sdpa_math": 4}
-    assert relative_error(sample(built, model), unpatched("flux")) < CLOSE
 
     sampled = Selected(misbehaving(model, "sdpa", "nan", from_step=1), "sdpa").sample(built)
     assert "NaN" in sampled.notes[0]

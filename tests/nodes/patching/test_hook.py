@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from attention_pack.nodes.patching import report
+from attention_pack.nodes.patching.calls import HOOK
+from attention_pack.nodes.patching.evaluation import OTHER_NODE
 from attention_pack.nodes.patching.hook import replaces_attention
-from attention_pack.nodes.patching.override import HOOK
 from attention_pack.nodes.patching.patch import observe
 from support.prompts import relative_error
 from support.selecting import Selected, unpatched
@@ -73,13 +74,20 @@ def backend_node(model):
 
 
 @pytest.mark.parametrize("selector_first", [True, False])
-@pytest.mark.parametrize(("node", "calls"), [(halving_node, 4), (chaining_node, 4), (sparse_node, 2)])
+@pytest.mark.parametrize(
+    ("node", "calls"),
+    [
+        (halving_node, {"sdpa_math": 4}),
+        (chaining_node, {"sdpa_math": 4}),
+        (sparse_node, {"sdpa_math": 2, OTHER_NODE: 2}),
+    ],
+)
 def test_what_another_override_adds_still_happens(node, calls, selector_first):
     built = tiny("wan")
     expected = sample(built, node(built.model))
     selected = Selected(built.model if selector_first else node(built.model), "sdpa_math")
     sampled = selected.sample(built, node(selected.model) if selector_first else None)
-    assert (sampled.calls, sampled.notes) == ({"sdpa_math": calls}, [])
+    assert (sampled.calls, sampled.notes) == (calls, [])
     assert relative_error(sampled.latent, expected) < CLOSE
     assert relative_error(expected, unpatched("wan")) > 4 * CLOSE
 
@@ -96,14 +104,14 @@ def test_overrides_on_both_sides_each_apply_once():
 def test_an_earlier_choice_of_backend_keeps_the_steps_outside_the_range():
     built = tiny("flux")
     sampled = Selected(backend_node(built.model), "sdpa_math", start_step=1).sample(built, steps=3)
-    assert sampled.calls == {"sdpa_math": 4, report.OTHER_NODE: 2}
+    assert sampled.calls == {"sdpa_math": 4, OTHER_NODE: 2}
 
 
 def test_a_later_choice_of_backend_wins_and_the_user_is_told():
     built = tiny("flux")
     selected = Selected(built.model, "sdpa_math")
     sampled = selected.sample(built, backend_node(selected.model))
-    assert (sampled.calls, sampled.notes) == ({report.OTHER_NODE: 4}, [report.OVERRULED])
+    assert (sampled.calls, sampled.notes) == ({OTHER_NODE: 4}, [report.OVERRULED])
     assert torch.equal(sampled.latent, sample(built, backend_node(built.model)))
 
 

@@ -5,9 +5,9 @@ import torch
 
 from attention_pack.attention_backends.call import Call
 from attention_pack.attention_backends.registry import BACKENDS
-from attention_pack.nodes.patching.calls import host_for
+from attention_pack.nodes.patching.calls import HOOK, host_for
 from attention_pack.nodes.patching.evaluation import Evaluation
-from attention_pack.nodes.patching.override import HOOK, make_override
+from attention_pack.nodes.patching.override import make_override
 from attention_pack.nodes.patching.selection import Selection
 from support.prompts import relative_error
 

@@ -1,0 +1,29 @@
+// How many attention calls each backend took in a run, and the notes on them.
+
+import { bar, element, markedLine, note } from "./dom.js";
+import * as format from "./format.js";
+
+const CALLERS = new Map([
+  ["comfyui", "ComfyUI's own attention"],
+  ["another node", "Another node's attention"],
+]);
+
+export function callCounts({ calls, notes, finished, error }) {
+  const counts = Object.entries(calls).sort(([, a], [, b]) => b - a);
+  const total = counts.reduce((sum, [, number]) => sum + number, 0);
+  const lines = counts.map(([backend, number]) =>
+    element(
+      "div",
+      {},
+      element(
+        "div.ap-spread",
+        {},
+        element("strong", {}, CALLERS.get(backend) ?? backend),
+        element("span.ap-number", {}, format.counted(number, "call")),
+      ),
+      bar(number / total),
+    ),
+  );
+  const ending = error ? markedLine("bad", error) : finished === false && markedLine("warning", "Stopped before its end");
+  return [ending, lines, notes.map(note)];
+}
