@@ -5,11 +5,15 @@ from __future__ import annotations
 import argparse
 import json
 
-from ..system import tritons
+from ..system import packages, tritons
+from ..system.errors import UserError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--remove", action="store_true", help="delete it, and go back to the installed Triton")
+    usual = ".".join(map(str, tritons.PRIVATE_RELEASE))
+    choice = parser.add_mutually_exclusive_group()
+    choice.add_argument("--release", default=usual, metavar="X.Y", help=f"which Triton (default: {usual})")
+    choice.add_argument("--remove", action="store_true", help="delete it, and go back to the installed Triton")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -17,7 +21,15 @@ def run(args: argparse.Namespace) -> int:
     if args.remove:
         message = f"Removed {folder}. Restart ComfyUI." if tritons.remove_private() else "There is no private Triton."
     else:
-        version = tritons.install_private().version
+        version = tritons.install_private(release=_release(args.release)).version
         message = f"Triton {version}, in {folder}, now compiles the bundled kernels. Restart ComfyUI."
     print(json.dumps({"triton": version, "folder": str(folder)}) if args.json else message)
     return 0
+
+
+def _release(text: str) -> tuple[int, ...]:
+    release = packages.release(text.strip())
+    if release < packages.OLDEST_TRITON:
+        oldest = ".".join(map(str, packages.OLDEST_TRITON))
+        raise UserError(f"--release must be a release of Triton from {oldest} on, not {text!r}.")
+    return release

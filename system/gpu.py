@@ -24,7 +24,7 @@ KFD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
 FAMILIES: dict[str, dict[str, int]] = {
     "rdna2": {f"gfx103{step}": 64 for step in range(7)},
     "rdna3": {f"gfx110{step}": 64 for step in range(4)},
-    "rdna3_5": {f"gfx115{step}": 64 for step in range(4)},
+    "rdna3_5": {f"gfx11{step}": 64 for step in (50, 51, 52, 53, 70, 71)},
     "rdna4": {"gfx1200": 64, "gfx1201": 64},
     "cdna": {"gfx90a": 64, "gfx942": 64, "gfx950": 160},
     "turing": {"sm75": 64},
@@ -36,7 +36,8 @@ FAMILIES: dict[str, dict[str, int]] = {
 }
 RADEON_FAMILIES = ("rdna2", "rdna3", "rdna3_5", "rdna4")
 FIRST_TRITON_WITHOUT_GFX10 = (3, 9)
-WITHOUT_DOT_INSTRUCTIONS = ("gfx1010", "gfx1013")  # Triton emits them all the same, and LLVM aborts.
+FIRST_TRITON_WITH_GFX117 = (3, 9)  # 3.8 takes it for gfx110x, whose WMMA differs, and aborts.
+WITHOUT_DOT_INSTRUCTIONS = ("gfx1010", "gfx1013")  # Triton 3.8 aborts on them, and 3.6 spills by the hundred.
 PRIVATE_TRITON_ADVICE = "`attention-pack private-triton` gives the kernels one of their own, and changes nothing else"
 _LEAST_SHARED_KIB = {"amd": 64, "nvidia": 48}
 _AMD_ARCH = re.compile(r"gfx\d{2,3}[0-9a-f]")
@@ -98,9 +99,9 @@ def named(arch: str) -> Gpu:
 
 
 def card_refusal(gpu: Gpu) -> str | None:
-    """Why no release of Triton compiles the bundled kernels for this GPU; None if one does."""
+    """Why the bundled kernels are not for this GPU, whatever the release of Triton; None if they are."""
     if arch := next((arch for arch in (gpu.real_arch, gpu.arch) if arch in WITHOUT_DOT_INSTRUCTIONS), None):
-        return f"this card ({arch}) has no dot instructions, and Triton's compiler aborts on it. Use `sdpa`"
+        return f"this card ({arch}) has no dot instructions, which the bundled kernels need. Use `sdpa`"
     if gpu.arch == UNKNOWN:
         return "this Radeon does not tell its target. Set TRITON_OVERRIDE_ARCH to it, such as gfx1030"
     return None
@@ -111,6 +112,11 @@ def triton_refusal(gpu: Gpu, triton_version: str) -> str | None:
     found = release(triton_version)
     if gpu.arch.startswith("gfx10") and found >= FIRST_TRITON_WITHOUT_GFX10:
         return f"Triton {triton_version} cannot compile for RDNA1 and RDNA2 cards. {PRIVATE_TRITON_ADVICE}"
+    if gpu.arch.startswith("gfx117") and found < FIRST_TRITON_WITH_GFX117:
+        return (
+            f"{gpu.arch} needs Triton 3.9 or later, and {triton_version} is installed. "
+            "`attention-pack private-triton --release 3.9` brings it, on Windows once triton-windows has that release"
+        )
     if found < OLDEST_TRITON:
         oldest = ".".join(map(str, OLDEST_TRITON))
         return f"it needs Triton {oldest} or later, and {triton_version} is installed. {PRIVATE_TRITON_ADVICE}"
@@ -195,6 +201,7 @@ def _on_rocm(properties: Any) -> Gpu:
         return gpu
     # Within a generation the instructions are the same. Across generations, the family's evidence does not hold.
     compatible = gpu.family == family_of(real_arch) or (gpu.family, family_of(real_arch)) == ("rdna3", "rdna3_5")
+    compatible &= gpu.arch.startswith("gfx117") == real_arch.startswith("gfx117")
     return replace(gpu, real_arch=real_arch, family=gpu.family if compatible else UNKNOWN)
 
 

@@ -69,15 +69,12 @@ def private_folder() -> Path:
     return state.home() / f"triton-{sys.implementation.cache_tag}-{sysconfig.get_platform()}"
 
 
-def private_requirement(platform: str = sys.platform) -> str:
-    return packages.requirement("triton-windows" if platform == "win32" else "triton", PRIVATE_RELEASE)
-
-
-def install_private(platform: str = sys.platform) -> Triton:
+def install_private(platform: str = sys.platform, release: tuple[int, ...] = PRIVATE_RELEASE) -> Triton:
     """Download it, unless it is there. A failure leaves all as it was."""
-    if (found := private()) and packages.release(found.version) == PRIVATE_RELEASE:
+    if (found := private()) and packages.release(found.version) == release:
         return found
-    folder, requirement = private_folder(), private_requirement(platform)
+    folder = private_folder()
+    requirement = packages.requirement("triton-windows" if platform == "win32" else "triton", release)
     # Not a TemporaryDirectory: on Windows, what is moved out of one stays closed to the user's other accounts.
     download = folder.with_name(f"{folder.name}.download-{os.getpid()}")
     try:

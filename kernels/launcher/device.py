@@ -105,7 +105,7 @@ class Device:
         key += tuple(options.items())
         function = self.functions.get(key)
         if function is None:
-            function = self.functions[key] = self._load(kernel, arguments, constants, options)
+            function = self.functions.setdefault(key, self._load(kernel, arguments, constants, options))
         stream = self.stream()
         values: list[Any] = []
         descriptors = 0

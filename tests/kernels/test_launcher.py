@@ -1,6 +1,7 @@
 """The launcher's parts that need no GPU, and the whole of it on a real one. tests/radeon runs it on emulated ones."""
 
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -8,16 +9,38 @@ import threading
 import pytest
 import torch
 
-from attention_pack.kernels.dialect import TensorDescriptor
+from attention_pack.kernels.dialect import TensorDescriptor, triton
 from attention_pack.kernels.launch import on_device
 from attention_pack.kernels.launcher import compiler
 from attention_pack.kernels.launcher import device as devices
+from attention_pack.system import packages
 from attention_pack.system.gpu import named
 from support import small_kernels
 from support.locations import ROOT
 from support.small_kernels import OPTIONS, SHAPE, SIZE, ramp
 
 START = 2**40 + 5
+PRINT_REQUESTS = """
+import runpy, sys
+runpy.run_path(sys.argv[1])["load_package"]()
+import importlib, pkgutil, torch
+sys.modules.update({"triton": None} if sys.argv[2] == "absent" else {})
+from attention_pack import kernels
+from attention_pack.kernels import config, dialect, forward
+from attention_pack.kernels.launcher.request import describe
+from attention_pack.system import packages
+from attention_pack.system.gpu import named
+for module in pkgutil.walk_packages(kernels.__path__, "attention_pack.kernels."):
+    importlib.import_module(module.name)
+assert dialect.REAL == (sys.argv[2] == "real")
+q = torch.empty(1, 2, 300, 72, dtype=torch.bfloat16, device="meta")
+for arch, kernel in [("sm90", "fa2"), ("sm90", "sage_fp8"), ("gfx1030", "fa2"), ("gfx1100", "sage")]:
+    gpu = named(arch)
+    def launch(function, grid, arguments, constants, options):
+        print(grid, arguments[function.tensor_count:], describe(function, arguments, constants, options, gpu))
+    tile = config.ladder(gpu.family, kernel, 72)[0]
+    forward.forward(kernel, q, q, q, q.new_empty(1, 1, 1, 300), False, 1.0, tile, gpu, None, launch)
+"""
 WITHOUT_A_COMPILER = """
 import runpy, sys
 runpy.run_path(sys.argv[1])["load_package"]()
@@ -40,7 +63,7 @@ def start_ramp(out, base=None, programs=None):
 
 
 def right_ramp(out):
-    return START + 2 + 3 * torch.arange(len(out), device=out.device)
+    return START + small_kernels.BITS_OF_A_HALF + 3 * torch.arange(len(out), device=out.device)
 
 
 @pytest.mark.slow
@@ -85,9 +108,40 @@ def test_an_idle_compiler_ends_and_comes_back(monkeypatch):
         assert process._worker is None
 
 
+@pytest.mark.slow
+def test_gfx1170_gets_its_matrix_instructions_or_a_refusal():
+    """Which of the two depends on the release of Triton, and CI runs this on both sides."""
+    arguments = (torch.empty(9, dtype=torch.float16),) * 2
+    if packages.release(triton.__version__) >= (3, 9):
+        assert "v_wmma_f32_16x16x16_f16" in build(small_kernels.square, "gfx1170", *arguments).asm["amdgcn"]
+    else:
+        with pytest.raises(compiler.CompileError, match="private-triton --release"):
+            build(small_kernels.square, "gfx1170", *arguments)
+
+
 def test_a_card_that_would_abort_the_compiler_is_refused():
     with pytest.raises(compiler.CompileError, match="no dot instructions"):
         build(ramp, "gfx1010", torch.empty(9), None, SHAPE=SHAPE)
+
+
+@pytest.mark.slow
+def test_launches_are_planned_alike_with_no_triton_in_the_process():
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    real, absent = (
+        subprocess.check_output([sys.executable, "-c", PRINT_REQUESTS, ROOT / "__main__.py", which], env=environment)
+        for which in ("real", "absent")
+    )
+    assert real == absent
+    assert real.count(b"'attend'") == 4
+
+
+def test_kernel_modules_take_triton_from_the_dialect():
+    importing = [
+        path.name
+        for path in (ROOT / "kernels").rglob("*.py")
+        if re.search(r"^(import|from) triton\b", path.read_text("utf-8"), re.MULTILINE)
+    ]
+    assert importing == []
 
 
 @pytest.mark.gpu
@@ -144,11 +198,11 @@ def test_launches_that_must_not_happen(device):
 @pytest.mark.gpu
 def test_a_descriptor_follows_its_tensor(device):
     card = devices.on_index(device.index)
+    if card.gpu.family not in ("hopper", "blackwell"):
+        pytest.skip("needs a GPU with tensor maps")
     for rows in (5, 3000, 5):
         source = torch.randn(rows, 40, device=device, dtype=torch.bfloat16)
         out = source.new_full((SIZE, SIZE), torch.nan)
-        if card.gpu.family not in ("hopper", "blackwell"):
-            pytest.skip("needs a GPU with tensor maps")
         described = TensorDescriptor(source, source.shape, source.stride(), [SIZE, SIZE])
         on_device(small_kernels.copy_block, (1, 1, 1), (described, out, rows - 5), {"SIZE": SIZE}, OPTIONS)
         assert torch.equal(out, torch.nn.functional.pad(source[-5:], (0, SIZE - 40, 0, SIZE - 5)))

@@ -2,13 +2,17 @@
 
 import pytest
 import torch
+import triton
 
 from attention_pack.attention_backends.plan import Request
 from attention_pack.kernels.config import ladder
+from attention_pack.kernels.launcher.compiler import CompileError
 from attention_pack.kernels.tile import Tile
+from attention_pack.system import packages
 from support import radeon, radeon_driver
 from support.calls import normal_call, right_output
 from support.hard_inputs import relative_error
+from support.small_kernels import BITS_OF_A_HALF
 
 SHAPE, KEYS = (1, 1, 37, 64), 117
 every_kernel = pytest.mark.parametrize("kernel", ["fa2", "sage", "sage_fp8"])
@@ -40,9 +44,19 @@ def test_a_replay_uses_its_own_tensors_and_stream(compiling, kernel, masked):
 @pytest.mark.parametrize("card", radeon_driver.CARDS[1:], ids=str)
 def test_each_card_gets_its_own_code_and_streams(compiling, card):
     calls = [small_call(seed) for seed in range(3)]
+    if card.arch == "gfx1030" and packages.release(triton.__version__) >= (3, 9):
+        with pytest.raises(CompileError, match="private-triton"):
+            compiling(radeon_driver.make_calls, "fa2", calls, card=card)
+        return
     made = compiling(radeon_driver.make_calls, "fa2", calls, card=card)
     assert_right("fa2", made, calls)
     assert [one.launches[-1].stream for one in made] == [0, 1, 2]
+
+
+def test_a_refused_launch_raises_and_leaves_no_error_for_torch_to_find(compiling):
+    message, left, out = compiling(radeon_driver.refused_launch)
+    assert (message, left) == ("HIP error 400 in the launch of ramp: the emulated Radeon failed", 0)
+    assert torch.equal(out, 2**40 + BITS_OF_A_HALF + 3 * torch.arange(70))
 
 
 def test_a_replay_raises_its_own_flag(compiling):

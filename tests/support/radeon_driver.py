@@ -16,11 +16,14 @@ from attention_pack.attention_backends.dispatch import attend
 from attention_pack.attention_backends.guard.guarded_run import GuardedRun
 from attention_pack.attention_backends.registry import BACKENDS
 from attention_pack.kernels import config, forward, replay
+from attention_pack.kernels.launch import on_device
 from attention_pack.kernels.launcher import compiler
 from attention_pack.system import gpu
+from attention_pack.system.runtimes.runtime import GpuRuntimeError
 
 from .emulator import hip_runtime
 from .emulator.hip_runtime import Card
+from .small_kernels import OPTIONS, SHAPE, ramp
 
 RDNA4 = Card("gfx1201")  # It has all three kernels.
 CARDS = [RDNA4, Card("gfx1030"), Card("gfx1100"), Card("gfx1030", zluda=True)]
@@ -80,6 +83,21 @@ def make_calls(kernel, calls, key_storage_bytes=(), card=RDNA4):
             out = forward.forward(kernel, query, key, value, mask, causal, scale, tile, found, flag)
         made.append(Made(out, bool(flag), runtime.launches, prepare.called, plan.called, build.called))
     return made
+
+
+def refused_launch():
+    """A good launch, then one that HIP refuses. Returns the message, the error left in HIP, and the good result."""
+    with emulated_machine() as runtime:
+        runtime.select(RDNA4)
+        out = torch.zeros(70, dtype=torch.int64)
+        launch = functools.partial(on_device, ramp, (2, 1, 1), (out, None, 70, 2**40, 0.5), {"SHAPE": SHAPE}, OPTIONS)
+        launch()
+        runtime.machine.device = 1
+        try:
+            launch()
+        except GpuRuntimeError as error:
+            return str(error), runtime.machine.last_error, out
+    return None
 
 
 def sample(request, calls, home):

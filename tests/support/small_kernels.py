@@ -8,6 +8,7 @@ from attention_pack.kernels.dialect import tl, triton
 from attention_pack.kernels.launch import entry_point
 
 SIZE = 64
+BITS_OF_A_HALF = 0x3F000000
 OPTIONS = {"num_warps": 2, "num_stages": 1}
 
 
@@ -26,11 +27,11 @@ SHAPE = Shape(Span(tl.constexpr(SIZE), 3), tl.int64)
 
 @entry_point
 def ramp(
-    out: tl.tensor, base: tl.tensor, count: tl.int32, start: tl.int64, factor: tl.float32, SHAPE: tl.constexpr
+    out: tl.tensor, base: tl.tensor, count: tl.int32, start: tl.int64, fraction: tl.float32, SHAPE: tl.constexpr
 ) -> None:
-    """out[i] = start + i · step + int(factor · 4) + base[i]"""
+    """out[i] = start + i · step + the bits of `fraction` + base[i]"""
     index = tl.program_id(0) * SHAPE.span.size + tl.arange(0, SHAPE.span.size)
-    values = start + index.to(SHAPE.dtype) * SHAPE.span.step + (factor * 4).to(tl.int32)
+    values = start + index.to(SHAPE.dtype) * SHAPE.span.step + fraction.to(tl.int32, bitcast=True)
     if base is not None:
         values += tl.load(base + index, index < count)
     tl.store(out + index, values, index < count)
@@ -54,3 +55,10 @@ def does_not_compile(out: tl.tensor) -> None:
 @entry_point
 def copy_block(source: tl.tensor, out: tl.tensor, first_row: tl.int32, SIZE: tl.constexpr) -> None:
     tl.store(out + tl.arange(0, SIZE)[:, None] * SIZE + tl.arange(0, SIZE), source.load([first_row, 0]))
+
+
+@entry_point
+def square(source: tl.tensor, out: tl.tensor) -> None:
+    places = tl.arange(0, 32)[:, None] * 32 + tl.arange(0, 32)
+    matrix = tl.load(source + places)
+    tl.store(out + places, tl.dot(matrix, matrix))

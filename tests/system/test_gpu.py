@@ -35,7 +35,7 @@ def plain_machine(monkeypatch, tmp_path):
     [
         ("rdna2", "gfx1030 gfx1031 gfx1032 gfx1033 gfx1034 gfx1035 gfx1036"),
         ("rdna3", "gfx1100 gfx1101 gfx1102 gfx1103"),
-        ("rdna3_5", "gfx1150 gfx1151 gfx1152 gfx1153"),
+        ("rdna3_5", "gfx1150 gfx1151 gfx1152 gfx1153 gfx1170 gfx1171"),
         ("rdna4", "gfx1200 gfx1201"),
         ("cdna", "gfx90a:sramecc+:xnack- gfx942:sramecc+:xnack- gfx950"),
         ("unknown", "gfx906:sramecc-:xnack- gfx90c:xnack- gfx1010:xnack- gfx1250 gfx1300"),
@@ -81,6 +81,7 @@ def test_a_target_that_cannot_be_read_gets_the_cautious_config():
     [
         (100301, "gfx1030", "gfx1031", "rdna2"),  # an RX 6700 XT passed off as an RX 6800
         (110501, "gfx1100", "gfx1151", "rdna3"),
+        (110700, "gfx1100", "gfx1170", "unknown"),
         (100100, "gfx1030", "gfx1010", "unknown"),  # An RX 5700 has no dot instructions, whatever it is called.
         (90012, "gfx1030", "gfx90c", "unknown"),
         (100300, "gfx1030", "", "rdna2"),
@@ -191,6 +192,8 @@ def test_a_name_that_is_no_target(typed):
         ("gfx1036", "3.9.0", True),
         ("gfx1010", "3.10.0+git1", True),
         ("gfx1100", "3.9.0", False),
+        ("gfx1170", "3.8.0", True),
+        ("gfx1171", "3.9.0", False),
         ("gfx1100", "3.4.0+gitb115cb92", True),
     ],
 )

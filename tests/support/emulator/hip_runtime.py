@@ -121,7 +121,7 @@ class Runtime(torch.overrides.TorchFunctionMode):
             # The header tells the image's size, so nothing is read past its end.
             if all(ctypes.string_at(image, size) == known[:size] for size in (64, len(known))):
                 listing = path.with_suffix(".amdgcn").read_text()
-                if f"--{self.cards[self.machine.device].arch}" not in listing:
+                if f"-{self.cards[self.machine.device].arch}" not in listing:
                     break
                 function[0] = next(self._handles)
                 self._kernels[function[0]] = name.decode(), machine.Program(listing), self.machine.device
