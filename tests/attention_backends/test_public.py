@@ -27,6 +27,7 @@ def test_the_names_are_a_promise():
         *("auto", "auto_quantized", "sdpa", "sdpa_flash", "sdpa_efficient", "sdpa_cudnn", "sdpa_math"),
         *BUNDLED,
         *("flash_ck", "flash_attn", "sageattention", "comfy_kitchen"),
+        *("flash_attn_3", "flash_attn_4", "xformers", "sageattention_3"),
     }
     assert BACKEND_NAMES[0] == "auto"
     assert all(backend.name == name for name, backend in BACKENDS.items())

@@ -120,7 +120,8 @@ class Snapshot:
     def compiler_users(self) -> list[str]:
         """The installed packages that launch through Triton itself, and so need a C compiler."""
         flash_on_triton = self.rocm and self.flash and not self.flash.extension
-        installed = {"sageattention": "sageattention" in self.packages, "flash_attn": flash_on_triton}
+        installed = {name: name in self.packages for name in ("sageattention", "sageattn3")}
+        installed["flash_attn"] = bool(flash_on_triton)
         return [name for name, present in installed.items() if present and self.triton]
 
     @property

@@ -77,7 +77,7 @@ FLASH_MISSING = Fault(
 )
 XFORMERS_BINARY = Fault(
     "xformers-other-build",
-    "xformers has no kernel for this call",
+    "xformers does not fit this torch, GPU or call",
     "Mostly it was built for another torch or for older cards. It may also lack this dtype or head size.",
     "ComfyUI does not need it. Remove it, unless a node does; then install the one for this torch, with --no-deps.",
     lambda snapshot: [remedies.uninstall(snapshot, "xformers")],
@@ -87,6 +87,7 @@ XFORMERS_BINARY = Fault(
         Sign("xFormers can't load C++/CUDA extensions"),
         *no_code_signs(under=("/xformers/",)),
     ),
+    WARNING,
 )
 SAGE_BINARY = Fault(
     "sage-other-build",

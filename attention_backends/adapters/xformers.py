@@ -1,0 +1,50 @@
+"""The installed xformers, which picks among its own kernels."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from ...kernels.tile import Tile
+from ..call import Call
+from ..operands import aligned
+from ..outside import on_device_of
+from ..outside_module import OutsideModule
+
+# Those that it picks among on NVIDIA, and the one on AMD. Each is a forward kernel and a backward one.
+OPERATORS = (
+    "MemoryEfficientAttentionFlashAttentionOp",
+    "MemoryEfficientAttentionCutlassOp",
+    "MemoryEfficientAttentionCkOp",
+)
+
+
+class Xformers(OutsideModule):
+    """It takes no mask here: its kernel for masks is PyTorch's, which `sdpa_efficient` runs."""
+
+    name = "xformers"
+    description = "The installed xformers package"
+    distribution = "xformers"
+    package = "xformers.ops"
+    function = "memory_efficient_attention"
+
+    def refusals(self, call: Call) -> list[str]:
+        if call.key.shape[1] != call.query.shape[1]:
+            return ["it takes no grouped heads"]
+        if reasons := super().refusals(call):
+            return reasons
+        # One row each, since `run` mends the layout, and the answer hangs on the GPU, the dtype and the head size.
+        row = call.query.new_empty(1, 1, 1, call.query.shape[3])
+        inputs = self.module.fmha.Inputs(row, row, row, scale=call.scale)
+        if any(getattr(self.module, name)[0].supports(inputs) for name in OPERATORS):
+            return []
+        return ["it has no kernel for this GPU, dtype and head size"]
+
+    def run(self, call: Call, tile: Tile | None, overflow: Tensor | None) -> Tensor:
+        query, key, value = (aligned(tensor).transpose(1, 2) for tensor in call.tensors)  # It takes B, N, H, D.
+        bias = self.module.LowerTriangularMask() if call.causal else None
+        with on_device_of(query):
+            out = self.module.memory_efficient_attention(query, key, value, attn_bias=bias, scale=call.scale)
+        return out.transpose(1, 2)
+
+
+BACKEND = Xformers()
