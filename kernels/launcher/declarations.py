@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -37,16 +38,35 @@ class TensorDescriptor:
     block_shape: Sequence[int]
 
 
+@dataclass(frozen=True)
+class _Constexpr:
+    value: Any
+
+    def __bool__(self) -> bool:
+        return bool(self.value)
+
+    def __index__(self) -> int:
+        return int(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return bool(self.value == _bare(other))
+
+
+def _bare(operand: Any) -> Any:
+    return operand.value if isinstance(operand, _Constexpr) else operand
+
+
+def _lifted(operation: Callable[..., Any], order: int) -> Callable[..., _Constexpr]:
+    return lambda *operands: _Constexpr(operation(*map(_bare, operands[::order])))
+
+
+for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "neg", "lshift", "rshift", "lt", "le", "gt", "ge"):
+    setattr(_Constexpr, f"__{_name}__", _lifted(getattr(operator, _name), 1))
+    setattr(_Constexpr, f"__r{_name}__", _lifted(getattr(operator, _name), -1))
+
+
 class _Language:
-    @dataclass(frozen=True)
-    class constexpr:
-        value: Any
-
-        def __bool__(self) -> bool:
-            return bool(self.value)
-
-        def __index__(self) -> int:
-            return int(self.value)
+    constexpr = _Constexpr
 
     @dataclass(frozen=True)
     class dtype:

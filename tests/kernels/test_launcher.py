@@ -1,5 +1,6 @@
 """The launcher's parts that need no GPU, and the whole of it on a real one. tests/radeon runs it on emulated ones."""
 
+import operator
 import os
 import re
 import subprocess
@@ -9,9 +10,9 @@ import threading
 import pytest
 import torch
 
-from attention_pack.kernels.dialect import TensorDescriptor, triton
+from attention_pack.kernels.dialect import TensorDescriptor, tl, triton
 from attention_pack.kernels.launch import on_device
-from attention_pack.kernels.launcher import compiler
+from attention_pack.kernels.launcher import compiler, declarations
 from attention_pack.kernels.launcher import device as devices
 from attention_pack.system import packages
 from attention_pack.system.gpu import named
@@ -28,6 +29,8 @@ sys.modules.update({"triton": None} if sys.argv[2] == "absent" else {})
 from attention_pack import kernels
 from attention_pack.kernels import config, dialect, forward
 from attention_pack.kernels.launcher.request import describe
+from attention_pack.kernels.sparse import forward as sparse
+from attention_pack.kernels.tile import Tile
 from attention_pack.system import packages
 from attention_pack.system.gpu import named
 for module in pkgutil.walk_packages(kernels.__path__, "attention_pack.kernels."):
@@ -40,6 +43,8 @@ for arch, kernel in [("sm90", "fa2"), ("sm90", "sage_fp8"), ("gfx1030", "fa2"), 
         print(grid, arguments[function.tensor_count:], describe(function, arguments, constants, options, gpu))
     tile = config.ladder(gpu.family, kernel, 72)[0]
     forward.forward(kernel, q, q, q, q.new_empty(1, 1, 1, 300), False, 1.0, tile, gpu, None, launch)
+    long = q.new_empty(1, 2, 5000, 64)
+    sparse.forward(long, long, long, None, 1.0, sparse.Settings(0.1), Tile(64, 64, 4, 1), gpu, launch=launch)
 """
 WITHOUT_A_COMPILER = """
 import runpy, sys
@@ -132,7 +137,19 @@ def test_launches_are_planned_alike_with_no_triton_in_the_process():
         for which in ("real", "absent")
     )
     assert real == absent
-    assert real.count(b"'attend'") == 4
+    assert real.count(b"'.kernels.attention'") == 4
+    assert b"'.kernels.sparse.attention'" in real
+
+
+@pytest.mark.parametrize("name", ["add", "sub", "mul", "truediv", "floordiv", "lt", "ge", "eq", "ne"])
+def test_a_declared_constant_computes_as_tritons_does(name):
+    operation = getattr(operator, name)
+    for left, right in [(7, 2), (2, 7), (3, 3)]:
+        ours, theirs = (
+            [operation(wrap(left), right), operation(left, wrap(right)), operation(wrap(left), wrap(right))]
+            for wrap in (declarations.language.constexpr, tl.constexpr)
+        )
+        assert [getattr(each, "value", each) for each in ours] == [each.value for each in theirs]
 
 
 def test_kernel_modules_take_triton_from_the_dialect():
