@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from ..kernels.tile import Tile
 from ..system.gpu import Gpu
 from .call import Call, dtype_name
 
-FULL, INT8, FP8 = "full", "int8", "fp8"
+FULL, INT8, FP8, SPARSE = "full", "int8", "fp8", "sparse"
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 FLOAT_DTYPES = (*HALF_DTYPES, torch.float32, torch.float64)
 
@@ -26,6 +27,7 @@ class Tolerance(NamedTuple):
 
 # Healthy kernels stay under 0.004 at full precision, and under 0.06 quantised.
 TOLERANCES = {FULL: Tolerance(0.05, 0.05), INT8: Tolerance(0.1, 0.5), FP8: Tolerance(0.15, 0.5)}
+TOLERANCES[SPARSE] = Tolerance(math.inf, math.inf)  # A fixed density has whatever error it has.
 
 
 class Unsupported(Exception):
@@ -103,6 +105,13 @@ class Backend:
     def with_settings(self, max_error: float | None, density: float | None) -> Backend:
         """What serves a request that names this backend with these settings."""
         return self
+
+    def hands_over(self, call: Call) -> tuple[str, str] | None:
+        """The backend that serves such a call by design, and what to say of it: "runs short calls dense"."""
+        return None
+
+    def is_exact_for(self, call: Call) -> bool:
+        return self.precision == FULL
 
     def competes(self, device: torch.device) -> bool:
         """Whether `auto` or `auto_quantized` may pick it."""

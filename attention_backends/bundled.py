@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from typing import Any
 
@@ -48,7 +47,7 @@ def config_family(gpu: Gpu) -> str:
 
 class Bundled(Backend):
     kernel: str
-    limits = Limits(max_head_size=MAX_HEAD_SIZE, other_value_size=True, masks=True, oblong_causal=True)
+    limits = Limits((*HALF_DTYPES, torch.float32), MAX_HEAD_SIZE, other_value_size=True, masks=True, oblong_causal=True)
 
     def why_unavailable(self, device: torch.device) -> str | None:
         if refusal := tritons.refusal(detect(device)):
@@ -63,10 +62,9 @@ class Bundled(Backend):
             return str(error).rstrip(".")
         return None
 
-    def refusals(self, call: Call) -> list[str]:
-        if interpreting():  # A GPU would multiply float32 in TF32, but the interpreter is exact.
-            return dataclasses.replace(self.limits, dtypes=(*HALF_DTYPES, torch.float32)).refusals(call)
-        return super().refusals(call)
+    def is_exact_for(self, call: Call) -> bool:
+        # A GPU scales float32 into fp16, which only a user can ask for. The interpreter computes in float32.
+        return super().is_exact_for(call) and (call.query.dtype != torch.float32 or interpreting())
 
     def ladder(self, device: torch.device, head_size: int, keys: int | None = None) -> tuple[Tile, ...]:
         own = tuned_tiles.ladder(device, self.kernel, head_size, keys)

@@ -11,6 +11,8 @@ from . import adapters
 AUTO, AUTO_QUANTIZED = AUTO_NAMES = ("auto", "auto_quantized")
 HOST = "comfyui"  # stands for ComfyUI's own attention in counts and timings, and cannot be asked for
 LAST_RESORT = "sdpa_math"  # where fallback ends
+SPARSE_NAME, DENSE_NAME = "sparse_triton", "sage_triton"  # The second takes what the first leaves dense.
+DEFAULT_MAX_ERROR, LEAST_MAX_ERROR, MOST_MAX_ERROR = 0.15, 0.01, 0.5
 ADAPTER_NAMES = tuple(sorted(module.name for module in pkgutil.iter_modules(adapters.__path__)))
 BACKEND_NAMES = (*AUTO_NAMES, *ADAPTER_NAMES)
 
@@ -20,3 +22,13 @@ def check_name(name: object) -> None:
         close = difflib.get_close_matches(str(name).strip().lower(), BACKEND_NAMES, n=1)
         hint = f" Did you mean {close[0]!r}?" if close else ""
         raise UserError(f"There is no backend {repr(name)[:80]}.{hint} Choose one of: {', '.join(BACKEND_NAMES)}.")
+
+
+def check_sparsity(max_error: float | None, density: float | None) -> None:
+    if max_error is not None and not LEAST_MAX_ERROR <= max_error <= MOST_MAX_ERROR:
+        raise UserError(
+            f"max_error is a relative error from {LEAST_MAX_ERROR} to {MOST_MAX_ERROR}, not {max_error}. "
+            f"Try {DEFAULT_MAX_ERROR}; for less error than that range, choose sage_triton."
+        )
+    if density is not None and not 0 < density <= 1:
+        raise UserError(f"density is a share above 0 and up to 1, such as 0.1, not {density}.")

@@ -16,7 +16,7 @@ from .auto.choice import Refused
 from .call import Call
 from .dispatch import attend
 from .input_errors import check_call
-from .names import AUTO_NAMES, BACKEND_NAMES, check_name
+from .names import AUTO_NAMES, BACKEND_NAMES, SPARSE_NAME, check_name, check_sparsity
 from .notices import log_once
 from .plan import Request
 from .shapes import as_four_dimensional
@@ -36,13 +36,18 @@ def attention(
     enable_gqa: bool = False,
     backend: str = "auto",
     strict: bool = False,
+    max_error: float | None = None,
+    density: float | None = None,
 ) -> Tensor:
     """What `torch.nn.functional.scaled_dot_product_attention` computes, on `backend`.
 
     A call that the backend cannot take falls back to a full-precision one, or with `strict` raises ValueError.
+    For sparse_triton, `max_error` is the relative error that a head may have; or `density` the share of exact blocks.
     """
     if backend not in BACKEND_NAMES:
         check_name(backend)
+    if max_error is not None or density is not None:
+        _check_sparse_request(backend, max_error, density)
     if not 0 <= dropout_p <= 1:
         raise UserError(f"dropout_p is a probability, from 0 to 1, not {dropout_p}.")
     if scale is not None and not -math.inf < scale < math.inf:
@@ -68,10 +73,19 @@ def attention(
     if not query.dtype == key.dtype == value.dtype or not query.device == key.device == value.device:
         check_call(call)  # The rest is checked once per shape.
     if is_compiling():
-        out = _attend_in_graph(query, key, value, mask, call.causal, scale, "api", backend, [strict]).transpose(1, 2)
+        name = f"{backend} {max_error or 0} {density or 0}"
+        out = _attend_in_graph(query, key, value, mask, call.causal, scale, "api", name, [strict]).transpose(1, 2)
     else:
-        out = attend(Request(backend, strict), call)
+        out = attend(Request(backend, strict, None, False, max_error, density), call)
     return out if len(leading) == 2 else out.reshape(*leading, *out.shape[2:])
+
+
+def _check_sparse_request(backend: str, max_error: float | None, density: float | None) -> None:
+    if backend != SPARSE_NAME:
+        raise UserError(f"max_error and density are for backend={SPARSE_NAME!r}, and {backend} has no use for them.")
+    if max_error is not None and density is not None:
+        raise UserError("Give max_error or density, not both: a fixed density has whatever error it has.")
+    check_sparsity(max_error, density)
 
 
 def _only_for_pytorch(tensors: tuple[Any, ...], dropout_p: float) -> str | None:
@@ -93,8 +107,9 @@ def _is_special(tensor: Any) -> bool:
     return name != "Parameter" and not (is_compiling() and name in ("FakeTensor", "FunctionalTensor"))
 
 
-def _receive(call: Call, backend: str, flags: list[bool]) -> Tensor:
-    return attend(Request(backend, strict=flags[0]), call)
+def _receive(call: Call, name: str, flags: list[bool]) -> Tensor:
+    backend, max_error, density = name.split()
+    return attend(Request(backend, flags[0], max_error=float(max_error) or None, density=float(density) or None), call)
 
 
 graph_op.RECEIVERS["api"] = _receive

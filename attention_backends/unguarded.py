@@ -10,7 +10,7 @@ from .plan import Plan, plan_with
 from .registry import BACKENDS
 
 
-def prepare(name: str, call: Call, tile: Tile | None = None) -> Plan:
+def prepare(name: str, call: Call, tile: Tile | None = None, density: float | None = None) -> Plan:
     """A plan to `launch(call)`, whatever the guard has set aside. Without `tile`, the top of the ladder.
 
     Raises Unsupported, with the reason.
@@ -18,6 +18,6 @@ def prepare(name: str, call: Call, tile: Tile | None = None) -> Plan:
     check_name(name)
     if name in AUTO_NAMES:
         raise Unsupported("it is a choice among the other backends")
-    backend = BACKENDS[name]
+    backend = BACKENDS[name].with_settings(None, density)
     require_support(backend, call)
     return plan_with(backend, call, backend.tiles(call, tile)[0])

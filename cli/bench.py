@@ -23,7 +23,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="extend",
         metavar="NAME",
         help=f"names or all (the default); all,-sdpa_math leaves one out. {PATCHED_SAGE} adds the installed "
-        "sageattention 1.0.6 with the tile that Radeon users patch in",
+        "sageattention 1.0.6 with the tile that Radeon users patch in. sparse adds sparse attention at a few "
+        "settings; sparse_triton@0.07 sets a max_error, and sparse_triton@10%% a density",
     )
     parser.add_argument(
         "--seconds",

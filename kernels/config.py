@@ -17,6 +17,7 @@ from ..system.errors import UserError
 from ..system.gpu import FAMILIES, Gpu
 from ..system.text import read_text
 from . import MAX_HEAD_SIZE
+from .sparse import BLOCK
 from .tile import Tile
 
 if sys.version_info >= (3, 11):
@@ -26,6 +27,8 @@ else:
 
 FORMAT_VERSION = 1
 KERNELS = ("fa2", "sage", "sage_fp8")
+SPARSE = "sparse"  # A config need not have this kernel, and the tuner leaves it alone.
+ALL_KERNELS = (*KERNELS, SPARSE)
 CONFIG_FOLDER = Path(__file__).resolve().parent / "configs"
 MAX_FILE_BYTES = 256 * 1024
 
@@ -63,7 +66,9 @@ class Config:
     def row(self, kernel: str, head_size: int, keys: int | None = None) -> Row:
         """The narrowest row that covers the call. Without `keys`, the row for any length."""
         length = math.inf if keys is None else keys
-        rows = [row for row in self.kernels[kernel] if head_size <= row.max_head_size and length <= row.reach[1]]
+        rows = [
+            row for row in self.kernels.get(kernel, ()) if head_size <= row.max_head_size and length <= row.reach[1]
+        ]
         if not rows:
             raise Unsupported(f"the {self.family} config has no {kernel} tiles for head size {head_size}")
         row = min(rows, key=lambda row: row.reach)
@@ -112,8 +117,8 @@ def read(path: Path) -> Config:
 def dumps(config: Config) -> str:
     """The text of a config file, which `read` turns back into the same config."""
     lines = [f"version = {FORMAT_VERSION}", f"family = {_toml(config.family)}", f"evidence = {_toml(config.evidence)}"]
-    for kernel in KERNELS:
-        for row in config.kernels[kernel]:
+    for kernel, rows in config.kernels.items():
+        for row in rows:
             lines += ["", f"[[{kernel}]]", f"max_head_size = {row.max_head_size}"]
             if row.max_keys is not None:
                 lines.append(f"max_keys = {row.max_keys}")
@@ -137,14 +142,14 @@ def _inline_table(tile: Tile) -> str:
 def _parse_config(table: dict[str, Any]) -> Config:
     if isinstance(version := table.get("version"), int) and version != FORMAT_VERSION:
         raise UserError(f"version: this pack reads version {FORMAT_VERSION}, not {version}. Update the pack.")
-    _check_table(table, "", {"version": int, "family": str, "evidence": str, **dict.fromkeys(KERNELS, list)})
+    types = {"version": int, "family": str, "evidence": str, **dict.fromkeys(ALL_KERNELS, list)}
+    _check_table(table, "", types, optional=[SPARSE])
     if table["family"] not in FAMILIES:
         raise UserError(f"family: {table['family']!r} is not a GPU family.{_suggestion(table['family'], FAMILIES)}")
     if not table["evidence"].strip():
         raise UserError("evidence: say how these tiles are known: measured, emulated or compile-checked.")
-    return Config(
-        table["family"], table["evidence"], {kernel: _parse_rows(table[kernel], kernel) for kernel in KERNELS}
-    )
+    kernels = {kernel: _parse_rows(table[kernel], kernel) for kernel in ALL_KERNELS if kernel in table}
+    return Config(table["family"], table["evidence"], kernels)
 
 
 def _parse_rows(tables: list[Any], kernel: str) -> tuple[Row, ...]:
@@ -155,6 +160,8 @@ def _parse_rows(tables: list[Any], kernel: str) -> tuple[Row, ...]:
         row = _parse_row(table, f"{kernel}[{number}]")
         if any(row.reach == earlier.reach for earlier in rows):
             raise UserError(f"{kernel}[{number}].max_head_size: an earlier row covers the same calls. Remove one.")
+        if kernel == SPARSE and any(tile.block_m != BLOCK or tile.block_n > BLOCK for tile in row.tiles):
+            raise UserError(f"{kernel}[{number}].tiles: block_m must be {BLOCK} here, and block_n at most {BLOCK}.")
         rows.append(row)
     return tuple(rows)
 
@@ -190,7 +197,7 @@ def _check_table(table: Any, where: str, types: Mapping[str, type], optional: Co
         if key not in types:
             raise UserError(f"{prefix}{key}: unknown key.{_suggestion(key, types)}")
         if type(value) is not types[key]:
-            wanted = f"rows headed [[{key}]]" if key in KERNELS else _TYPE_NAMES[types[key]]
+            wanted = f"rows headed [[{key}]]" if key in ALL_KERNELS else _TYPE_NAMES[types[key]]
             raise UserError(f"{prefix}{key}: must be {wanted}, not {value!r}.")
     for key in types:
         if key not in table and key not in optional:

@@ -56,7 +56,7 @@ def form_for(
     over_2gb: bool = False,
 ) -> Form:
     amd, fp8 = gpu.vendor == "amd", kernel == "sage_fp8"
-    threadwise = multiplies_threadwise(gpu)
+    threadwise = gpu.family == "rdna2" or gpu.arch.startswith("gfx10")
     # A descriptor fills a head up with zeros by itself, which measured faster than a head in two parts.
     in_parts = not uses_descriptors(tile, gpu)
     halved = _halves_head(tile, gpu, k_size, {"masked": mask_rows > 0, "over_2gb": over_2gb})
@@ -81,10 +81,6 @@ def form_for(
     )
     # The compiler takes only wrapped fields for shapes, and the interpreter only bare ones.
     return form if INTERPRETING else Form(*map(tl.constexpr, form))
-
-
-def multiplies_threadwise(gpu: Gpu) -> bool:
-    return gpu.family == "rdna2" or gpu.arch.startswith("gfx10")
 
 
 def uses_descriptors(tile: Tile, gpu: Gpu) -> bool:

@@ -158,7 +158,7 @@ def _general_inputs() -> list[io.Input]:
             "backends",
             default="all",
             tooltip="all, or names such as fa2_triton, sage_triton. A minus leaves one out: all, -sdpa_math. "
-            "sdpa always runs, as the baseline.",
+            "sparse adds sparse attention at a few settings. sdpa always runs, as the baseline.",
         ),
         io.Float.Input(
             "seconds",

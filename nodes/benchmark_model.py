@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 import logging
 import math
@@ -19,20 +20,21 @@ import comfy.model_management
 import comfy.sample
 
 from ..attention_backends.guard import incidents
-from ..attention_backends.names import AUTO_NAMES, HOST
+from ..attention_backends.names import AUTO_NAMES, DENSE_NAME, HOST, SPARSE_NAME
 from ..attention_backends.outside import describe_error
 from ..system.errors import UserError
-from ..tools.benchmark import machine
+from ..tools.benchmark import machine, sparse_peers
 from ..tools.benchmark.contact_sheet import contact_sheet
-from ..tools.benchmark.lineup import PATCHED_SAGE, precision_of
+from ..tools.benchmark.lineup import PATCHED_SAGE, SPARSE_PEERS, entrant, precision_of
 from ..tools.benchmark.rejections import as_rejection, rejection_for
 from ..tools.benchmark.report import BASELINE, FAILED, UNSUPPORTED, WRONG, Case, Report, Row
 from ..tools.benchmark.session import Rejected
 from .benchmark_clock import StepClock
 from .patching import always_on
-from .patching.calls import host_for
+from .patching.calls import ObservedCall, host_for
 from .patching.patch import observe, patch_model
 from .patching.selection import Selection
+from .patching.sparsity import dense_steps_of
 
 WARM_UP_STEPS = 2  # The first compiles, and the second shows attention's share.
 DECODED_FRAMES = 3  # of a video's latent
@@ -89,6 +91,8 @@ def measure_model(
     """The report, and with a VAE the contact sheet. `backends` start with the baseline."""
     device = sampling.model.load_device
     reasons = {**machine.unavailable(device), PATCHED_SAGE: "it is only timed on shapes and captures"}
+    reasons |= sparse_peers.unavailable(device)
+    reasons |= {name: reasons[entrant(name).backend] for name in backends if entrant(name).backend in reasons}
     rows = [Row(name, precision_of(name)) for name in backends if name not in reasons]
     rows.insert(1, Row(HOST, host_for(comfy.ldm.modules.attention.optimized_attention).precision))
     latents: dict[str, list[Tensor]] = {}
@@ -133,8 +137,10 @@ def _sample_row(row: Row, sampling: Sampling, advance: Callable[[int], None]) ->
 def _sample(row: Row, sampling: Sampling, advance: Callable[[int], None]) -> list[Tensor]:
     device, runs = sampling.model.load_device, list[dict[str, Any]]()
     model = sampling.model
-    if row.backend != HOST:
-        model = patch_model(model, Selection(row.backend), on_report=runs.append)
+    if row.backend in SPARSE_PEERS:
+        model = observe(model, functools.partial(_on_sparse_peer, row, dense_steps_of(sampling.steps)))
+    elif row.backend != HOST:
+        model = patch_model(model, Selection(**entrant(row.backend)._asdict()), on_report=runs.append)
 
     warm_up = StepClock(device, lambda step: advance(step + 1))
     sampling.sample(observe(model, warm_up.observe), warm_up, WARM_UP_STEPS)
@@ -147,6 +153,8 @@ def _sample(row: Row, sampling: Sampling, advance: Callable[[int], None]) -> lis
     clock = StepClock(device, lambda step: advance(WARM_UP_STEPS + step + 1))
     latent = sampling.sample(model, clock)
     _count_calls(row, runs, device)
+    if row.backend in SPARSE_PEERS and not row.ran:
+        raise Rejected(UNSUPPORTED, "it takes only unmasked self attention with head size 128, in fp16 or bf16")
     if not clock.later_steps:
         raise Rejected(FAILED, f"{sampling.sampler_name} made a single step, and timing takes two; raise steps")
     row.set_times(clock.later_steps, warm_up.first_step, average=statistics.fmean)  # Caches skip steps.
@@ -155,17 +163,29 @@ def _sample(row: Row, sampling: Sampling, advance: Callable[[int], None]) -> lis
     return latent
 
 
+def _on_sparse_peer(row: Row, dense_steps: int, observed: ObservedCall, proceed: Callable[[], Tensor]) -> Tensor:
+    """With as many dense steps as sparse_triton has."""
+    if observed.step < dense_steps or sparse_peers.refusals(observed.call):
+        return proceed()
+    row.ran = [row.backend]
+    return sparse_peers.run(row.backend, observed.call)
+
+
 def _count_calls(row: Row, runs: list[dict[str, Any]], device: torch.device) -> None:
     """Of the last run. Raises Rejected if its time would be another backend's."""
     if not runs:
         return
     calls = Counter(runs[-1]["calls"])
     row.ran, row.detail = list(calls), " ".join(runs[-1]["notes"])
-    row.fallbacks = 0 if row.backend in AUTO_NAMES else calls.total() - calls[row.backend]
+    backend = entrant(row.backend).backend
+    if backend == SPARSE_NAME:  # Its dense calls are no fallbacks.
+        row.detail = runs[-1].get("sparse", {}).get("text", row.detail)
+        calls[SPARSE_NAME] += calls.pop(DENSE_NAME, 0)
+    row.fallbacks = 0 if backend in AUTO_NAMES else calls.total() - calls[backend]
     if row.fallbacks:
-        if incident := next((each for each in incidents.standing(device) if each.backend == row.backend), None):
+        if incident := next((each for each in incidents.standing(device) if each.backend == backend), None):
             raise rejection_for(incident)
-        if not calls[row.backend]:
+        if not calls[backend]:
             raise Rejected(UNSUPPORTED, row.detail)
 
 

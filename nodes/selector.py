@@ -6,7 +6,7 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..attention_backends.names import BACKEND_NAMES
+from ..attention_backends.names import BACKEND_NAMES, DEFAULT_MAX_ERROR, LEAST_MAX_ERROR, MOST_MAX_ERROR
 from ..kernels.tile import CHOICES, Tile
 from ..system.errors import UserError
 from .patching.patch import patch_model
@@ -79,6 +79,7 @@ class AttentionPackSelector(io.ComfyNode):
                     tooltip="When the guard catches a backend, save that call's inputs in the output folder, "
                     "for a bug report.",
                 ),
+                *_sparse_inputs(),
             ],
             outputs=[io.Model.Output(tooltip="The patched model.")],
             hidden=[io.Hidden.unique_id],
@@ -95,10 +96,16 @@ class AttentionPackSelector(io.ComfyNode):
         end_step: int = LAST_STEP,
         strict: bool = False,
         keep_caught_call: bool = False,
+        max_error: float = DEFAULT_MAX_ERROR,
+        density: float = 0.0,
+        dense_steps: int = -1,
         **tile: int,
     ) -> io.NodeOutput:
         cross = None if cross_backend == SAME_BACKEND else cross_backend
-        selection = Selection(backend, cross, start_step, end_step, strict, hand_set_tile(**tile), keep_caught_call)
+        sparsity = max_error, density or None, None if dense_steps < 0 else dense_steps
+        selection = Selection(
+            backend, cross, start_step, end_step, strict, hand_set_tile(**tile), keep_caught_call, *sparsity
+        )
         node_id = cls.hidden.unique_id if cls.hidden else None
         return io.NodeOutput(patch_model(model, selection, node_id=node_id))
 
@@ -114,6 +121,40 @@ def hand_set_tile(
             f"A hand-set tile also needs {', '.join(missing)}. To use this GPU's config, set all five tile inputs to 0."
         )
     return Tile(block_m, block_n, warps, stages, waves_per_eu)
+
+
+def _sparse_inputs() -> list[io.Input]:
+    return [
+        io.Float.Input(
+            "max_error",
+            default=DEFAULT_MAX_ERROR,
+            min=LEAST_MAX_ERROR,
+            max=MOST_MAX_ERROR,
+            step=0.01,
+            optional=True,
+            tooltip="For sparse_triton: how far each attention head may be from exact, as measured on your model. "
+            "Lower is more faithful and slower; 0.07 is careful.",
+        ),
+        io.Float.Input(
+            "density",
+            default=0.0,
+            min=0.0,
+            max=1.0,
+            step=0.01,
+            optional=True,
+            advanced=True,
+            tooltip="For sparse_triton: a fixed share of the attention to compute exactly. At 0, max_error decides.",
+        ),
+        io.Int.Input(
+            "dense_steps",
+            default=-1,
+            min=-1,
+            max=LAST_STEP,
+            optional=True,
+            advanced=True,
+            tooltip="For sparse_triton: how many of the first steps stay dense. -1 is a fifth of them, rounded up.",
+        ),
+    ]
 
 
 def _tile_input(name: str) -> io.Int.Input:

@@ -74,6 +74,7 @@ function caseTabs({ kind, cases, winner, lowest_precision }) {
 function passedOver(rows, lowestPrecision) {
   const fastest = rows.find((row) => row.rank === 1);
   if (fastest?.backend === AS_CONNECTED) return note("The model is fastest as it is connected, with no selector added.");
+  if (fastest?.precision === "sparse") return note(`${fastest.backend} is fastest. It changes the result, so the choice is yours.`);
   if (PRECISIONS.indexOf(fastest?.precision) <= PRECISIONS.indexOf(lowestPrecision)) return null;
   return note(`${fastest.backend} is fastest, but cannot win while lowest_precision is ${lowestPrecision}.`);
 }
@@ -105,7 +106,7 @@ function nameCell({ backend, precision, fallbacks, ran, tile, detail }) {
     "th",
     { scope: "row", title: [tile, detail].filter(Boolean).join("\n") },
     backend,
-    precision !== "full" && element("span.ap-tag", { title: "Quantised: trades some precision for speed" }, precision),
+    precision !== "full" && element("span.ap-tag", { title: "Trades some precision for speed" }, precision),
     others.length > 0 && element("div.ap-aside", {}, `ran ${ran.join(", ")}`),
     fallbacks > 0 && element("div.ap-aside.ap-warning-text", {}, `${format.counted(fallbacks, "call")} fell back`),
   );

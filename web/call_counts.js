@@ -8,7 +8,7 @@ const CALLERS = new Map([
   ["another node", "Another node's attention"],
 ]);
 
-export function callCounts({ calls, notes, finished, error }) {
+export function callCounts({ calls, notes, finished, error, sparse }) {
   const counts = Object.entries(calls).sort(([, a], [, b]) => b - a);
   const total = counts.reduce((sum, [, number]) => sum + number, 0);
   const lines = counts.map(([backend, number]) =>
@@ -25,5 +25,5 @@ export function callCounts({ calls, notes, finished, error }) {
     ),
   );
   const ending = error ? markedLine("bad", error) : finished === false && markedLine("warning", "Stopped before its end");
-  return [ending, lines, notes.map(note)];
+  return [ending, lines, sparse && element("div.ap-sparse", {}, sparse.text), notes.map(note)];
 }

@@ -41,7 +41,12 @@ def choose(request: Request, call: Call, may_race: bool = True) -> Plan:
         return _fastest(request, call, quantized, may_race)
 
     backend = registry.BACKENDS[request.backend].with_settings(request.max_error, request.density)
-    if request.full_precision and backend.precision != FULL:
+    if not request.full_precision and (handover := backend.hands_over(call)):
+        other, why = handover
+        plan = choose(request._replace(backend=other), call, may_race)
+        plan.note = f"{backend.name} {why}, on {plan.backend.name}. {plan.note}".rstrip()
+        return plan
+    if request.full_precision and not backend.is_exact_for(call):
         obstacle = Unsupported("the model asks for full precision")  # This is no failure, so strict allows it.
     else:
         try:
@@ -87,7 +92,7 @@ def _first_to_take(backends: Iterator[Backend], call: Call, hand_set: Tile | Non
 def _in_order(call: Call, quantized: bool, may_race: bool) -> Iterator[Backend]:
     """The contenders by the best evidence there is, and then the backends that take anything."""
     device, bucket = call.query.device, Bucket.of(call)
-    field = {backend.name: backend for backend in registry.contenders(device, quantized)}
+    field = {each.name: each for each in registry.contenders(device, quantized) if quantized or each.is_exact_for(call)}
     host = call.host if call.host and call.host.precision == FULL else None
     if host:
         field[host.name] = host

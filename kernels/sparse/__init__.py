@@ -5,7 +5,22 @@ queries attends exactly to the key blocks that matter most to it (`selection`), 
 (`attention`). How many are exact is chosen per head, from the error on a sample of rows (`calibration`).
 """
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    import torch
+
 BLOCK = 64  # rows. With 128, the test bed's clips lose 2 dB at the same density.
 MAX_HEAD_SIZE = 128
 MAX_TOKENS = 32_768 * BLOCK  # One program ranks all the key blocks.
 Spans = tuple[tuple[int, int], ...]  # of tokens, each from its first to just past its last
+
+
+class Pattern(NamedTuple):
+    """What a call found, which serves for similar inputs too."""
+
+    query_order: torch.Tensor  # [batches, heads, queries]
+    key_order: torch.Tensor
+    kept: torch.Tensor  # [batches, turns of queries, heads]: key blocks per query block

@@ -18,7 +18,7 @@ from ..masks import HIDING_GAP
 from ..narrow import narrow
 from ..quantize import gather_statistics, int8_shape
 from ..tile import Tile
-from . import BLOCK, Spans, selection
+from . import BLOCK, Pattern, Spans, selection
 from .attention import SHARES, attend
 from .calibration import calibrate, kept_at
 from .grouping import blocks_holding, group, metric_of
@@ -27,6 +27,7 @@ from .tiles import Launcher
 
 MOST_TABLE_BYTES = 512 << 20  # All that grows with the square of the length. Past it, a head's queries take turns.
 BYTES_PER_CELL = 12  # excess, worth and schedule
+LEAST_SCRATCH_BYTES = 72 << 20  # Smaller turns would not fill a GPU.
 SCRATCH_SHARE = 1.4  # of Q's size, for one turn's copies and tables
 
 
@@ -36,14 +37,6 @@ class Settings(NamedTuple):
     exact_keys: Spans = ()
     dense_queries: Spans = ()
     measures: bool = True
-
-
-class Pattern(NamedTuple):
-    """What a call found, which serves for similar inputs too."""
-
-    query_order: torch.Tensor  # [batches, heads, queries]
-    key_order: torch.Tensor
-    kept: torch.Tensor  # [batches, turns of queries, heads]: key blocks per query block
 
 
 class Result(NamedTuple):
@@ -159,7 +152,8 @@ def _turns(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> Itera
     blocks = triton.cdiv(query_blocks, stretches)
     per_block = table_row + members * (BLOCK * (size + 8) + SHARES.value * value_size * 4)
     per_group = blocks * per_block + key_count * (size + 2 * value_size + 8)
-    most = min(int(SCRATCH_SHARE * query.nbytes) // per_group, MOST_TABLE_BYTES // (blocks * table_row))
+    scratch = max(int(SCRATCH_SHARE * query.nbytes), LEAST_SCRATCH_BYTES)
+    most = min(scratch // per_group, MOST_TABLE_BYTES // (blocks * table_row))
     groups = triton.cdiv(key_heads, triton.cdiv(key_heads, max(most, 1)))
     for number, first_row in enumerate(range(0, query_count, blocks * BLOCK)):
         rows = range(first_row, min(first_row + blocks * BLOCK, query_count))

@@ -7,10 +7,9 @@ from __future__ import annotations
 
 import torch
 
-from ...system.gpu import Gpu
+from ...system.gpu import KIB, Gpu
 from ..addressing import Head, locate_head
 from ..dialect import tl, triton
-from ..form import multiplies_threadwise
 from ..launch import Launch, entry_point
 from . import BLOCK as BLOCK_ROWS
 from . import Spans
@@ -238,11 +237,13 @@ def group(
     ranks = order.new_empty(order.shape, dtype=torch.int16)
     directions = order.new_empty((heads << levels) * shape["WIDTH"], dtype=torch.float32)
     strides = (*rows.stride()[:2], 0 if live is None else live.stride(0))
-    finding = {**shape, "VECTORS": 1 if multiplies_threadwise(gpu) else 16}
+    # The matrix unit's operands take 68 KiB of shared memory, and more registers than a Radeon has.
+    roomy = gpu.vendor == "nvidia" and gpu.shared_memory >= 96 * KIB
+    finding = {**shape, "VECTORS": 16 if roomy else 1}
     for level in range(levels):
         segments, where = (heads << level, 1, 1), (count, fixed_blocks, level)
         arguments = (rows, live, order, metric, directions, *strides, heads // len(metric), *where)
-        launch(find_directions, segments, arguments, finding, {"num_warps": 4 if gpu.vendor == "nvidia" else 8})
+        launch(find_directions, segments, arguments, finding, {"num_warps": 4 if roomy else 8})
         arguments = (rows, live, order, directions, ranks, *strides, *where)
         launch(rank_rows, (heads * blocks, 1, 1), arguments, shape, {"num_warps": 4})
         chunk, warps = next((each for each in CHUNKS if each[0] >= count >> level), CHUNKS[-1])

@@ -19,18 +19,18 @@ from .grouping import BLOCK
 
 
 class Launcher(NamedTuple):
-    """Starts kernels whose programs each take a block of rows through some keys, and whose last argument is the first."""
+    """Starts kernels that take blocks of rows through some keys, in launches short enough for Windows."""
 
     form: Form
     tile: Tile
     gpu: Gpu
     launch: Launch
 
-    def __call__(self, kernel: Any, programs: int, keys: int, arguments: tuple[Any, ...], **constants: Any) -> None:
+    def __call__(self, kernel: Any, programs: int, keys: int, arguments: tuple[Any, ...]) -> None:
         flops = 2 * BLOCK.value * keys * operator.index(self.form.k_size + self.form.v_size)
         options = launch_options(self.tile, self.gpu)
         for first, count in launch_shares(programs, flops, self.gpu):
-            self.launch(kernel, (count, 1, 1), (*arguments, first), {"FORM": self.form, **constants}, options)
+            self.launch(kernel, (count, 1, 1), (*arguments, first), {"FORM": self.form}, options)
 
 
 @triton.jit

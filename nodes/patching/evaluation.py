@@ -8,21 +8,22 @@ import gc
 import threading
 import traceback
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...attention_backends import torch_sdpa
+from ...attention_backends import sparse_memory, torch_sdpa
 from ...attention_backends.call import Call
 from ...attention_backends.dispatch import attend, planned
-from ...attention_backends.names import HOST
+from ...attention_backends.names import DENSE_NAME, HOST, SPARSE_NAME
 from ...attention_backends.plan import Request
 from ...system.errors import UserError
 from . import allocation_graph, head_groups
 from .calls import HOOK, AttentionFunction, ObservedCall, Observer, host_for, run_on
 from .selection import Selection
+from .sparsity import SparsePass
 
 Guard = Callable[[Callable[[], Any]], Any]  # runs a forward pass, and again if it went wrong
 
@@ -55,6 +56,8 @@ class Evaluation:
         self.calls = 0
         self.counts: dict[str, int] = {}  # to add to the guard's, which lack the calls that no backend took
         self.notes: list[str] = []
+        self.sparse: SparsePass | None = None
+        self.lessons: dict[Hashable, sparse_memory.Lesson] = {}
 
     @property
     def takes_calls(self) -> bool:
@@ -133,6 +136,9 @@ class Evaluation:
             call = call._replace(host=host_for(function))
         is_cross = self.has_cross_attention and call.query.shape[2] != call.key.shape[2]
         request = self.requests[is_cross][not self.is_sampling or needs_full_precision(options)]
+        if self.sparse and request.backend == SPARSE_NAME and self.sparse.is_dense:
+            self.sparse.take_hints(call)
+            request = request._replace(backend=DENSE_NAME)
         spare_query = spare_query and call.value.shape[3] == call.query.shape[3]
         recording = allocation_graph.recording() and not (call.query.is_cuda and _is_capturing())
         if not spare_query and not recording:
@@ -159,7 +165,10 @@ class Evaluation:
 
     def _on_backend(self, request: Request, call: Call, first_head: int) -> Tensor:
         """`call` is number `self.calls - 1` of this pass, or the group of its heads that starts at `first_head`."""
-        return attend(request, call)
+        if self.sparse is None or request.backend != SPARSE_NAME:
+            return attend(request, call)
+        with sparse_memory.standing_at(self.sparse.place(call, (self.calls, first_head), self.lessons)):
+            return attend(request, call)
 
 
 def needs_full_precision(options: Mapping[str, Any]) -> bool:
@@ -177,9 +186,13 @@ def _is_capturing() -> bool:
 
 def _requests(selection: Selection) -> list[list[Request]]:
     """Indexed by "is cross attention", then by "needs full precision"."""
+    densities = selection.density, None  # A prompt's few keys are never thinned out.
     return [
-        [Request(backend, selection.strict, selection.tile, full_precision) for full_precision in (False, True)]
-        for backend in selection.backends
+        [
+            Request(backend, selection.strict, selection.tile, full, selection.max_error, density)
+            for full in (False, True)
+        ]
+        for backend, density in zip(selection.backends, densities, strict=True)
     ]
 
 

@@ -17,6 +17,7 @@ from .. import events
 from ..capture_files import keep_caught_call
 from .evaluation import MODEL, TEXT_ENCODER, VAE, Evaluation
 from .selection import Choice
+from .sparsity import SparseRun
 
 # How the guard words a NaN that is not attention's doing.
 WORDING = {
@@ -36,6 +37,7 @@ class Tally:
         self._counts: Counter[str] = Counter()
         self._notes: dict[str, None] = {}
         self._mutex = threading.Lock()
+        self.sparse: SparseRun | None = None
 
     def guarded(self, part: str, forward: Callable[[], Any], device: torch.device) -> Any:
         with self._mutex:
@@ -47,6 +49,8 @@ class Tally:
         with self._mutex:
             self._counts.update(evaluation.counts)
             self._notes.update(dict.fromkeys(evaluation.notes))
+        if self.sparse:
+            self.sparse.memory.adopt(evaluation.lessons)
 
     @property
     def calls(self) -> Counter[str]:
@@ -62,7 +66,7 @@ class Tally:
                 remarks = [NO_CALLS]
         guard_notes = [note for guard in self._guards.values() for note in guard.notes]  # It has logged them already.
         own_notes = [*self._notes, *remarks]
-        report = {
+        report: dict[str, Any] = {
             "node_id": choice.node_id,
             "prompt_id": events.prompt_id(),
             "part": part,
@@ -71,6 +75,9 @@ class Tally:
             "calls": dict(calls.most_common()),
             "notes": list(dict.fromkeys([*guard_notes, *own_notes])),
         }
+        if finished and self.sparse and (summary := self.sparse.memory.summary()):
+            report["sparse"] = {**summary._asdict(), "text": self.sparse.describe(summary)}
+            logger.info("Attention Pack: %s", report["sparse"]["text"])
         if choice.on_report:
             choice.on_report(report)
         if choice.node_id is None and not choice.by_setting:

@@ -21,6 +21,7 @@ from .evaluation import CONDITIONING, CONTROLNET, MODEL, Evaluation, current
 from .hook import Hook
 from .report import Tally
 from .selection import Choice
+from .sparsity import LAYOUT, SparseRun
 from .swaps import Swap, swapped
 from .taps import TAPS
 
@@ -37,7 +38,8 @@ class Sampling:
         self.default = default
         self.tallies = {each: Tally(each) for each in (*hook.choices, default) if isinstance(each, Choice)}
         # Reading the step waits for the GPU.
-        self.needs_steps = bool(observers) or not all(choice.selection.covers_all_steps for choice in self.tallies)
+        by_step = (choice.selection.is_sparse or not choice.selection.covers_all_steps for choice in self.tallies)
+        self.needs_steps = bool(observers) or any(by_step)
         self.winners: dict[int, object] = {}  # by step
         self.guards_within = False  # whether _diffusion_model is known to run
 
@@ -53,6 +55,9 @@ class Sampling:
         }
         for place, wrapper in wrappers.items():
             add_wrapper_with_key(place, WRAPPER_KEY, wrapper, options, is_model_options=True)
+        for choice, tally in self.tallies.items():
+            if choice.selection.is_sparse:
+                tally.sparse = SparseRun(steps, choice.selection.dense_steps)
         transformer_options = options["transformer_options"]
         hook = self.hook.beside(transformer_options.get(HOOK))
         covered = all(isinstance(self._winner(hook, step), Choice) for step in range(steps))
@@ -84,6 +89,8 @@ class Sampling:
         evaluation = Evaluation(tally.choice.selection, step=step) if tally else hook.evaluation(step)
         evaluation.part, evaluation.transformer_options, evaluation.run = part, options, self
         evaluation.yields_to_packs = bool(tally and tally.choice.by_setting)
+        if tally and tally.sparse:
+            evaluation.sparse = tally.sparse.begin(part, options, step)
         # Any override, even one that passes calls on, costs a model its preferred attention. Taps count without one.
         if override := hook.override if winner else hook.on_top:
             options[HOOK] = override
@@ -110,6 +117,8 @@ class Sampling:
         with self._pass(MODEL, options, self._step(options, t), x.device) as (evaluation, guarded):
             evaluation.observers = self.observers
             evaluation.has_cross_attention = not redo.caches_prefix(network)
+            if evaluation.sparse and "minimax_payload" in conditioning:  # Older ComfyUIs keep H3's layout only here.
+                evaluation.sparse.hints[LAYOUT] = conditioning["minimax_payload"].get("layout")
             states = vars(evaluation), control, options
 
             def guarded_within(inner: Callable[[], Any]) -> Any:

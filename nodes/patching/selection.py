@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from ...attention_backends.names import check_name
+from ...attention_backends.names import SPARSE_NAME, check_name, check_sparsity
 from ...kernels.tile import Tile
 from ...system.errors import UserError
 
@@ -22,11 +22,15 @@ class Selection:
     strict: bool = False
     tile: Tile | None = None
     keep_caught_call: bool = False
+    max_error: float | None = None  # these three are for sparse_triton
+    density: float | None = None
+    dense_steps: int | None = None
 
     def __post_init__(self) -> None:
         # ComfyUI checks a dropdown's value, but not one that arrives over a link.
         for name in self.backends:
             check_name(name)
+        check_sparsity(self.max_error, self.density)
         if not 0 <= self.start_step < self.end_step:
             raise UserError(
                 f"start_step {self.start_step} and end_step {self.end_step} cover no step. "
@@ -37,6 +41,10 @@ class Selection:
     def backends(self) -> tuple[str, str]:
         """For self attention and for cross attention."""
         return self.backend, self.backend if self.cross_backend is None else self.cross_backend
+
+    @property
+    def is_sparse(self) -> bool:
+        return SPARSE_NAME in self.backends
 
     @property
     def covers_all_steps(self) -> bool:

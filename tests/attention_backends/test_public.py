@@ -26,6 +26,7 @@ def test_the_names_are_a_promise():
     assert set(BACKEND_NAMES) == {
         *("auto", "auto_quantized", "sdpa", "sdpa_flash", "sdpa_efficient", "sdpa_cudnn", "sdpa_math"),
         *BUNDLED,
+        "sparse_triton",
         *("flash_ck", "flash_attn", "sageattention", "comfy_kitchen"),
         *("flash_attn_3", "flash_attn_4", "xformers", "sageattention_3"),
     }

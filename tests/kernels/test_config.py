@@ -32,7 +32,7 @@ def test_each_head_size_has_tiles_or_a_reason(family):
 @pytest.mark.parametrize("family", RADEON_FAMILIES)
 def test_32x16_is_on_every_radeon_ladder(family):
     shipped = config.load(family)
-    for row in (row for rows in shipped.kernels.values() for row in rows if row.tiles):
+    for row in (row for kernel in config.KERNELS for row in shipped.kernels[kernel] if row.tiles):
         last = row.tiles[-1]
         assert (last.block_m, last.block_n, last.warps, last.stages) == (32, 16, 2, 1)
     gpu = named(next(iter(FAMILIES[family])))
@@ -40,6 +40,19 @@ def test_32x16_is_on_every_radeon_ladder(family):
         pinned = config.pinned_32x16(gpu, head_size)
         assert pinned[0] == shipped.ladder("sage", head_size)[-1]
         assert [tile.waves_per_eu for tile in pinned] == hints
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_with_int8_has_sparse_tiles(family):
+    has = [any(row.tiles for row in config.load(family).kernels[kernel]) for kernel in ("sage", "sparse")]
+    assert has[0] == has[1]
+
+
+def test_a_sparse_tile_must_hold_one_block_of_queries(tmp_path):
+    text = (config.CONFIG_FOLDER / "cdna.toml").read_text()
+    (path := tmp_path / "own.toml").write_text("block_m = 128".join(text.rsplit("block_m = 64", 1)))
+    with pytest.raises(UserError, match=r"sparse\[1\].tiles: block_m must be 64"):
+        config.read(path)
 
 
 def test_32x16_on_nvidia():

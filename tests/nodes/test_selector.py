@@ -32,6 +32,7 @@ def test_inputs_keep_their_names_and_order_since_saved_workflows_go_by_position(
     assert list(inputs["optional"]) == [
         *("cross_backend", "start_step", "end_step", "strict"),
         *("block_m", "block_n", "warps", "stages", "waves_per_eu", "keep_caught_call"),
+        *("max_error", "density", "dense_steps"),
     ]
     assert inputs["required"]["backend"][1]["options"] == list(BACKEND_NAMES)
 

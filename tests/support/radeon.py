@@ -11,6 +11,7 @@ import torch
 
 from attention_pack.kernels.config import pinned_32x16
 from attention_pack.kernels.forward import forward
+from attention_pack.kernels.sparse import forward as sparse
 from attention_pack.kernels.target import Compiler
 from attention_pack.system.gpu import named
 
@@ -63,6 +64,15 @@ def attention(arch, kernel, tile, q, k, v, mask=None, causal=False, fault=None):
     out = forward(kernel, q, k, v, mask, causal, q.shape[3] ** -0.5, tile, named(arch), overflow, radeon)
     torch.testing.assert_close([q, k, v], inputs, rtol=0, atol=0, equal_nan=True)
     return Result(out, bool(overflow), radeon.launches)
+
+
+def sparse_attention(arch, tile, q, k, v, **settings):
+    torch.use_deterministic_algorithms(True)
+    radeon = Radeon(arch)
+    settings = sparse.Settings(**settings)
+    return sparse.forward(
+        q, k, v, None, q.shape[3] ** -0.5, settings, tile, named(arch), launch=radeon
+    ), radeon.launches
 
 
 def attention_on_far_rows(arch, kernel, tile, q, k, v):

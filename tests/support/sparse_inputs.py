@@ -10,7 +10,17 @@ TILE = Tile(64, 64, warps=4, stages=2)
 
 
 def clustered(
-    queries, keys, size=32, *, batches=1, heads=1, key_heads=None, nats=9.0, noise=0.3, dtype=torch.float16, device="cpu"
+    queries,
+    keys,
+    size=32,
+    *,
+    batches=1,
+    heads=1,
+    key_heads=None,
+    nats=9.0,
+    noise=0.3,
+    dtype=torch.float16,
+    device="cpu",
 ):
     """Tokens lie at random on a ring, and attend to their neighbours there. Their own order tells nothing."""
     generator = torch.Generator().manual_seed(0)
@@ -24,7 +34,9 @@ def clustered(
     (q, q_noise), (k, k_noise) = draw(queries, heads), draw(keys, key_heads or heads)
     length = (nats * size**0.5) ** 0.5
     v = k * size**0.5 + torch.randn(k.shape, generator=generator)
-    return [x.to(device, dtype).transpose(1, 2) for x in (q * length + noise * q_noise, k * length + noise * k_noise, v)]
+    return [
+        x.to(device, dtype).transpose(1, 2) for x in (q * length + noise * q_noise, k * length + noise * k_noise, v)
+    ]
 
 
 def run_sparse(q, k, v, mask=None, *, tile=TILE, gpu=None, overflow=None, pattern=None, max_error=0.1, **settings):

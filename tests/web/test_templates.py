@@ -1,6 +1,7 @@
 """Each template, opened from ComfyUI's template browser and run with its Run button."""
 
 import json
+import urllib.error
 
 import pytest
 from playwright.sync_api import expect
@@ -9,7 +10,8 @@ from support.browser import NO_MODEL, ON_CHECKPOINT, TEXT_TO_IMAGE
 from support.comfy_server import PACK_FOLDER, TINY_CHECKPOINT
 from support.locations import ROOT
 
-TEMPLATES = (NO_MODEL, ON_CHECKPOINT, TEXT_TO_IMAGE)
+TEXT_TO_VIDEO = "Text to video with sparse attention"
+TEMPLATES = (NO_MODEL, ON_CHECKPOINT, TEXT_TO_IMAGE, TEXT_TO_VIDEO)
 
 
 def read(name):
@@ -106,6 +108,24 @@ def test_text_to_image(frontend):
     assert frontend.last_run() == calls
     assert frontend.prompt()["2"]["inputs"]["backend"] == "sage_triton"
     assert "calls" not in json.dumps(saved)
+
+
+def test_text_to_video_lacks_only_the_models_files(frontend, server):
+    frontend.open_workflow(read(TEXT_TO_VIDEO))
+    prompt = frontend.prompt()
+    assert (prompt["2"]["inputs"]["backend"], prompt["2"]["inputs"]["max_error"]) == ("sparse_triton", 0.15)
+    with pytest.raises(urllib.error.HTTPError) as refusal:
+        server.post("/prompt", {"prompt": prompt})
+    faults = [fault for node in json.load(refusal.value)["node_errors"].values() for fault in node["errors"]]
+    assert {fault["extra_info"]["input_name"] for fault in faults} == {"unet_name", "clip_name", "vae_name"}
+
+
+def test_a_sparse_run_shows_its_density(frontend):
+    frontend.open_small(TEXT_TO_IMAGE)
+    frontend.set_inputs("AttentionPackSelector", backend="sparse_triton", density=1)
+    frontend.run()
+    assert frontend.last_run() == {"sage_triton": "6 calls", "sparse_triton": "2 calls"}
+    expect(frontend.cards).to_contain_text("computed 100% of the attention exactly")
 
 
 def test_the_winner_plugs_into_the_selector(frontend):

@@ -2,33 +2,70 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
+from typing import NamedTuple
 
-from ...attention_backends.names import AUTO_NAMES, BACKEND_NAMES, check_name
+from ...attention_backends.names import AUTO_NAMES, BACKEND_NAMES, DENSE_NAME, SPARSE_NAME, check_name, check_sparsity
 from ...system.errors import UserError
 from .report import BASELINE
 from .shapes import split_names
 
-PATCHED_SAGE = "sageattention_32x16"  # Only for comparison: no selector runs it, so it cannot win.
-_OTHER_PRECISIONS = {"auto": "full", "auto_quantized": "int8", PATCHED_SAGE: "int8"}
+# These are only for comparison: no selector runs them, so they cannot win.
+PATCHED_SAGE, SOL, SPARK = "sageattention_32x16", "kitchen_sol", "kitchen_spark"
+SPARSE_PEERS = (SOL, SPARK)
+FIXED_DENSITY = f"{SPARSE_NAME}@10%"
+GROUPS = {
+    "all": tuple(name for name in BACKEND_NAMES if name != SPARSE_NAME),
+    "sparse": (DENSE_NAME, SPARSE_NAME, f"{SPARSE_NAME}@0.07", FIXED_DENSITY, *SPARSE_PEERS),
+}
+_OTHER_PRECISIONS = {"auto": "full", "auto_quantized": "int8", PATCHED_SAGE: "int8", SOL: "sparse", SPARK: "sparse"}
+_SETTING = re.compile(rf"{SPARSE_NAME}@([0-9]{{0,3}}\.?[0-9]{{1,6}})(%?)")
+
+
+class Entrant(NamedTuple):
+    backend: str
+    max_error: float | None = None
+    density: float | None = None
+
+    @property
+    def goes_by_error(self) -> bool:
+        return self.backend == SPARSE_NAME and self.density is None
 
 
 def parse_backends(texts: Iterable[str]) -> list[str]:
-    """Names, `all`, and `-name` to leave one out. The baseline always runs, and first."""
+    """Names, the words of GROUPS, and `-name` to leave one out. The baseline always runs, and first."""
     words = split_names(texts)
     left_out = [word[1:] for word in words if word.startswith("-")]
     named = [word for word in words if not word.startswith("-")] or ["all"]
-    names = [name for word in named for name in (BACKEND_NAMES if word == "all" else [word])]
+    names = [name for word in named for name in GROUPS.get(word, [word])]
     for name in (*names, *left_out):
-        if name != PATCHED_SAGE:
-            check_name(name)
+        if name not in _OTHER_PRECISIONS:
+            check_name(entrant(name).backend)
     if BASELINE in left_out:
         raise UserError(f"{BASELINE} cannot be left out: every speed-up is measured against it.")
     chosen = dict.fromkeys([BASELINE, *(name for name in names if name not in left_out)])
     return sorted(chosen, key=lambda name: name in AUTO_NAMES)  # They choose among the others, so those go first.
 
 
+def entrant(name: str) -> Entrant:
+    """sparse_triton@0.07 sets max_error, and sparse_triton@10% the density."""
+    if not name.startswith(f"{SPARSE_NAME}@"):
+        return Entrant(name)
+    if not (setting := _SETTING.fullmatch(name)):
+        raise UserError(f"{name[:80]!r}: after the @ comes a max_error such as 0.07, or a density such as 10%.")
+    number = float(setting[1])
+    found = Entrant(SPARSE_NAME, density=number / 100) if setting[2] else Entrant(SPARSE_NAME, max_error=number)
+    check_sparsity(found.max_error, found.density)
+    return found
+
+
+def for_random_inputs(names: Iterable[str]) -> list[str]:
+    """They have no structure, so that any max_error would run dense."""
+    return list(dict.fromkeys(FIXED_DENSITY if entrant(name).goes_by_error else name for name in names))
+
+
 def precision_of(name: str) -> str:
     from ...attention_backends.registry import BACKENDS
 
-    return _OTHER_PRECISIONS.get(name) or BACKENDS[name].precision
+    return _OTHER_PRECISIONS.get(name) or BACKENDS[entrant(name).backend].precision

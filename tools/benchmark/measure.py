@@ -8,7 +8,7 @@ from typing import Any
 
 from ...system.errors import UserError
 from .compile_pool import CompilePool, can_compile_for, default_jobs
-from .lineup import PATCHED_SAGE
+from .lineup import PATCHED_SAGE, entrant, for_random_inputs
 from .report import Case, Report, Row
 from .session import NO_GPU_NOTE, POLL_SECONDS, Checkpoint, Contender, Session
 from .timing import race
@@ -17,6 +17,11 @@ from .workload import Workload
 DEFAULT_SHAPES = "sd15, sdxl, flux"
 DEFAULT_SECONDS, MOST_SECONDS = 0.3, 60.0
 INTERRUPTED = "Interrupted"
+SPARSE_ON_SHAPE = (
+    "Shapes are filled with random numbers, so sparse attention runs at a fixed density, and its error means nothing. "
+    "Judge that on a model or a capture."
+)
+SPARSE_ON_CAPTURE = "sparse_triton groups and measures on every call here. In a model it does so once in several steps."
 ALLOWANCE_SECONDS = 240  # for one backend's first call; auto may have several kernels to compile
 
 Progress = Callable[[float, str], None]  # the share that is done, and what is going on
@@ -45,8 +50,10 @@ def measure(
     with CompilePool(jobs if jobs > 1 and device != "cpu" else 0) as pool, Session(device, checkpoint) as session:
         machine = session.machine
         workloads = session.fitted(workloads)
-        present = [name for name in backends if name not in machine.unavailable]
+        present = [name for name in backends if entrant(name).backend not in machine.unavailable]
         notes = [] if machine.has_gpu else [NO_GPU_NOTE]
+        if any(machine.precisions[entrant(name).backend] == "sparse" for name in present):
+            notes += dict.fromkeys(SPARSE_ON_CAPTURE if each.capture else SPARSE_ON_SHAPE for each in workloads)
         cases: list[Case] = []
 
         def advance(share: float, doing: str) -> None:
@@ -59,14 +66,15 @@ def measure(
                     notes.append("Triton's kernels were compiled ahead, which their warm-up does not include.")
             pool.close()
             for workload in workloads:
-                rows = {Contender(name): Row(name, machine.precisions[name]) for name in present}
+                names = present if workload.capture else for_random_inputs(present)
+                rows = {Contender(name): Row(name, machine.precisions[entrant(name).backend]) for name in names}
                 race(session, workload, rows, seconds, ALLOWANCE_SECONDS, advance)
                 cases.append(Case(workload.name, workload.describe(), list(rows.values()), workload.sizes()))
         except KeyboardInterrupt:
             if not cases:
                 raise
             notes.append(f"{INTERRUPTED} after {len(cases)} of {len(workloads)} shapes.")
-    unavailable = {name: machine.unavailable[name] for name in backends if name not in present}
+    unavailable = {name: machine.unavailable[entrant(name).backend] for name in backends if name not in present}
     return Report("shapes", machine.details, cases, unavailable, notes, lowest_precision)
 
 

@@ -10,6 +10,7 @@ from ...attention_backends.guard import checked_launch, incidents
 from ...attention_backends.incident import OVERFLOW, Incident
 from ...attention_backends.incident import WRONG as WRONG_VALUES
 from ...attention_backends.outside import describe_error
+from .lineup import entrant
 from .report import FAILED, OUT_OF_MEMORY, UNSUPPORTED, WRONG
 from .session import Rejected
 
@@ -22,7 +23,7 @@ def as_rejection(error: Exception, backend: str, call: Call | None) -> Rejected:
     if isinstance(error, Mishandled):
         return Rejected(WRONG, f"it {error.what}")
     if isinstance(error, Refused) and call:
-        return _why_refused(backend, call)
+        return _why_refused(entrant(backend).backend, call)
     if isinstance(error, Unsupported):
         return Rejected(UNSUPPORTED, str(error))
     return Rejected(FAILED, describe_error(error))

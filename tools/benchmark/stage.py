@@ -27,9 +27,9 @@ from ...kernels import config
 from ...kernels.tile import Tile
 from ...system import gpu, rocm
 from ...system.errors import UserError
-from . import patched_sage
+from . import patched_sage, sparse_peers
 from .inputs import call_for
-from .lineup import PATCHED_SAGE, precision_of
+from .lineup import PATCHED_SAGE, SPARSE_PEERS, entrant, precision_of
 from .machine import find_device, machine_details, unavailable
 from .rejections import as_rejection
 from .report import UNSUPPORTED, WRONG
@@ -60,15 +60,15 @@ def start(device: str | None) -> dict[str, Any]:
         "gpu": dataclasses.asdict(gpu.detect(_device)),
         "details": machine_details(_device),
         "free_bytes": free_bytes,
-        "unavailable": {**unavailable(_device), **patched_sage.unavailable()},
-        "precisions": {name: precision_of(name) for name in (*BACKEND_NAMES, PATCHED_SAGE)},
+        "unavailable": {**unavailable(_device), **patched_sage.unavailable(), **sparse_peers.unavailable(_device)},
+        "precisions": {name: precision_of(name) for name in (*BACKEND_NAMES, PATCHED_SAGE, *SPARSE_PEERS)},
     }
 
 
 def first_tiles(head_size: int, keys: int, backends: list[str]) -> list[tuple[str, dict[str, Any]]]:
     found = []
     for backend in map(BACKENDS.get, backends):
-        if isinstance(backend, Bundled):
+        if isinstance(backend, Bundled) and backend.kernel in config.KERNELS:
             with contextlib.suppress(config.Unsupported):
                 found.append((backend.kernel, dataclasses.asdict(backend.ladder(_device, head_size, keys)[0])))
     return found
@@ -87,10 +87,14 @@ class Stage:
         call = self.call
         if backend == PATCHED_SAGE:
             return patched_sage.prepare(call, gpu.detect(_device))
+        if backend in SPARSE_PEERS:
+            return functools.partial(sparse_peers.run, backend, call)
         if tile:  # With a flag for overflow, as in a model.
             return functools.partial(unguarded.prepare(backend, call, tile).launch, call, self.overflow)
-        options: dict[str, Any] = {"scale": call.scale, "enable_gqa": call.grouped, "backend": backend, "strict": True}
-        return functools.partial(attention, *call.tensors, call.mask, 0.0, call.causal, **options)
+        options: dict[str, Any] = {"scale": call.scale, "enable_gqa": call.grouped, "strict": True}
+        return functools.partial(
+            attention, *call.tensors, call.mask, 0.0, call.causal, **options, **entrant(backend)._asdict()
+        )
 
     def error_of(self, out: Tensor, backend: str, plan: Plan | None) -> float:
         """The mean over the heads. Raises Rejected."""
@@ -137,7 +141,7 @@ def examine(stage: Stage, backend: str, tile: Tile | None, crashed: list[str]) -
     outputs: list[Tensor] = []
     seconds = timer.seconds_per_call(lambda: outputs.append(run()), _device)
     peak_bytes = None if before is None else _allocated("peak") - before
-    plan = None if tile else dispatch.planned(Request(backend, strict=True), stage.call)
+    plan = None if tile else dispatch.planned(Request(**entrant(backend)._asdict(), strict=True), stage.call)
     return {
         "error": stage.error_of(outputs[0], backend, plan),
         "first_seconds": first_seconds,

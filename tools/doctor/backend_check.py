@@ -18,6 +18,7 @@ from .snapshot import FAILED, UNAVAILABLE, WORKS
 
 HEADS, HEAD_SIZE = 2, 128  # The head size of Flux and Wan, and the one at which tiles stop fitting.
 # Queries that end in a ragged tile, and keys in whole tiles of 64, without which sageattention 1 is refused.
+EVERY_BLOCK = 1.0  # Sparse attention can be held to an answer on random inputs only if it skips nothing.
 LENGTHS = {"cuda": (1000, 1024), "cpu": (150, 192)}
 
 
@@ -37,7 +38,7 @@ def prove(backend: str) -> dict[str, str]:
     call = trial_call(device)
     try:
         out = _launch(backend, call)
-        verdict = judge(call, out, BACKENDS[backend].tolerance(call))  # The GPU's errors show only now.
+        verdict = judge(call, out, BACKENDS[backend].with_settings(None, EVERY_BLOCK).tolerance(call))
     except Unsupported as reason:
         return {"status": UNAVAILABLE, "detail": str(reason)}
     except Exception as error:
@@ -51,12 +52,12 @@ def prove(backend: str) -> dict[str, str]:
 
 def _launch(backend: str, call: Call) -> torch.Tensor:
     """Steps down the ladder past tiles that do not fit, as a real run would."""
-    plan = unguarded.prepare(backend, call)
+    plan = unguarded.prepare(backend, call, density=EVERY_BLOCK)
     for smaller in BACKENDS[backend].tiles(call)[1:]:
         try:
             return plan.launch(call)
         except Exception as error:
             if type(error).__name__ != "OutOfResources":
                 raise
-        plan = unguarded.prepare(backend, call, smaller)
+        plan = unguarded.prepare(backend, call, smaller, EVERY_BLOCK)
     return plan.launch(call)

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
-from ...kernels.config import KERNELS, Config, Row, Unsupported, pinned_32x16
+from ...kernels.config import ALL_KERNELS, SPARSE, Config, Row, Unsupported, pinned_32x16
 from ...kernels.tile import Tile
 from ...system.gpu import RADEON_FAMILIES, Gpu
 
@@ -28,6 +28,7 @@ class Case:
     dtype: str = "fp16"
     mask: str = "none"
     over_2gb: bool = False  # AMD's backend compiles other addressing for such tensors
+    last_only: bool = False  # Of a sparse call's many kernels, compile only the one with the exact loop.
 
     def must_not_spill(self, gpu: Gpu) -> bool:
         return self.first_choice and gpu.family in RADEON_FAMILIES and self.head_size <= SPILL_FREE_HEAD_SIZE
@@ -38,7 +39,11 @@ class Case:
 
 
 def plan_cases(
-    gpu: Gpu, config: Config, kernels: Collection[str] = KERNELS, head_sizes: Collection[int] = (), quick: bool = False
+    gpu: Gpu,
+    config: Config,
+    kernels: Collection[str] = ALL_KERNELS,
+    head_sizes: Collection[int] = (),
+    quick: bool = False,
 ) -> list[Case]:
     """Every tile in every dtype and kind of mask. With `quick`, the tiles share out those variants among them."""
     variants = [(dtype, mask) for mask in MASKS for dtype in DTYPES]
@@ -46,7 +51,9 @@ def plan_cases(
     turns = itertools.cycle(variants[index] for index in (0, 5, 2, 7, 4, 1, 6, 3))
     cases = []
     for case, widest in _tiles(gpu, config, kernels, head_sizes):
-        if not quick:
+        if case.kernel == SPARSE:
+            cases += _sparse_cases(case, widest, quick)
+        elif not quick:
             cases += [replace(case, dtype=dtype, mask=mask) for dtype, mask in variants]
             if case.first_choice and gpu.vendor == "amd":
                 cases += [replace(case, dtype=dtype, over_2gb=True) for dtype in DTYPES]
@@ -56,9 +63,17 @@ def plan_cases(
     return cases
 
 
-def unsupported(config: Config, kernels: Collection[str] = KERNELS) -> dict[str, str]:
+def _sparse_cases(case: Case, widest: bool, quick: bool) -> list[Case]:
+    """It takes key masks only, and they and 2 GB reach only the kernels that prepare."""
+    if quick:
+        return [replace(case, dtype="bf16", last_only=True)] if widest and case.first_choice else []
+    whole = widest and case.first_choice
+    return [replace(case, dtype="bf16", last_only=not whole), replace(case, mask="padding", last_only=not whole)]
+
+
+def unsupported(config: Config, kernels: Collection[str] = ALL_KERNELS) -> dict[str, str]:
     """Why a kernel has no tiles, for each that lacks some."""
-    return {kernel: row.unsupported for kernel in kernels for row in config.kernels[kernel] if row.unsupported}
+    return {kernel: row.unsupported for kernel in kernels for row in config.kernels.get(kernel, ()) if row.unsupported}
 
 
 def _tiles(
@@ -66,7 +81,7 @@ def _tiles(
 ) -> Iterator[tuple[Case, bool]]:
     """Each tile at its row's largest head size, or at those asked for (True); first choices at models' too (False)."""
     for kernel in kernels:
-        for row in config.kernels[kernel]:
+        for row in config.kernels.get(kernel, ()):
             for size in sorted(head_sizes or {row.max_head_size, *MODEL_HEAD_SIZES}):
                 if not _serves(config, kernel, row, size):
                     continue

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
+from ...kernels.config import SPARSE
 from ...kernels.tile import Tile
 from ...system.child import ChildError, Worker, describe_compile_failure
 from ...system.gpu import Gpu, named
@@ -79,7 +80,8 @@ def check_case(worker: Worker, gpu: Gpu, case: Case) -> Outcome:
     kernels = [Resources(**fields) for fields in found]
     faults = [f"{kernel.name} {fault}" for kernel in kernels for fault in kernel.faults]
     if case.must_not_spill(gpu):
-        faults += [f"{kernel.name} spills {kernel.spills} registers" for kernel in kernels if kernel.spills]
+        hot = kernels[-1:] if case.kernel == SPARSE else kernels
+        faults += [f"{kernel.name} spills {kernel.spills} registers" for kernel in hot if kernel.spills]
     return Outcome(gpu.arch, case, kernels, faults)
 
 
@@ -88,6 +90,8 @@ def compile_case(arch: str, tile: dict[str, Any], **fields: Any) -> list[dict[st
     import torch
 
     from ...kernels.forward import forward
+    from ...kernels.sparse import forward as sparse
+    from ...kernels.sparse.attention import attend_sparse
     from ...kernels.target import Compiler
 
     gpu, case = named(arch), Case(tile=Tile(**tile), **fields)
@@ -104,5 +108,14 @@ def compile_case(arch: str, tile: dict[str, Any], **fields: Any) -> list[dict[st
         }[case.mask]
         overflow = torch.empty(1, dtype=torch.int32)
     compiler = Compiler(gpu)
-    forward(case.kernel, tokens, tokens, tokens, mask, False, 1.0, case.tile, gpu, overflow, compiler)
+
+    def compile_sparse(kernel: Any, *launch: Any) -> None:
+        if kernel is attend_sparse or not case.last_only:
+            compiler(kernel, *launch)
+
+    if case.kernel == SPARSE:
+        settings = sparse.Settings(max_error=0.1)
+        sparse.forward(tokens, tokens, tokens, mask, 1.0, settings, case.tile, gpu, overflow, None, compile_sparse)
+    else:
+        forward(case.kernel, tokens, tokens, tokens, mask, False, 1.0, case.tile, gpu, overflow, compiler)
     return [dataclasses.asdict(inspect(kernel, gpu)) for kernel in compiler.kernels]

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from attention_pack.attention_backends.names import BACKEND_NAMES
 from attention_pack.system.errors import UserError
 from attention_pack.tools.benchmark.inputs import call_for
-from attention_pack.tools.benchmark.lineup import parse_backends
+from attention_pack.tools.benchmark.lineup import entrant, for_random_inputs, parse_backends
 from attention_pack.tools.benchmark.shapes import NAMED_SHAPES, parse_shapes
 
 
@@ -56,8 +56,24 @@ def test_any_text_gives_shapes_or_a_clear_error(text):
 
 def test_the_baseline_runs_first_and_the_choosers_last():
     assert parse_backends(["auto, Sage_Triton"]) == ["sdpa", "sage_triton", "auto"]
-    assert set(parse_backends([""])) == set(BACKEND_NAMES)
-    assert set(parse_backends(["-sdpa_math"])) == set(BACKEND_NAMES) - {"sdpa_math"}
+    assert set(parse_backends([""])) == set(BACKEND_NAMES) - {"sparse_triton"}
+    assert set(parse_backends(["-sdpa_math"])) == set(BACKEND_NAMES) - {"sdpa_math", "sparse_triton"}
+
+
+def test_sparse_attention_is_offered_at_several_settings():
+    assert [entrant(name) for name in parse_backends(["sparse, -kitchen_spark"])] == [
+        *((name, None, None) for name in ("sdpa", "sage_triton", "sparse_triton")),
+        ("sparse_triton", 0.07, None),
+        ("sparse_triton", None, 0.1),
+        ("kitchen_sol", None, None),
+    ]
+    assert for_random_inputs(["sparse_triton", "sparse_triton@.2", "sparse_triton@5%"]) == [
+        "sparse_triton@10%",
+        "sparse_triton@5%",
+    ]
+    for setting, message in (("fast", "after the @"), ("200%", "up to 1"), ("7", "from 0.01 to 0.5")):
+        with pytest.raises(UserError, match=message):
+            parse_backends([f"sparse_triton@{setting}"])
 
 
 @pytest.mark.parametrize(("text", "words"), [("all,-sage_trton", "Did you mean 'sage_triton'"), ("-sdpa", "left out")])

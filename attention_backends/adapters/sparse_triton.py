@@ -1,0 +1,85 @@
+"""Our sparse attention kernel."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from ...kernels import config, sparse
+from ...kernels.tile import Tile
+from ...kernels.watchdog import flops_per_launch
+from ...system.gpu import detect
+from .. import sparse_memory
+from ..backend import INT8, SPARSE, TOLERANCES, Backend, Tolerance
+from ..bundled import Bundled
+from ..call import Call
+from ..names import DEFAULT_MAX_ERROR, DENSE_NAME
+
+FEWEST_KEYS, FEWEST_QUERIES = 8192, 2048
+# Of the longest launch: about 2 ms of dense attention, below which our own launches would cost more than they save.
+LEAST_WORK = 1 / 50
+# The guard judges a head by a few rows, which may be several times worse than its average. Zeros score 1.
+ROW_SPREAD, LEAST_ALLOWANCE, MOST_ALLOWANCE = 5, 0.5, 0.95
+
+
+class SparseTriton(Bundled):
+    name = "sparse_triton"
+    description = "The pack's sparse attention, for video: skips what matters least, within max_error"
+    precision = SPARSE
+    kernel = config.SPARSE
+
+    def __init__(self, max_error: float = DEFAULT_MAX_ERROR, density: float | None = None) -> None:
+        self.max_error, self.density = max_error, density
+
+    def with_settings(self, max_error: float | None, density: float | None) -> Backend:
+        if max_error is None and density is None:
+            return self
+        return SparseTriton(max_error or DEFAULT_MAX_ERROR, density)
+
+    def hands_over(self, call: Call) -> tuple[str, str] | None:
+        why = self._why_dense(call)
+        return (DENSE_NAME, f"runs {why} dense") if why else None
+
+    def _why_dense(self, call: Call) -> str | None:
+        queries, keys = call.query.shape[2], call.key.shape[2]
+        size = max(call.query.shape[3], call.value.shape[3])
+        if call.masking not in ("unmasked", "key mask"):
+            return "calls whose mask differs between queries"
+        if call.mask is not None and call.mask.shape[1] > call.key.shape[1]:
+            return "calls whose mask differs within a group of heads"
+        if size > sparse.MAX_HEAD_SIZE or keys > sparse.MAX_TOKENS:
+            return f"head sizes above {sparse.MAX_HEAD_SIZE} and lengths above {sparse.MAX_TOKENS:,}"
+        if self.density is not None:
+            return None
+        is_light = call.query.is_cuda and 4 * call.pairs * size < LEAST_WORK * flops_per_launch(
+            detect(call.query.device)
+        )
+        return "short calls and cross attention" if keys < FEWEST_KEYS or queries < FEWEST_QUERIES or is_light else None
+
+    def tiles(self, call: Call, hand_set: Tile | None = None) -> tuple[Tile, ...]:
+        return super().tiles(call)
+
+    def run(self, call: Call, tile: Tile | None, overflow: Tensor | None) -> Tensor:
+        from ...kernels.sparse.forward import Settings, forward
+
+        assert tile is not None
+        place = sparse_memory.place_of(call)
+        settings = Settings(self.max_error, self.density, *place.exact, measures=place.keeps)
+        arguments = (*call.tensors, call.mask, call.softmax_scale, settings, tile, detect(call.query.device), overflow)
+        known = place.recall(call.query.device)
+        result = forward(*arguments, known)
+        if known is None:
+            place.learn(result.pattern, result.errors)
+        return result.out
+
+    def tolerance(self, call: Call) -> Tolerance:
+        if self.density == 1:
+            return TOLERANCES[INT8]
+        allowed = min(max(ROW_SPREAD * self.max_error, LEAST_ALLOWANCE), MOST_ALLOWANCE)
+        return Tolerance(allowed, allowed) if self.density is None else TOLERANCES[SPARSE]
+
+    def competes(self, device: torch.device) -> bool:
+        return False
+
+
+BACKEND = SparseTriton()

@@ -1,0 +1,212 @@
+"""Makes the figures of docs/sparse.md, on a GPU. Run it with ComfyUI's Python and COMFYUI_PATH.
+
+The test bed's weights come from test_bed/train.py. Comfy Kitchen's Sol and Spark are measured where they run.
+"""
+
+# ruff: noqa: E402 (the pack has to be loaded before it can be imported)
+
+from __future__ import annotations
+
+import argparse
+import functools
+import gc
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from environment import load_pack
+
+load_pack()
+
+import torch
+
+import support.comfyui  # noqa: F401
+from attention_pack.attention_backends import attention, sparse_memory
+from attention_pack.attention_backends.call import Call
+from attention_pack.attention_backends.dispatch import attend
+from attention_pack.attention_backends.plan import Request
+from attention_pack.attention_backends.registry import BACKENDS
+from attention_pack.nodes.patching.patch import observe, patch_model
+from attention_pack.nodes.patching.selection import Selection
+from attention_pack.nodes.patching.sparsity import LONGEST_PERIOD, dense_steps_of
+from attention_pack.tools.benchmark import lineup, sparse_peers
+from support.full_models import FULL_MODELS
+from support.random_models import build, sample
+
+import comfy.model_management
+
+from test_bed import model as test_bed  # isort: skip
+
+DEVICE = torch.device("cuda", 0)
+CAREFUL = "sparse_triton@0.07"
+OURS = ("sage_triton", "sparse_triton", CAREFUL, "sparse_triton@10%")
+SHAPES = {"480p": (test_bed.WAN_480P, 12), "720p": ((21, 90, 160), 40)}  # the latent, and Wan's heads
+STEPS, SEEDS, CAPTURED_STEPS = 20, (0, 1), (4, 10, 17)
+WAN_14B = {"dim": 5120, "ffn_dim": 13824, "num_heads": 40, "num_layers": 40, "text_dim": 4096}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--weights", type=Path, help="the test bed's: gives quality, time per call, errors and memory")
+    parser.add_argument("--vision-model", help="a model such as facebook/dinov2-small: gives its errors")
+    parser.add_argument("--wan", nargs="+", default=[], choices=["1.3B", "14B"], help="gives the time per step")
+    args = parser.parse_args()
+    print(torch.cuda.get_device_name(), "torch", torch.__version__)
+    with torch.inference_mode():
+        if args.weights:
+            on_test_bed(test_bed.load(args.weights))
+        if args.vision_model:
+            print_errors(args.vision_model, vision_calls(args.vision_model))
+    for size in args.wan:
+        print_steps(size)
+
+
+def peers() -> list[str]:
+    return [name for name in lineup.SPARSE_PEERS if name not in sparse_peers.unavailable(DEVICE)]
+
+
+def selected(model: Any, name: str, reports: list[dict[str, Any]], **options: Any) -> Any:
+    if name not in lineup.SPARSE_PEERS:
+        return patch_model(model, Selection(**lineup.entrant(name)._asdict(), **options), on_report=reports.append)
+
+    def on_peer(observed: Any, proceed: Callable[[], torch.Tensor]) -> torch.Tensor:
+        is_dense = observed.step < options.get("dense_steps", dense_steps_of(STEPS))
+        return proceed() if is_dense or sparse_peers.refusals(observed.call) else sparse_peers.run(name, observed.call)
+
+    return observe(model, on_peer)
+
+
+def on_test_bed(model: Any) -> None:
+    exact, calls = selected(model, "sdpa_cudnn", []), {}
+    for shape, (size, heads) in SHAPES.items():
+        calls[shape] = captured(exact, size)
+        clips = {seed: test_bed.sample(exact, size, STEPS, seed) for seed in SEEDS[: 2 if shape == "480p" else 1]}
+        stacked = stack(calls[shape], heads)
+        print(f"\n{shape}: name, PSNR, ms a call in a run, ms a call alone, peak memory in Q")
+        for name in (*OURS, *peers()):
+            reports: list[dict[str, Any]] = []
+            patched = selected(model, name, reports)
+            psnr = [test_bed.psnr(test_bed.sample(patched, size, STEPS, seed), clip) for seed, clip in clips.items()]
+            print(name, f"{statistics.fmean(psnr):.1f}", *call_costs(name, stacked), sep=", ")
+            print(*(f"    {report['calls']} {report['notes'][1:]} {report.get('sparse')}" for report in reports[:1]))
+    print_errors("the test bed", calls["480p"])
+    longest = Call(*(torch.cat([tensor[:, :12]] * 4, 2)[:, :, :300_000] for tensor in stacked.tensors))
+    print("300,000 tokens:", *call_costs("sparse_triton", longest))
+
+
+def captured(model: Any, size: tuple[int, ...]) -> list[Call]:
+    calls = []
+
+    def keep(observed: Any, proceed: Callable[[], torch.Tensor]) -> torch.Tensor:
+        if observed.step in CAPTURED_STEPS and observed.call.query.shape == observed.call.key.shape:
+            calls.append(Call(*(tensor.clone() for tensor in observed.call.tensors)))
+        return proceed()
+
+    test_bed.sample(observe(model, keep), size, STEPS)
+    return calls
+
+
+def stack(calls: Sequence[Call], heads: int) -> Call:
+    """Heads spread evenly over all layers and steps, in ComfyUI's layout."""
+    every = [[tensor[:, head] for tensor in call.tensors] for call in calls for head in range(call.query.shape[1])]
+    chosen = [every[number * len(every) // heads] for number in range(heads)]
+    return Call(*(torch.stack(tensors, 2).transpose(1, 2) for tensors in zip(*chosen, strict=True)))
+
+
+def call_costs(name: str, call: Call) -> list[str]:
+    if name in lineup.SPARSE_PEERS:
+        alone = in_a_run = functools.partial(sparse_peers.run, name, call)
+    else:
+        settings = lineup.entrant(name)._asdict()
+        alone = in_a_run = functools.partial(attention, *call.tensors, strict=True, **settings)
+        if settings["backend"] == "sparse_triton":
+            memory, steps = sparse_memory.Memory(LONGEST_PERIOD), iter(range(10**6))
+            in_a_run = functools.partial(remembering, Request(**settings, strict=True), call, memory, steps)
+    alone()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    alone()
+    peak = (torch.cuda.max_memory_allocated() - before) / call.query.nbytes
+    return [f"{milliseconds(in_a_run):.2f}", f"{milliseconds(alone):.2f}", f"{peak:.2f}"]
+
+
+def remembering(request: Request, call: Call, memory: sparse_memory.Memory, steps: Any) -> None:
+    place = sparse_memory.Place(call, memory=memory, step=next(steps))
+    with sparse_memory.standing_at(place):
+        attend(request, call)
+    memory.adopt(place.lessons)
+
+
+def milliseconds(run: Callable[[], object]) -> float:
+    """Per call, by the wall clock, over whole periods of one grouping. Short calls take the median of five."""
+    rounds: list[float] = []
+    while len(rounds) < 5 and sum(rounds) < 50:
+        torch.cuda.synchronize()
+        begun = time.perf_counter()
+        for _ in range(LONGEST_PERIOD):
+            run()
+        torch.cuda.synchronize()
+        rounds.append((time.perf_counter() - begun) * 1000 / LONGEST_PERIOD)
+    return statistics.median_low(rounds)
+
+
+def vision_calls(name: str) -> list[Call]:
+    """On a photograph at 1792², which is 16,385 tokens."""
+    import skimage.data
+    import transformers
+
+    calls = []
+
+    def keep(_: Any, *tensors: Any, **__: Any) -> tuple[torch.Tensor, None]:
+        calls.append(Call(*tensors[:3]))
+        return attention(*tensors[:3], backend="sdpa").transpose(1, 2), None
+
+    transformers.AttentionInterface.register("keep", keep)
+    model = transformers.AutoModel.from_pretrained(name, attn_implementation="keep").to(DEVICE, torch.float16)
+    photograph = torch.tensor(skimage.data.astronaut()).permute(2, 0, 1)[None].to(DEVICE) / 255
+    model(torch.nn.functional.interpolate((photograph - 0.45) / 0.23, size=1792, mode="bicubic").half())
+    return calls
+
+
+def print_errors(name: str, calls: Sequence[Call]) -> None:
+    for max_error in (0.15, 0.07, 0.04):
+        backend = BACKENDS["sparse_triton"].with_settings(max_error, None)
+        ratios = []
+        for call in calls:
+            exact = attention(*call.tensors, backend="sdpa").float()
+            error = backend.run(call, backend.tiles(call)[0], None) - exact
+            ratios += (error.norm(dim=(2, 3)) / exact.norm(dim=(2, 3)) / max_error).flatten().tolist()
+        within = sum(ratio <= 1.25 for ratio in ratios)
+        print(f"{name}, max_error {max_error}: {within} of {len(ratios)} heads within 1.25x, worst {max(ratios):.2f}x")
+
+
+def print_steps(size: str) -> None:
+    """With random weights, so at a fixed density. Sparse rows average one grouping and the steps that reuse it."""
+    recipe = FULL_MODELS["wan"].recipe
+    if size == "14B":
+        recipe = replace(recipe, config=WAN_14B, latent=(1, 16, *SHAPES["720p"][0]))
+    built = build(recipe, torch.bfloat16)
+    for name in ("default", "sage_triton", "sparse_triton@10%", *peers()[:1]):
+        reports: list[dict[str, Any]] = []
+        model = built.model if name == "default" else selected(built.model, name, reports, dense_steps=0)
+        if size == "1.3B":
+            sample(built, model, steps=2, cfg=1.0)
+        ticks: list[float] = []
+
+        def tick(*_: Any, ticks: list[float] = ticks) -> None:
+            torch.cuda.synchronize()
+            ticks.append(time.perf_counter())
+
+        steps = 1 + (LONGEST_PERIOD if "@" in name or size == "1.3B" else 1)
+        sample(built, model, steps=STEPS, cfg=1.0, last_step=steps, callback=tick)
+        counts = [report["calls"] for report in reports[-1:]]
+        print(f"Wan {size}, {name}: {(ticks[-1] - ticks[0]) / (len(ticks) - 1) * 1000:.0f} ms a step", *counts)
+    comfy.model_management.unload_all_models()
+    gc.collect()
+
+
+if __name__ == "__main__":
+    main()

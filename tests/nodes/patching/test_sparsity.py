@@ -1,0 +1,95 @@
+"""sparse_triton through the selector, in real sampling runs."""
+
+import math
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import support.comfyui  # noqa: F401
+from attention_pack.attention_backends.adapters import sparse_triton
+from attention_pack.attention_backends.sparse_memory import Exact
+from attention_pack.kernels.sparse import forward as kernels
+from attention_pack.nodes.patching.sparsity import dense_steps_of, exact_tokens
+from support.faults import misbehaving
+from support.hard_inputs import relative_error
+from support.random_models import build
+from support.selecting import Selected, unpatched
+from support.tiny_models import RECIPES, tiny
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """Each sparse call's (settings, pattern given, pattern used). The small models' self attention counts as long."""
+    seen, forward = [], kernels.forward
+
+    def recorded(*arguments):
+        result = forward(*arguments)
+        seen.append((arguments[5], arguments[9], result.pattern))
+        return result
+
+    monkeypatch.setattr(kernels, "forward", recorded)
+    for name, value in (("FEWEST_KEYS", 8), ("FEWEST_QUERIES", 8), ("LEAST_WORK", 0)):
+        monkeypatch.setattr(sparse_triton, name, value)
+    return seen
+
+
+def one_head_wan():
+    recipe = RECIPES["wan"]
+    return build(replace(recipe, config={**recipe.config, "dim": 64, "num_heads": 1}), torch.float16)
+
+
+@pytest.mark.slow
+def test_the_first_step_is_dense_and_patterns_last_for_some_steps(launches):
+    built = one_head_wan()
+    selected = Selected(built.model, "sparse_triton", strict=True)
+    run = selected.sample(built, steps=4, cfg=1.0)
+    assert run.calls == {"sparse_triton": 3, "sage_triton": 5}
+    assert [given is not None for _, given, _ in launches] == [False, True, False]
+    assert all(map(torch.equal, launches[0][2], launches[1][1]))
+    assert "runs short calls and cross attention dense, on sage_triton" in run.notes[0]
+    assert relative_error(run.latent, Selected(built.model, "sdpa").sample(built, steps=4, cfg=1.0).latent) < 0.02
+    report = selected.reports[-1]["sparse"]
+    assert report["density"] == 1  # 32 tokens are one block.
+    assert report["worst_error"] < 0.01
+    assert "Measured error: 0.00" in report["text"]
+    assert "The first step ran dense" in report["text"]
+
+
+@pytest.mark.slow
+def test_each_conditioning_has_its_own_patterns_and_a_repeated_step_leaves_none(launches):
+    built = one_head_wan()
+    # Prompts whose lengths cannot be batched make two passes a step.
+    built = replace(built, negative=[[built.negative[0][0][:, :5], {}]])
+    selected = Selected(built.model, "sparse_triton", cross_backend="sdpa_flash", density=0.5, dense_steps=0)
+    clean = selected.sample(built, steps=3)
+    assert [given is not None for _, given, _ in launches] == [False, False, True, True, False, False]
+    launches.clear()
+    repeated = selected.sample(built, misbehaving(selected.model, "sdpa_flash", "nan", from_step=2), steps=3)
+    assert [given is not None for _, given, _ in launches] == [False, False, True, True, False, False, False]
+    assert relative_error(repeated.latent, clean.latent) < 0.005
+
+
+@pytest.mark.slow
+def test_a_models_prompt_tokens_reach_the_kernel_in_every_block(launches):
+    built = tiny("flux")
+    run = Selected(built.model, "sparse_triton", density=1.0).sample(built, cfg=1.0)
+    assert [(each.exact_keys, each.dense_queries) for each, *_ in launches] == [(((0, 7),), ((0, 7),))] * 2
+    assert relative_error(run.latent, unpatched("flux", cfg=1.0)) < 0.02
+
+
+def test_a_fifth_of_the_steps_stay_dense():
+    assert [dense_steps_of(steps) for steps in (1, 4, 5, 6, 15, 20, 50)] == [1, 1, 1, 2, 3, 4, 10]
+
+
+def test_the_tokens_that_stay_exact():
+    kinds = [(0, 10, "text"), (10, 40, "ref_img"), (40, 50, "audio"), (50, 200, "video")]
+    h3 = {"minimax_h3_layout": SimpleNamespace(seq_len=200, segments=kinds)}
+    assert exact_tokens(h3, 200, 200) == Exact(((0, 50),), ((0, 10), (40, 50)))
+    assert exact_tokens(h3, 10, 10) == Exact()
+    kontext = {"img_slice": [7, 100], "reference_image_num_tokens": [20, 10]}
+    assert exact_tokens(kontext, 100, 100) == Exact(((0, 7), (70, 100)), ((0, 7),))
+    grid = (2, 4, 5)
+    assert exact_tokens({"grid_sizes": grid}, math.prod(grid), math.prod(grid)) == Exact()
+    assert exact_tokens({"grid_sizes": grid}, 45, 45) == Exact(((0, 5), (40, 45)))
