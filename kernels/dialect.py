@@ -29,8 +29,8 @@ if TYPE_CHECKING or REAL:
     import triton.language as tl
     from triton.tools.tensor_descriptor import TensorDescriptor
 else:
-    from .launcher import declarations as triton
-    from .launcher.declarations import TensorDescriptor
-    from .launcher.declarations import language as tl
+    from . import declarations as triton
+    from .declarations import TensorDescriptor
+    from .declarations import language as tl
 
 INTERPRETING = REAL and bool(triton.knobs.runtime.interpret)

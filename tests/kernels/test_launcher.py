@@ -10,9 +10,10 @@ import threading
 import pytest
 import torch
 
+from attention_pack.kernels import declarations
 from attention_pack.kernels.dialect import TensorDescriptor, tl, triton
 from attention_pack.kernels.launch import on_device
-from attention_pack.kernels.launcher import compiler, declarations
+from attention_pack.kernels.launcher import compiler
 from attention_pack.kernels.launcher import device as devices
 from attention_pack.system import packages
 from attention_pack.system.gpu import named

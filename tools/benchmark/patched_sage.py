@@ -52,7 +52,7 @@ def compile_ahead(backend: str, call: Call, gpu: Gpu) -> None:
 
 @contextlib.contextmanager
 def _only_compiling(gpu: Gpu) -> Iterator[None]:
-    from ...kernels.target import pretending
+    from ...kernels.launcher.pretence import pretending
 
     kernel_class = importlib.import_module("triton").JITFunction
     run = kernel_class.run

@@ -1,0 +1,61 @@
+"""Compiles in this process for a GPU that is not here, exactly as Triton would specialise a launch on that GPU."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from ...system.gpu import Gpu
+from ..cache_keys import settle
+
+COMMON_OPTIONS = {"enable_fp_fusion": True}  # The hot loop counts on FMAs, which Triton is to stop assuming.
+
+
+def wave_size(gpu: Gpu) -> int:
+    return 64 if gpu.arch.startswith("gfx9") else 32
+
+
+class _AbsentDriver:
+    """All that Triton asks of a driver on its way to the compiler."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+
+    def get_current_target(self) -> Any:
+        from triton.backends.compiler import GPUTarget
+
+        if self._gpu.vendor == "amd":
+            return GPUTarget("hip", self._gpu.arch, wave_size(self._gpu))
+        return GPUTarget("cuda", int(self._gpu.arch.removeprefix("sm")), wave_size(self._gpu))
+
+    def get_current_device(self) -> str:
+        return self._gpu.arch  # Triton keeps one kernel cache per device, so targets stay apart.
+
+    def get_current_stream(self, device: str) -> None:
+        return None
+
+
+@contextlib.contextmanager
+def pretending(gpu: Gpu) -> Iterator[None]:
+    """Make Triton see `gpu`. This holds for the whole process, so use it in a child and never inside ComfyUI."""
+    from triton import knobs
+    from triton.runtime import driver
+
+    if knobs.runtime.interpret:
+        raise RuntimeError("Triton cannot compile while TRITON_INTERPRET is set")
+    previous = driver._active  # The public `active` would look for a real GPU.
+    driver.set_active(_AbsentDriver(gpu))
+    try:
+        yield
+    finally:
+        driver.set_active(previous)
+
+
+def compile_here(
+    function: Any, arguments: Sequence[Any], constants: Mapping[str, Any], options: Mapping[str, Any], gpu: Gpu
+) -> Any:
+    """With this process's Triton, whose own binder specialises the arguments. Returns its CompiledKernel."""
+    with pretending(gpu):
+        settle()
+        return function.run(*arguments, **constants, **options, **COMMON_OPTIONS, grid=None, warmup=True)
