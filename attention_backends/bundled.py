@@ -12,6 +12,7 @@ from .. import __version__
 from ..kernels import MAX_HEAD_SIZE, config
 from ..kernels.tile import Tile
 from ..system import tritons
+from ..system.command import pack_command
 from ..system.errors import UserError
 from ..system.gpu import Gpu, detect
 from . import tuned_tiles
@@ -29,7 +30,7 @@ def _load() -> Any:
     try:
         from ..kernels import forward
     except Exception as error:
-        return f"Triton fails to load ({describe_error(error)}); `attention-pack doctor` looks for the cause"
+        return f"Triton fails to load ({describe_error(error)}); `{pack_command('doctor')}` looks for the cause"
     return forward
 
 

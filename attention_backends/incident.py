@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from ..system.command import pack_command
 from .names import HOST, LAST_RESORT
 
 RAISED, WRONG, OVERFLOW, CRASHED = "raised", "wrong", "overflow", "crashed"
@@ -43,7 +44,7 @@ class Incident:
             return "It is tried again after a restart."
         return (
             "It comes back after a driver or package update, with Bring back in the Attention Pack panel, "
-            f"or with `attention-pack tune --restore {self.backend}`."
+            f"or with `{pack_command('tune', '--restore', self.backend)}`."
         )
 
     @property

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..system import packages, rocm
+from ..system.command import pack_command
 from .backend import Backend
 
 MAX_ERROR_LENGTH = 240
@@ -42,7 +43,7 @@ def load(package: str) -> Any:
         rocm.prepare_triton()
         return importlib.import_module(package)
     except (Exception, SystemExit) as error:
-        return f"{package} fails to import ({describe_error(error)}); `attention-pack doctor` looks for the cause"
+        return f"{package} fails to import ({describe_error(error)}); `{pack_command('doctor')}` looks for the cause"
 
 
 _version = functools.cache(packages.installed_version)

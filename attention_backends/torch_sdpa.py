@@ -11,6 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from ..kernels.tile import Tile
+from ..system.command import pack_command
 from .backend import Backend
 from .call import Call
 from .operands import ALIGNMENT, additive_in, aligned, compact, with_causal_mask, zero_blind_rows
@@ -105,7 +106,7 @@ class FusedSdpa(Backend):
         with torch.cuda.device(call.query.device):  # PyTorch answers for the current GPU.
             if self.can_use(SDPAParams(*ready.tensors, ready.mask, ready.dropout, ready.causal, ready.grouped)):
                 return []
-        hint = "; `attention-pack doctor` shows whether AOTriton is switched off" if torch.version.hip else ""
+        hint = f"; `{pack_command('doctor')}` shows whether AOTriton is switched off" if torch.version.hip else ""
         return [f"PyTorch has no such kernel for {call.kind} on this GPU{hint}"]
 
     def run(self, call: Call, tile: Tile | None, overflow: Tensor | None) -> Tensor:

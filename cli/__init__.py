@@ -12,6 +12,7 @@ from collections.abc import Sequence
 
 from .. import __version__
 from ..system import child
+from ..system.command import pack_command
 from ..system.errors import UserError
 
 VERBS = {
@@ -55,7 +56,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"attention-pack: {error}", file=sys.stderr)
         return EXIT_BAD_INPUT
     except ModuleNotFoundError as error:
-        print(f"attention-pack: {error}. Use ComfyUI's own Python, or run `attention-pack doctor`.", file=sys.stderr)
+        print(f"attention-pack: {error}. Use ComfyUI's own Python, or run `{pack_command('doctor')}`.", file=sys.stderr)
         return EXIT_BAD_INPUT
     except OSError as error:
         # As under `| head`. Windows calls a closed pipe an invalid argument.

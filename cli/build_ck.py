@@ -12,9 +12,9 @@ from pathlib import Path
 
 from ..system.errors import UserError
 from ..system.jobs import free_memory, usable_cores
+from ..system.shell import SHELLS, current_shell
 from ..tools.doctor.gather import gather
 from ..tools.doctor.report import describe
-from ..tools.doctor.shell import SHELLS, current_shell
 from ..tools.doctor.snapshot import Snapshot
 from ..tools.doctor.trials import Runner, find_gpus
 from ..tools.flash_build.build import build

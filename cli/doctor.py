@@ -9,8 +9,8 @@ import sys
 
 from .. import __version__
 from ..system.errors import UserError
+from ..system.shell import SHELLS, current_shell
 from ..tools.doctor.examine import examine_log, examine_machine
-from ..tools.doctor.shell import SHELLS, current_shell
 from ..tools.doctor.trials import DEFAULT_SECONDS, LONGEST_SECONDS, Runner
 
 

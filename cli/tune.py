@@ -81,9 +81,7 @@ def _manage(args: argparse.Namespace) -> tuple[dict[str, Any], str]:
     device = find_device(args.device)
     if args.export:
         config_exchange.export_config(device, args.export)
-        return {
-            "exported": str(args.export)
-        }, f"Wrote {args.export}. Others use it with `attention-pack tune --import`."
+        return {"exported": str(args.export)}, f"Wrote {args.export}. Others use it with `tune --import`."
     if args.source:
         path = config_exchange.import_config(device, args.source)
         caveat = " The tiles that were tuned here still go first." if tuned_tiles.saved(device) else ""

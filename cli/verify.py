@@ -14,6 +14,7 @@ from tqdm import tqdm
 
 from ..kernels import MAX_HEAD_SIZE, config
 from ..system import gpu, tritons
+from ..system.command import pack_command
 from ..system.errors import UserError
 from ..system.jobs import default_jobs
 from ..tools.verify import compiling as verify
@@ -60,7 +61,7 @@ def run(args: argparse.Namespace) -> int:
     names = [name.strip().lower() for words in args.arch or () for name in words.split(",")]
     gpus = _named_gpus(names or ([own_config.family] if own_config else _local_targets()))
     if not tritons.present():
-        raise UserError(f"Triton is not installed. {gpu.PRIVATE_TRITON_ADVICE}.")
+        raise UserError(f"Triton is not installed. {gpu.private_triton_advice()}.")
     targets = [_plan(target, own_config, args) for target in gpus]
 
     _compile(targets, jobs)
@@ -126,7 +127,7 @@ def _why_foreign(target: gpu.Gpu) -> str | None:
         return None
     return (
         f"{target.arch} is in no known family, and this Triton fails on it ({outcome.faults[0]}). "
-        "Check the name; `attention-pack doctor` shows yours. A new card may need a newer Triton."
+        f"Check the name; `{pack_command('doctor')}` shows yours. A new card may need a newer Triton."
     )
 
 

@@ -9,8 +9,8 @@ import comfy.model_management
 from comfy_api.latest import io
 
 from .. import __version__
+from ..system.shell import SHELLS, current_shell
 from ..tools.doctor.examine import examine_machine
-from ..tools.doctor.shell import SHELLS, current_shell
 from ..tools.doctor.trials import DEFAULT_SECONDS, LONGEST_SECONDS, Runner
 from .schema import CATEGORY
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from .command import pack_command
 from .errors import UserError
 from .packages import OLDEST_TRITON, release
 from .runtimes.hip import reported_arch
@@ -38,7 +39,6 @@ RADEON_FAMILIES = ("rdna2", "rdna3", "rdna3_5", "rdna4")
 FIRST_TRITON_WITHOUT_GFX10 = (3, 9)
 FIRST_TRITON_WITH_GFX117 = (3, 9)  # 3.8 takes it for gfx110x, whose WMMA differs, and aborts.
 WITHOUT_DOT_INSTRUCTIONS = ("gfx1010", "gfx1013")  # Triton 3.8 aborts on them, and 3.6 spills by the hundred.
-PRIVATE_TRITON_ADVICE = "`attention-pack private-triton` gives the kernels one of their own, and changes nothing else"
 _LEAST_SHARED_KIB = {"amd": 64, "nvidia": 48}
 _AMD_ARCH = re.compile(r"gfx\d{2,3}[0-9a-f]")
 _NVIDIA_ARCH = re.compile(r"sm_?(\d{2,3})[af]?")
@@ -90,7 +90,7 @@ def named(arch: str) -> Gpu:
     target = _parse_arch(arch)
     if target is None:
         raise UserError(
-            f"{arch!r} is not a GPU target. Name one like gfx1100 or sm89; `attention-pack doctor` shows yours."
+            f"{arch!r} is not a GPU target. Name one like gfx1100 or sm89; `{pack_command('doctor')}` shows yours."
         )
     vendor = "amd" if target.startswith("gfx") else "nvidia"
     family = family_of(target)
@@ -107,19 +107,24 @@ def card_refusal(gpu: Gpu) -> str | None:
     return None
 
 
+def private_triton_advice() -> str:
+    return f"`{pack_command('private-triton')}` gives the kernels one of their own, and changes nothing else"
+
+
 def triton_refusal(gpu: Gpu, triton_version: str) -> str | None:
     """Why this release of Triton compiles nothing at all for the GPU, and what to do; None if it does."""
     found = release(triton_version)
     if gpu.arch.startswith("gfx10") and found >= FIRST_TRITON_WITHOUT_GFX10:
-        return f"Triton {triton_version} cannot compile for RDNA1 and RDNA2 cards. {PRIVATE_TRITON_ADVICE}"
+        return f"Triton {triton_version} cannot compile for RDNA1 and RDNA2 cards. {private_triton_advice()}"
     if gpu.arch.startswith("gfx117") and found < FIRST_TRITON_WITH_GFX117:
         return (
             f"{gpu.arch} needs Triton 3.9 or later, and {triton_version} is installed. "
-            "`attention-pack private-triton --release 3.9` brings it, on Windows once triton-windows has that release"
+            f"`{pack_command('private-triton', '--release', '3.9')}` brings it, "
+            "on Windows once triton-windows has that release"
         )
     if found < OLDEST_TRITON:
         oldest = ".".join(map(str, OLDEST_TRITON))
-        return f"it needs Triton {oldest} or later, and {triton_version} is installed. {PRIVATE_TRITON_ADVICE}"
+        return f"it needs Triton {oldest} or later, and {triton_version} is installed. {private_triton_advice()}"
     return None
 
 

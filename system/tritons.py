@@ -13,7 +13,7 @@ from pathlib import Path
 
 from . import packages, pip, state
 from .errors import UserError
-from .gpu import PRIVATE_TRITON_ADVICE, Gpu, card_refusal, triton_refusal
+from .gpu import Gpu, card_refusal, private_triton_advice, triton_refusal
 
 PRIVATE_RELEASE = (3, 8)  # the last that compiles for RDNA2
 # A process that compiles for a named target must do without these variables.
@@ -60,7 +60,7 @@ def refusal(gpu: Gpu) -> str | None:
         return reason
     reasons = [triton_refusal(gpu, triton.version) for triton in present()]
     if not reasons:
-        return f"Triton is not installed. {PRIVATE_TRITON_ADVICE}"
+        return f"Triton is not installed. {private_triton_advice()}"
     return reasons[-1] if all(reasons) else None
 
 

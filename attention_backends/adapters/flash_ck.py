@@ -6,6 +6,7 @@ import os
 
 import torch
 
+from ...system.command import pack_command
 from .flash_attn import COMPOSABLE_KERNEL, FlashAttn
 
 TRITON_SWITCH = "FLASH_ATTENTION_TRITON_AMD_ENABLE"
@@ -23,7 +24,7 @@ class FlashCk(FlashAttn):
             return reason
         if os.environ.get(TRITON_SWITCH) == "TRUE":
             return f"{reason}; {TRITON_SWITCH}=TRUE hides a Composable Kernel build, so unset it if you have one"
-        return f"{reason}; `attention-pack build-ck` builds the Composable Kernel one"
+        return f"{reason}; `{pack_command('build-ck')}` builds the Composable Kernel one"
 
     def competes(self, device: torch.device) -> bool:
         return False  # flash_attn is the same code.

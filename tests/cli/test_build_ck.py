@@ -15,7 +15,7 @@ import pytest
 
 from attention_pack.cli import build_ck, main
 from attention_pack.system.rocm_sdks import RocmSdk
-from attention_pack.tools.doctor.shell import current_shell
+from attention_pack.system.shell import current_shell
 from attention_pack.tools.doctor.snapshot import Trials
 from attention_pack.tools.flash_build import plan, wheel_check
 from support.locations import ROOT

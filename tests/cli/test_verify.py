@@ -37,7 +37,7 @@ def test_a_fault_in_a_users_config_fails_the_command(tmp_path, capsys):
 def test_a_triton_without_rdna2_says_what_to_use(monkeypatch, capsys):
     monkeypatch.setattr(triton, "__version__", "3.9.0")
     assert main(["verify", "--arch", "rdna2"]) == 1
-    assert "attention-pack private-triton" in capsys.readouterr().out
+    assert "private-triton`" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(("arch", "code", "says"), [("gfx1109", 1, "Check the name"), ("gfx906", 0, "no faults")])

@@ -7,9 +7,9 @@ from dataclasses import replace
 from attention_pack.system import gpu
 from attention_pack.system.packages import TorchBuild
 from attention_pack.system.rocm_sdks import RocmSdk
+from attention_pack.system.shell import Shell
 from attention_pack.tools.doctor.display_adapters import Adapter
 from attention_pack.tools.doctor.interpreter import Interpreter
-from attention_pack.tools.doctor.shell import Shell
 from attention_pack.tools.doctor.snapshot import WORKS, Proof, Snapshot, Trials, TritonCache
 from attention_pack.tools.doctor.windows_tools import RUNTIME_LIBRARIES, Library, Msvc, WindowsTools
 

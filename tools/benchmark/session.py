@@ -9,6 +9,7 @@ from typing import Any
 
 from ...kernels.tile import Tile
 from ...system.child import ChildError, Worker
+from ...system.command import pack_command
 from ...system.errors import UserError
 from ...system.gpu import Gpu
 from .report import FAILED
@@ -116,7 +117,7 @@ class Session:
         try:
             found = self._call("tools.benchmark.stage:start", START_SECONDS, device=self._device)
         except ChildError as error:
-            raise UserError(f"The measuring process did not start: {error}. Run `attention-pack doctor`.") from None
+            raise UserError(f"The measuring process did not start: {error}. Run `{pack_command('doctor')}`.") from None
         if "refusal" in found:
             raise UserError(found["refusal"])
         self._started = True

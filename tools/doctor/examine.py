@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+from ...system.shell import Shell
 from . import logs, report
 from .diagnosis import diagnose
 from .gather import gather
-from .shell import Shell
 from .trials import Runner, run_trials
 
 

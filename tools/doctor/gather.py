@@ -17,10 +17,10 @@ from ...system import packages, rocm, tritons
 from ...system.child import PACKAGE_ROOT
 from ...system.errors import UserError
 from ...system.rocm_sdks import find_sdks
+from ...system.shell import Shell
 from ...system.text import read_text
 from .display_adapters import find_adapters
 from .interpreter import current_interpreter
-from .shell import Shell
 from .snapshot import FlashAttn, Snapshot, TritonCache
 from .windows_tools import find_windows_tools
 

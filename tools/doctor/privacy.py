@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from .shell import Shell
+from ...system.shell import Shell
 
 HIDDEN = "<user>"
 _SEPARATOR = r"[\\/]+"  # Logs quote paths with doubled backslashes.

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from ...system.gpu import Gpu
 from ...system.packages import TRITON_DISTRIBUTIONS, TorchBuild
 from ...system.rocm_sdks import RocmSdk
+from ...system.shell import Shell
 from .display_adapters import Adapter
 from .interpreter import Interpreter
 from .log_header import NO_HEADER, Header
-from .shell import Shell
 from .windows_tools import WindowsTools
 
 WORKS, UNAVAILABLE, FAILED = "works", "unavailable", "failed"

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ...system import packages
+from ...system.shell import Shell
 from ..doctor.faults.radeon import shadowing_variables
-from ..doctor.shell import Shell
 from ..doctor.snapshot import Snapshot
 from .request import COMPOSABLE_KERNEL, TRITON, Request
 

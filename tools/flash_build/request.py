@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ...system import gpu
+from ...system.command import pack_command
 from ...system.errors import UserError
 from ..doctor.snapshot import Snapshot
 
@@ -49,7 +50,7 @@ def choose_archs(backend: str, named: str | None, snapshot: Snapshot) -> tuple[s
         if not radeons:
             raise UserError(
                 "torch sees no AMD GPU here, so name the card, such as --arch gfx1100. "
-                "If there is one, `attention-pack doctor` says why it is not seen."
+                f"If there is one, `{pack_command('doctor')}` says why it is not seen."
             )
         named = min(radeons, key=lambda card: card.integrated).arch
     archs = tuple(dict.fromkeys(gpu.named(name).arch for name in re.split(r"[,;\s]+", named.strip(",; "))))

@@ -16,6 +16,7 @@ from ...attention_backends.auto import measurements
 from ...attention_backends.bundled import config_family
 from ...kernels import MAX_HEAD_SIZE, config
 from ...kernels.config import Config, Row
+from ...system.command import pack_command
 from ...system.errors import UserError
 from ...system.fingerprint import fingerprint
 from ...system.gpu import detect
@@ -26,12 +27,12 @@ from .journal import Journal
 def export_config(device: torch.device, path: Path) -> None:
     """The file gives each call the ladder that it has here: tuned tiles, then the user's config, then the shipped."""
     if not tuned_tiles.saved(device):
-        raise UserError("This GPU has no tuned tiles to export. Run `attention-pack tune` first.")
+        raise UserError(f"This GPU has no tuned tiles to export. Run `{pack_command('tune')}` first.")
     if path.exists():
         raise UserError(f"{path} exists already. Name a new file.")
     gpu, found = detect(device), fingerprint(device)
     software = f"driver {found['driver']}, torch {found['torch']}, Triton {found['triton']}"
-    evidence = f"First tiles measured by `attention-pack tune` on {found['gpu']} ({software}); the rest as shipped."
+    evidence = f"First tiles measured by the tuner on {found['gpu']} ({software}); the rest as shipped."
     text = config.dumps(Config(gpu.family, evidence, {kernel: _rows(device, kernel) for kernel in config.KERNELS}))
     try:
         write_atomically(path, text)

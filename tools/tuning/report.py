@@ -6,6 +6,7 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import Any
 
+from ...system.command import pack_command
 from ..benchmark.tables import format_seconds, printable
 
 FORMAT = "attention-pack-tuning"
@@ -70,9 +71,9 @@ class TuningReport:
         if self.state != DONE:
             return f"{work}. What was found is kept: tune again to go on from here."
         if self.faults:
-            return f"{work}. Not everything worked: `attention-pack doctor` looks for the cause."
+            return f"{work}. Not everything worked: `{pack_command('doctor')}` looks for the cause."
         if self.resumed and not self.tried:
-            return "This GPU is tuned already. `attention-pack tune --fresh` measures everything again."
+            return f"This GPU is tuned already. `{pack_command('tune', '--fresh')}` measures everything again."
         return f"{work}. The winners are in use from the next sampling run."
 
     def as_dict(self) -> dict[str, Any]:

@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
+from attention_pack.system.shell import current_shell
 from attention_pack.tools.doctor.gather import gather, radeon_targets
-from attention_pack.tools.doctor.shell import current_shell
 from support.machines import distribution, lay_out, write_program
 
 # How clang's offload bundler lists the code in a library.

@@ -3,10 +3,10 @@ from pathlib import Path
 
 import pytest
 
+from attention_pack.system.shell import Shell
 from attention_pack.tools.doctor.diagnosis import diagnose
 from attention_pack.tools.doctor.privacy import hide_users
 from attention_pack.tools.doctor.report import machine_report
-from attention_pack.tools.doctor.shell import Shell
 from support.machines import GEFORCE_DESKTOP, RADEON_LINUX, RADEON_WINDOWS, changed
 
 BROKEN = changed(

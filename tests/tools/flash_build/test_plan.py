@@ -11,7 +11,7 @@ import pytest
 from attention_pack.system.errors import UserError
 from attention_pack.system.gpu import named
 from attention_pack.system.packages import TorchBuild
-from attention_pack.tools.doctor.shell import current_shell
+from attention_pack.system.shell import current_shell
 from attention_pack.tools.doctor.snapshot import Trials
 from attention_pack.tools.flash_build import preflight
 from attention_pack.tools.flash_build.plan import PINNED_REVISION, make_plan

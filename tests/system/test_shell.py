@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from attention_pack.tools.doctor.shell import Shell, current_shell
+from attention_pack.system.shell import Shell, current_shell
 
 CMD = Shell("cmd", True, r"C:\Users\Zoë Q", "Zoë Q")
 POWERSHELL = Shell("powershell", True, r"C:\Users\Zoë Q", "Zoë Q")
