@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 
 from ...system import packages
+from ...system.gpu import FIRST_TRITON_WITH_GFX117
 from .findings import Remedy
 from .snapshot import Snapshot
 
@@ -96,10 +97,16 @@ def radeon_arch(snapshot: Snapshot) -> str | None:
     return next((adapter.arch for adapter in snapshot.adapters if adapter.arch), None)
 
 
+def private_triton(snapshot: Snapshot) -> list[str]:
+    newer = (radeon_arch(snapshot) or "").startswith("gfx117")
+    release = ["--release", ".".join(map(str, FIRST_TRITON_WITH_GFX117))] if newer else []
+    return list(pack("private-triton", *release)(snapshot))
+
+
 def install_triton(snapshot: Snapshot) -> list[str]:
     """The one that goes with torch, and the pack's own where its kernels cannot use that one."""
     torch = snapshot.torch.version if snapshot.torch else ""
-    wanted, private = packages.triton_for_torch(torch), list(pack("private-triton")(snapshot))
+    wanted, private = packages.triton_for_torch(torch), private_triton(snapshot)
     if snapshot.zluda or snapshot.log.zluda:  # Its Triton is a build of its own.
         return private
     # All builds share one folder, so removing one damages the others: remove all, then install one.

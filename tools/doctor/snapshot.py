@@ -114,7 +114,10 @@ class Snapshot:
         if self.gpu:
             return self.gpu.zluda
         only_radeons = {adapter.vendor for adapter in self.adapters} == {"amd"}
-        return bool(self.zluda_files and only_radeons and self.torch and self.torch.cuda)
+        cuda = self.torch.cuda if self.torch else None
+        # ComfyUI-Zluda installs the build for CUDA 11.8, which nothing brings by accident.
+        intended = self.zluda_files or cuda == "11.8" or "TRITON_OVERRIDE_ARCH" in self.environment
+        return bool(only_radeons and cuda and intended)
 
     @property
     def compiler_users(self) -> list[str]:

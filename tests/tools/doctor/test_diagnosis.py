@@ -77,6 +77,18 @@ BROKEN = [
         "unset HSA_OVERRIDE_GFX_VERSION",
     ),
     ("triton-too-old", zluda(), PRIVATE),
+    (
+        "triton-too-old",
+        radeon(private_triton="3.8.0", trials={"gpus": (named("gfx1170"),)}),
+        PRIVATE + " --release 3.9",
+    ),
+    ("zluda-outside", zluda(private_triton="3.8.0", zluda_files=False, trials=BLIND), None),
+    ("zluda-outside", zluda(private_triton="3.8.0", torch={"cuda": "12.4"}, trials=BLIND), None),
+    (
+        "torch-other-runtime",
+        radeon(torch=TorchBuild("2.12.0+cpu"), packages={"torch-directml": "0.2"}, trials=BLIND),
+        None,
+    ),
     ("zluda-outside", zluda(private_triton="3.8.0", trials=Trials(no_gpu_reason="Found no NVIDIA driver")), None),
     ("zluda-libraries", zluda(private_triton="3.8.0", trials={"kernel_error": "CUBLAS_STATUS_NOT_SUPPORTED"}), None),
     (

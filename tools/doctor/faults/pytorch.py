@@ -138,6 +138,13 @@ NO_GPU = Fault(
     "If there is a card, install its driver. In a container, pass the GPU in.",
     severity=NOTE,
 )
+OTHER_RUNTIME = Fault(
+    "torch-other-runtime",
+    "torch runs on DirectML or on an Intel GPU",
+    "The pack's kernels need a torch for CUDA or ROCm, so only PyTorch's own attention can run.",
+    "Keep this torch. To try the kernels on a Radeon, install ComfyUI's portable build for AMD beside this one.",
+    severity=NOTE,
+)
 INTEGRATED_FIRST = Fault(
     "integrated-gpu-first",
     "The processor's graphics come before the card",
@@ -211,6 +218,8 @@ def _why_no_gpu(snapshot: Snapshot, reason: str) -> Finding:
         return NO_GPU.found(snapshot)
     seen = f"torch {torch.version}, with {', '.join(adapter.name for adapter in snapshot.adapters)}"
     if not torch.cuda and not torch.hip:
+        if "torch-directml" in snapshot.packages or "+xpu" in torch.version:
+            return OTHER_RUNTIME.found(snapshot, seen)
         return _needs_new_torch(CPU_BUILD, snapshot, seen)
     if all(adapter.vendor != ("amd" if torch.hip else "nvidia") for adapter in snapshot.adapters):
         return _needs_new_torch(WRONG_VENDOR, snapshot, seen)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ....system import packages
-from ....system.gpu import card_refusal, triton_refusal
+from ....system.gpu import FIRST_TRITON_WITHOUT_GFX10, Gpu, card_refusal, triton_refusal
 from .. import remedies
 from ..findings import NOTE, WARNING, Fault, Finding, Sign
 from ..snapshot import Snapshot
@@ -15,7 +15,6 @@ from ..snapshot import Snapshot
 LONGEST_CACHE_PATH = 260 - 52 - 52 - 60
 _MATCH = "Close ComfyUI, and install the one Triton that goes with this torch."
 _PRIVATE = "Give the pack's kernels a Triton of their own. That changes neither torch nor the installed Triton."
-_INSTALL_PRIVATE = remedies.pack("private-triton")
 
 MISSING = Fault(
     "triton-missing",
@@ -46,17 +45,17 @@ NOT_FOR_WINDOWS = Fault(
 )
 TOO_OLD = Fault(
     "triton-too-old",
-    "Triton is older than 3.6",
-    "The pack's kernels need 3.6 or later.",
+    "Triton is too old for the pack's kernels",
+    "They need 3.6 or later, and 3.9 on gfx1170 and gfx1171.",
     _PRIVATE,
-    _INSTALL_PRIVATE,
+    remedies.private_triton,
 )
 TOO_NEW = Fault(
     "triton-too-new",
     "This Triton cannot compile for the card",
     "Triton 3.9 dropped RDNA1 and RDNA2.",
     _PRIVATE + " Other packages need Triton 3.8 or earlier on this card.",
-    _INSTALL_PRIVATE,
+    remedies.private_triton,
     (Sign("unsupported target: 'gfx10"),),
     gives_way_to=("triton-wrong-target",),
 )
@@ -159,17 +158,20 @@ def check(snapshot: Snapshot) -> Iterator[Finding]:
 
 
 def _check_for_our_kernels(snapshot: Snapshot) -> Iterator[Finding]:
-    gpu, version = snapshot.gpu, next(iter(snapshot.tritons.values()), "")
+    gpu = snapshot.gpu
+    versions = list(filter(None, [next(iter(snapshot.tritons.values()), ""), snapshot.private_triton]))
+    seen = f"Triton {' and '.join(versions)}" + (f", on {gpu.arch}" if gpu else "")
     if gpu and gpu.arch.startswith("gfx") and (reason := card_refusal(gpu)):
         yield CARD_UNSUPPORTED.found(snapshot, reason)
-    elif snapshot.private_triton:
-        return
-    elif not snapshot.triton:
-        yield replace(MISSING.found(snapshot, "", _INSTALL_PRIVATE(snapshot)), fix=_PRIVATE)
-    elif version and packages.release(version) < packages.OLDEST_TRITON:
-        yield TOO_OLD.found(snapshot, f"Triton {version}")
-    elif version and gpu and triton_refusal(gpu, version):
-        yield TOO_NEW.found(snapshot, f"Triton {version}, on {gpu.arch}")
+    elif not snapshot.triton and not snapshot.private_triton:
+        yield replace(MISSING.found(snapshot, "", remedies.private_triton(snapshot)), fix=_PRIVATE)
+    elif versions and all(_refused(gpu, version) for version in versions):
+        too_new = packages.release(versions[0]) >= FIRST_TRITON_WITHOUT_GFX10
+        yield (TOO_NEW if too_new else TOO_OLD).found(snapshot, seen)
+
+
+def _refused(gpu: Gpu | None, version: str) -> bool:
+    return bool(triton_refusal(gpu, version)) if gpu else packages.release(version) < packages.OLDEST_TRITON
 
 
 def _check_installed(snapshot: Snapshot, torch: str) -> Iterator[Finding]:
