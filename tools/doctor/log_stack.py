@@ -8,7 +8,8 @@ from collections.abc import Sequence
 LONGEST_GAP = 12  # lines that are no frames: source lines, markers, and the rest of an error's message
 LONGEST_LINE = 1000
 _FRAME = re.compile(r'File "([^"]*)", line \d+,? in ([\w<>.]+)')
-_ANNOUNCES = re.compile(r"!!! Exception|fatal exception|Exception Message")
+_CRASH = re.compile(r"Windows fatal exception|Fatal Python error")
+_ANNOUNCES = re.compile(r"!!! Exception|Exception Message")
 _STARTS_STACK = re.compile(r"most recent call (last|first)")
 
 
@@ -16,12 +17,11 @@ def stack_of(before: str, after: str) -> list[str]:
     """Frames as "path:function", innermost first. `before` ends, and `after` starts, within the line."""
     earlier, later = before.split("\n"), after.split("\n")
     line = earlier.pop() + later.pop(0)
-    if not _ANNOUNCES.search(line) and (frames := _frames(earlier[::-1])):
-        return frames
-    if "fatal exception" in line:  # A crash lists every thread, each with its innermost call first.
+    if _CRASH.search(line):  # A crash lists every thread, each with its innermost call first.
         crashed = next((index for index, text in enumerate(later) if "Current thread" in text), 0)
         return _frames(later[crashed:])
-    return _frames(later)[::-1]
+    frames_above = [] if _ANNOUNCES.search(line) else _frames(earlier[::-1])
+    return frames_above or _frames(later)[::-1]
 
 
 def _frames(lines: Sequence[str]) -> list[str]:

@@ -3,6 +3,9 @@
 The logs have the form of those in public issues of ComfyUI, ComfyUI-Zluda and TheRock. Paths and numbers are made up.
 """
 
+import subprocess
+import sys
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -101,6 +104,32 @@ def test_the_closest_cause_is_named_and_no_other(log, faults):
     assert named(log) == faults
     stamped = "".join(f"[2026-08-03 14:06:29.123] {line}" for line in log.splitlines(keepends=True))
     assert named(stamped) == faults
+
+
+@pytest.mark.parametrize(
+    ("failure", "callers", "fault"),
+    [
+        (
+            "faulthandler._sigsegv() if os.name != 'nt' else faulthandler._read_null()",
+            ["load_torch_file"],
+            "crash-loading-weights",
+        ),
+        (
+            "raise MemoryError('Allocation on device')",
+            ["encode_from_tokens", "attention_basic"],
+            "memory-text-encoder-attention",
+        ),
+    ],
+)
+def test_stacks_as_this_python_really_prints_them(tmp_path, failure, callers, fault):
+    bodies = [*(f"{name}()" for name in callers[1:]), failure]
+    functions = "".join(f"def {name}(): {body}\n" for name, body in zip(callers, bodies, strict=True))
+    idle_thread = "threading.Thread(target=threading.Event().wait, daemon=True).start()"
+    (tmp_path / "main.py").write_text(f"import faulthandler, os, threading\n{functions}{idle_thread}\n{callers[0]}()")
+    done = subprocess.run(
+        [sys.executable, "-X", "faulthandler", "main.py"], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert named(done.stderr) == [fault]
 
 
 def test_every_fault_that_weighs_more_than_a_line_has_a_log():

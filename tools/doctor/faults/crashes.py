@@ -6,7 +6,13 @@ from .. import remedies
 from ..findings import Fault, Sign
 from .backends import OUR_SAGE
 
-_ACCESS_VIOLATION = "Windows fatal exception: access violation"
+
+def _bad_memory_access(*under: str) -> tuple[Sign, ...]:
+    return (
+        Sign("Windows fatal exception: access violation", under=under),
+        Sign("Fatal Python error: Segmentation fault", under=under),
+    )
+
 
 WEIGHTS = Fault(
     "crash-loading-weights",
@@ -15,7 +21,7 @@ WEIGHTS = Fault(
     "mapped into memory have done this; a small page file or a damaged download may too.",
     "Let Windows manage the page file's size. Start ComfyUI without --disable-dynamic-vram; if it stays, try "
     "--disable-mmap, and check the file's hash.",
-    signs=(Sign(_ACCESS_VIOLATION, under=(":(load_torch_file|load_safetensors|load_model_weights|load_file)$",)),),
+    signs=_bad_memory_access(":(load_torch_file|load_safetensors|load_model_weights|load_file)$"),
 )
 DRIVER = Fault(
     "driver-crash",
@@ -25,7 +31,7 @@ DRIVER = Fault(
     "Update the driver. " + OUR_SAGE + " The tuner tries each tile in a process of its own.",
     remedies.pack("tune"),
     (
-        Sign(_ACCESS_VIOLATION, under=("/(sageattention|flash_attn|triton)/",)),
+        *_bad_memory_access("/(sageattention|flash_attn|triton)/"),
         Sign("Memory access fault by GPU"),
         Sign("an illegal memory access was encountered"),
         Sign("the launch timed out and was terminated"),
@@ -38,7 +44,7 @@ PROCESS = Fault(
     "See which node was running: the first lines of the stack, if there is one, name it. The doctor tries torch and "
     "each backend alone.",
     remedies.pack("doctor"),
-    (Sign(_ACCESS_VIOLATION), Sign("0xC0000005"), Sign("0xc0000005"), Sign("exit code 3221225477")),
+    (*_bad_memory_access(), Sign("0xC0000005"), Sign("0xc0000005"), Sign("exit code 3221225477")),
     gives_way_to=(WEIGHTS.id, DRIVER.id),
 )
 GPU_ERROR = Fault(
