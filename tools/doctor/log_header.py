@@ -15,6 +15,7 @@ _FACTS = {
         ("Device: cuda:0 ", "**Name:** cuda:0 ", "Detected GPU via Windows registry: "),
         r"(\w[\w ()\[\].-]*[\w)\]])",
     ),
+    "radeon": (("RX ",), r"(\d{4}[MS]?)"),
     "reported_arch": (("AMD arch: ",), r"(gfx[\da-f]+)"),
     "override": (("TRITON_OVERRIDE_ARCH",), r"(?:=| already set to: )(gfx[\da-f]+)"),
 }
@@ -24,6 +25,7 @@ _FACTS = {
 class Header:
     torch: str = ""
     card: str = ""
+    radeon: str = ""  # the number of one that is named anywhere, for logs with no header
     reported_arch: str = ""
     override: str = ""  # TRITON_OVERRIDE_ARCH
 
@@ -37,7 +39,7 @@ class Header:
 
     @property
     def arch(self) -> str | None:
-        return (self.rocm and self.reported_arch) or arch_of_product(self.card)
+        return (self.rocm and self.reported_arch) or arch_of_product(self.card or f"RX {self.radeon}")
 
     @property
     def wrong_override(self) -> bool:

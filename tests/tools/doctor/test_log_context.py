@@ -70,6 +70,7 @@ LOGS = [
     (zluda_start("Set TRITON_OVERRIDE_ARCH=gfx1200"), ["triton-wrong-target"]),
     (zluda_start("TRITON_OVERRIDE_ARCH already set to: gfx1100"), ["triton-wrong-target"]),
     (zluda_start("Set TRITON_OVERRIDE_ARCH=gfx1201"), ["no-kernels-for-gpu"]),
+    (f"My card: RX 9070 XT\nset TRITON_OVERRIDE_ARCH=gfx1200\n{NO_IMAGE}", ["triton-wrong-target"]),
     (ZLUDA + failed_run("CUDA error: CUBLAS_STATUS_NOT_SUPPORTED", *ENCODING), ["zluda-libraries"]),
     (CUDA + failed_run("CUDA error: CUBLAS_STATUS_NOT_SUPPORTED", *ENCODING), []),
     (CUDA + failed_run(NO_IMAGE, *SAMPLING, "sageattention/core.py:sageattn"), ["sage-other-build"]),

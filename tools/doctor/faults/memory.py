@@ -11,6 +11,7 @@ _ATTENDING = r":attention_\w+$"
 def _out_of_gpu_memory(*under: str) -> tuple[Sign, ...]:
     return (
         Sign("out of memory. Tried to allocate", under=under),
+        Sign("OutOfMemoryError: ", under=under),
         Sign("error: out of memory", under=under),
         Sign("Allocation on device", under=under),  # ComfyUI's allocator on NVIDIA
     )

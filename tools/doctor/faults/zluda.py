@@ -28,7 +28,7 @@ NO_TARGET = Fault(
 WRONG_TARGET = Fault(
     "triton-wrong-target",
     f"{OVERRIDE} names another card",
-    "Triton compiles for that one, and this card cannot load the result. torch is not at fault.",
+    "Triton compiles for that one, and this card cannot load the result. A new torch would not change that.",
     "Set it to the card's own target, in the script that starts ComfyUI.",
     lambda snapshot: [snapshot.shell.set(OVERRIDE, snapshot.log.arch)] if snapshot.log.arch else [],
     tuple(
