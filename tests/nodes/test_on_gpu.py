@@ -27,7 +27,7 @@ def test_a_tile_that_is_too_large_steps_down_the_ladder():
     assert relative_error(sampled.latent, unpatched("flux")) < CLOSE
 
 
-def test_sageattention_overflowing_on_large_values_is_set_aside():
+def test_sageattention_overflowing_on_large_values_loses_those_calls():
     def large_from_the_third_step(func, q, k, v, *args, **kwargs):
         options = kwargs["transformer_options"]
         factor = 2.0**17 if options["sigmas"][0] <= options["sample_sigmas"][2] else 1.0
@@ -39,7 +39,7 @@ def test_sageattention_overflowing_on_large_values_is_set_aside():
     sampled = Selected(model, "sageattention", cross_backend="sdpa").sample(built, steps=4)
     assert sampled.calls["sageattention"] == 2
     [note] = sampled.notes
-    assert note.startswith("sageattention returned NaN or inf")
+    assert note.startswith("sageattention gets some of these calls wrong")
     assert relative_error(sampled.latent, sample(built, model, steps=4)) < 0.03
 
 

@@ -21,7 +21,7 @@ from support.tiny_models import controlled_unet
 
 import comfy.sd
 
-CLOSE = 1e-4
+CLOSE = 1e-3  # A GPU's convolutions run in TF32.
 VAES = {"flux": (flux_vae, (1, 4, 6, 6), (1, 48, 48, 3)), "wan": (wan_vae, (1, 16, 2, 4, 4), (5, 32, 32, 3))}
 
 

@@ -108,7 +108,7 @@ def test_another_packs_layer_runs_on_the_backend(attend):
     [
         (by_hand, "matrix products"),
         (in_an_odd_form, "usual forms"),
-        (lambda *args: by_sdpa(*args, scale=-0.1), "scale is not positive"),
+        (lambda *args: by_sdpa(*args, dropout_p=1e-9), "being trained"),
     ],
 )
 def test_what_cannot_be_taken_is_counted_and_named_and_stops_a_strict_run(attend, reason):
