@@ -48,11 +48,13 @@ class _Patch:
     endings: tuple[Ending, ...] = ()
     default: Choice | None = None
 
-    def __call__(self, executor: Any, noise: Any, latent: Any, sampler: Any, sigmas: Any, *args: Any, **kw: Any) -> Any:
+    def __call__(
+        self, executor: Any, noise: Any, latent_image: Any, sampler: Any, sigmas: Any, *args: Any, **kw: Any
+    ) -> Any:
         steps = len(sigmas) - 1
         try:
             with Sampling(self.hook, self.observers, self.default).running(executor.class_obj, steps):
-                return executor(noise, latent, sampler, sigmas, *args, **kw)
+                return executor(noise, latent_image, sampler, sigmas, *args, **kw)
         finally:
             for ending in self.endings:
                 ending(steps)

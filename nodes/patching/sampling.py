@@ -42,6 +42,7 @@ class Sampling:
         self.needs_steps = bool(observers) or any(by_step)
         self.winners: dict[int, object] = {}  # by step
         self.guards_within = False  # whether _diffusion_model is known to run
+        self.ended = False  # Another pack may have kept one of the run's stand-ins.
 
     @contextlib.contextmanager
     def running(self, guider: Any, steps: int) -> Iterator[None]:
@@ -69,6 +70,8 @@ class Sampling:
             for tally in self.tallies.values():
                 tally.publish(MODEL, failure)
             raise
+        finally:
+            self.ended = True
         for choice, tally in self.tallies.items():
             tally.publish(MODEL, None, report.remarks(choice, self.winners))
 
@@ -138,7 +141,7 @@ class Sampling:
 
         def extra_conds(*args: Any, **kwargs: Any) -> Any:
             forward = functools.partial(prepare, *args, **kwargs)
-            if current.evaluation or threading.get_ident() != thread:
+            if current.evaluation or self.ended or threading.get_ident() != thread:
                 return forward()
             with self._pass(CONDITIONING, dict(options), 0, device) as (evaluation, guarded), evaluation.as_current():
                 return guarded(redo.repeatable(forward, vars(evaluation)))
@@ -150,19 +153,27 @@ class Sampling:
         controls = [cond["control"] for conds in guider.conds.values() for cond in conds or () if cond.get("control")]
         copies = [copy for control in controls for copy in getattr(control, "multigpu_clones", {}).values()]
         distinct = {id(control): control for control in (*controls, *copies)}.values()
-        with swapped((each, "get_control", functools.partial(self._control, each.get_control)) for each in distinct):
+        with swapped(map(self._control, distinct)):
             return executor(guider, *args, **kwargs)
 
-    def _control(
-        self, run: Callable[..., Any], x: Tensor, t: Tensor, cond: Any, batched_number: int, transformer_options: Any
-    ) -> Any:
-        if current.evaluation:  # One ControlNet runs the one before it.
-            return run(x, t, cond, batched_number, transformer_options)
-        options = dict(transformer_options)
-        forward = functools.partial(run, x, t, {**cond, "transformer_options": options}, batched_number, options)
-        step = self._step(options, t)
-        with self._pass(CONTROLNET, options, step, x.device) as (evaluation, guarded), evaluation.as_current():
-            return guarded(redo.repeatable(forward, vars(evaluation)))
+    def _control(self, control: Any) -> Swap:
+        run = control.get_control
+
+        def get_control(x_noisy: Tensor, t: Tensor, cond: Any, batched_number: int, transformer_options: Any) -> Any:
+            if current.evaluation or self.ended:  # One ControlNet runs the one before it.
+                return run(x_noisy, t, cond, batched_number, transformer_options)
+            options = dict(transformer_options)
+            forward = functools.partial(
+                run, x_noisy, t, {**cond, "transformer_options": options}, batched_number, options
+            )
+            step = self._step(options, t)
+            with (
+                self._pass(CONTROLNET, options, step, x_noisy.device) as (evaluation, guarded),
+                evaluation.as_current(),
+            ):
+                return guarded(redo.repeatable(forward, vars(evaluation)))
+
+        return control, "get_control", get_control
 
 
 def _diffusion_model(executor: Any, *args: Any, **kwargs: Any) -> Any:

@@ -27,6 +27,8 @@ from .override import LAYERED, UNTAPPED
 from .serving import serve, serve_containers, serve_sdpa, serve_vae_block
 from .swaps import SharedSwaps, Swap
 
+FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE
+
 
 def _swaps() -> Iterator[Swap]:
     compiled.register()
@@ -40,7 +42,7 @@ def _swaps() -> Iterator[Swap]:
                 yield wrapper, "container_function", _container_tap(function, wrapper.container_function)
     functional = torch.nn.functional
     yield functional, "scaled_dot_product_attention", _sdpa_tap(functional.scaled_dot_product_attention)
-    for owner in (functional, torch, Tensor):
+    for owner in (torch, Tensor):  # torch.nn.functional's calls the method.
         yield owner, "softmax", _softmax_tap(owner.softmax)
     yield from allocation_graph.swaps()
 
@@ -60,7 +62,7 @@ def vae_block_swaps(network: torch.nn.Module) -> Iterator[Swap]:
 def _listening() -> Evaluation | None:
     evaluation = current.evaluation
     # The compiler's later stages call PyTorch's functions too, on tensors without data.
-    return None if evaluation is None or evaluation.busy or torch._guards.TracingContext.try_get() else evaluation
+    return None if evaluation is None or evaluation.busy or torch._C._get_dispatch_mode(FAKE_MODE) else evaluation
 
 
 # Each tap is made once, since plans and compiled graphs are keyed by it.

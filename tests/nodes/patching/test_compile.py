@@ -56,6 +56,22 @@ def test_one_graph_serves_every_backend_and_step_range_and_the_guard(compiler):
     assert compiler.frame_count == 1
 
 
+def test_a_layer_that_calls_pytorch_compiles_to_the_same_graph_and_runs_on_the_backend(compiler):
+    def layer(q, k, v, extra):
+        gate = torch.softmax(q, 1) + q.softmax(1)
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True) * gate
+
+    built = tiny("unet")
+    model = built.model.clone()
+    model.set_model_attn2_replace(layer, "middle", 0)
+    sampled = Selected(compiler.node(model), "sdpa_math", strict=True).sample(built)
+    assert (sampled.calls, compiler.frame_count) == ({"sdpa_math": 8}, 1)
+    assert relative_error(sampled.latent, sample(built, model)) < CLOSE
+    # The compiler's tables of PyTorch's functions may have been made while those were tapped.
+    ones = [torch.ones(1, 2, 8)] * 3
+    assert torch.equal(torch.compile(layer, backend="eager", fullgraph=True)(*ones, None), layer(*ones, None))
+
+
 def test_a_selector_added_after_a_compiled_run_takes_effect(compiler, monkeypatch):
     monkeypatch.setattr("comfy.ldm.flux.math.optimized_attention", attention_pytorch)  # The CPU's own cannot be traced.
     built = tiny("flux")

@@ -107,6 +107,8 @@ def test_another_packs_layer_runs_on_the_backend(attend):
     ("attend", "reason"),
     [
         (by_hand, "matrix products"),
+        (lambda q, k, v, heads: F.softmax(q @ k.mT / 8, dim=2) @ v, "matrix products"),
+        (lambda q, k, v, heads: torch.softmax(q @ k.mT / 8, -1) @ v, "matrix products"),
         (in_an_odd_form, "usual forms"),
         (lambda *args: by_sdpa(*args, dropout_p=1e-9), "being trained"),
     ],
@@ -139,7 +141,7 @@ def test_after_a_failed_run_every_tap_is_gone():
     def tapped():
         cells = [cell.cell_contents for cell in optimized_attention.__closure__]
         own = "softmax" in vars(torch.Tensor), "extra_conds" in vars(tiny("unet").model.model)
-        return cells, F.scaled_dot_product_attention, F.softmax, torch.softmax, own
+        return cells, F.scaled_dot_product_attention, torch.softmax, own
 
     def fail(*_):
         during.append(tapped())
