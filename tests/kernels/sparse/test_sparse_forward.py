@@ -97,7 +97,8 @@ def test_marked_keys_and_queries_stay_exact(run, device):
     values = v * marked[:, None]
     result = run(q, k, values, density=0.01, exact_keys=((10, 40), (300, 330)))
     assert result.pattern.kept.item() == 2
-    assert relative_error(result.out, reference(q, k, values)) < 0.1  # what the estimated total costs
+    # The other keys have no values, so their estimated weight can change only a row's length.
+    assert torch.cosine_similarity(result.out.double(), reference(q, k, values).double(), 3).min() > 0.999
     out, expected = run(q, k, v, density=0.01, dense_queries=((100, 120),)).out, reference(q, k, v)
     assert relative_error(out[:, :, 100:120], expected[:, :, 100:120]) < 0.02
     assert relative_error(out, expected) > 0.2
