@@ -68,7 +68,7 @@ def package_checks() -> dict[str, bool]:
         options = ["--config-file", str(ROOT / "pyproject.toml"), "--cache-dir", str(ROOT / ".mypy_cache")]
         print("== lint-imports", flush=True)
         linter = "from importlinter.cli import lint_imports_command as main; main()"  # It has no __main__.
-        command = [sys.executable, "-c", linter, "--config", str(ROOT / "pyproject.toml"), "--no-cache"]
+        command = [sys.executable, "-c", linter, str(ROOT / "pyproject.toml"), "--no-cache", "--no-logo"]
         return {
             "import-linter": subprocess.run(command, cwd=folder, check=False).returncode == 0,
             "mypy": passes("mypy", *options, "-p", "attention_pack", folder=Path(folder)),

@@ -23,8 +23,8 @@ def like(call: Call) -> Call:
     call = pieces.corner(call, min(max(planes // heads, 1), batches), min(planes, heads), queries, keys)
     mask = call.mask
     if mask is not None and mask.is_floating_point():
-        mask = compact(mask.detach())
-        mask = mask.clamp(-LARGEST_BIAS, LARGEST_BIAS).masked_fill_(mask.isneginf(), -torch.inf).expand_as(call.mask)
+        bias = compact(mask.detach())
+        mask = bias.clamp(-LARGEST_BIAS, LARGEST_BIAS).masked_fill_(bias.isneginf(), -torch.inf).expand_as(mask)
     is_usual = 1 / SCALE_RANGE <= call.softmax_scale * head_size**0.5 <= SCALE_RANGE
     query, key, value = _normal([tensor.shape for tensor in call.tensors], call.query)
     return call._replace(query=query, key=key, value=value, mask=mask, scale=call.scale if is_usual else None)

@@ -123,6 +123,23 @@ def test_empty_tensors(batch, queries, keys, device):
     assert torch.equal(attention(query, key, key, backend="fa2_triton"), torch.zeros_like(query))
 
 
+@pytest.mark.parametrize("masking", ["causal", "boolean", "additive"])
+def test_with_head_size_0_the_mask_alone_weighs_the_values(masking):
+    query, value = torch.zeros(1, 2, 5, 0), normal_call(shape=(1, 2, 5, 8), dtype=torch.float32).value
+    seen = torch.ones(5, 5, dtype=torch.bool).tril()
+    mask = {"causal": None, "boolean": seen, "additive": torch.where(seen, 0.0, -torch.inf)}[masking]
+    out = attention(query, query, value, mask, is_causal=mask is None)
+    torch.testing.assert_close(out, value.cumsum(2) / torch.arange(1, 6)[:, None])
+
+
+@pytest.mark.parametrize("batch", [(), (2,), (2, 3)])
+@pytest.mark.parametrize("key_heads", [0, 2])
+def test_no_heads_with_grouping_give_an_empty_result_that_has_gradients(batch, key_heads):
+    query, key = torch.zeros(*batch, 0, 5, 8, requires_grad=True), torch.zeros(*batch, key_heads, 7, 8)
+    out = attention(query, key, key, enable_gqa=True)
+    assert (out.shape, out.requires_grad) == (query.shape, True)
+
+
 def test_autocast_decides_the_dtype(device):
     with torch.autocast(device.type, torch.bfloat16):
         assert attention(*normal_call(device, dtype=torch.float32)[:3], backend="sdpa").dtype == torch.bfloat16

@@ -4,14 +4,17 @@ import signal
 import pytest
 import torch
 
-from attention_pack.attention_backends import tuned_tiles
+from attention_pack.attention_backends import status, tuned_tiles
 from attention_pack.attention_backends.call import Call
 from attention_pack.attention_backends.guard import incidents
 from attention_pack.attention_backends.incident import WRONG, Incident
 from attention_pack.attention_backends.registry import BACKENDS
 from attention_pack.cli import main
 from attention_pack.cli.progress import ProgressLine
+from attention_pack.kernels import config
+from attention_pack.kernels.tile import Tile
 from attention_pack.tools.benchmark import captures
+from support.full_disk import files_in, full_disk
 
 CPU = torch.device("cpu")
 
@@ -51,6 +54,23 @@ def test_restore_brings_back_one_backend_or_all(capsys):
     assert tune(capsys, "--restore", "sage_triton") == (0, {"restored": 1})
     assert tune(capsys, "--restore") == (0, {"restored": 2})
     assert incidents.standing(CPU) == []
+
+
+@pytest.mark.parametrize("verb", ["--import", "--export", "--reset", "--restore"])
+def test_on_a_full_disk_a_command_fails_loses_nothing_and_can_be_retried(verb, pack_home, capsys):
+    shipped = config.CONFIG_FOLDER / "unknown.toml"
+    tune(capsys, "--import", shipped)
+    tuned_tiles.save(CPU, "fa2", 64, Tile(16, 16, 1, 1))
+    incidents.record(CPU, Incident("sdpa", WRONG, "returned zeros"))
+    words = [verb, *{"--import": [str(shipped)], "--export": [str(pack_home / "card.toml")]}.get(verb, [])]
+    before = files_in(pack_home)
+    with full_disk():
+        assert main(["tune", "--device", "cpu", *words]) == 2
+    assert "No space left on device" in capsys.readouterr().err
+    assert files_in(pack_home) == before
+    status.forget()
+    assert tune(capsys, *words)[0] == 0
+    assert files_in(pack_home) != before
 
 
 @pytest.mark.parametrize(

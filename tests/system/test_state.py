@@ -8,12 +8,15 @@ import sys
 import pytest
 
 from attention_pack.system import state
+from attention_pack.system.errors import UserError
 from attention_pack.system.state import Store
+from support.full_disk import files_in, full_disk
 from support.locations import ROOT
 
 PRELUDE = f"""
 import os, pathlib, runpy, sys
 runpy.run_path({str(ROOT / "__main__.py")!r})["load_package"]()
+from attention_pack.system.errors import UserError
 from attention_pack.system.state import Store
 store = Store(pathlib.Path(sys.argv[1]), int)
 """
@@ -132,6 +135,48 @@ def test_a_replace_that_windows_refuses_for_a_moment_is_retried(path, monkeypatc
     monkeypatch.setattr(os, "replace", busy)
     Store(path, int).put("a", 1)
     assert Store(path, int).entries() == {"a": 1}
+
+
+def test_a_full_disk_leaves_no_partial_file_and_can_be_asked_about(path):
+    store = Store(path, int)
+    store.put("a", 1)
+    before = files_in(path.parent)
+    with full_disk():
+        store.put("b", 2)
+    assert files_in(path.parent) == before
+    with pytest.raises(UserError, match="No space left"):
+        store.require_saved()
+    store.put("c", 3)
+    store.require_saved()
+    assert Store(path, int).entries() == {"a": 1, "b": 2, "c": 3}
+
+
+@pytest.mark.parametrize("error", [PermissionError, OSError])
+def test_a_failed_read_hides_nothing_for_longer_than_it_lasts(error, path, monkeypatch):
+    def refuse(*_, **__):
+        raise error(13, "The process cannot access the file")
+
+    Store(path, int).put("a", 1)
+    early, late = Store(path, int), Store(path, int)
+    assert early.entries() == {"a": 1}
+    Store(path, int).put("b", 2)
+    monkeypatch.setattr(state, "REPLACE_TRIES", 2)
+    with monkeypatch.context() as patch:
+        patch.setattr(type(path), "open", refuse)
+        assert (early.entries(), late.entries()) == ({"a": 1}, {})
+        late.put("c", 3)
+        with pytest.raises(UserError, match="cannot be read"):
+            late.require_saved()
+    assert (early.entries(), late.entries()) == ({"a": 1, "b": 2}, {"a": 1, "b": 2, "c": 3})
+
+
+@pytest.mark.parametrize("number", ["1e999", "-1e999"])
+def test_a_number_past_float_does_not_stop_the_next_write(number, path):
+    path.parent.mkdir()
+    path.write_text(f'{{"version": 1, "entries": {{"a": {number}}}}}')
+    Store(path, float).put("b", 1.5)
+    assert Store(path, float).entries() == {"b": 1.5}
+    assert len(list(path.parent.glob("*.damaged-*"))) == 1
 
 
 def test_the_oldest_entries_go_past_the_limit(path, monkeypatch):

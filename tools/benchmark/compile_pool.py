@@ -10,7 +10,7 @@ from ...kernels.tile import Tile
 from ...system import jobs
 from ...system.child import ChildError, Worker
 from ...system.gpu import UNKNOWN, Gpu
-from .session import START_SECONDS, abort
+from .session import START_SECONDS, abort, stop_if_told_to_end
 from .workload import Workload
 
 COMPILE_SECONDS = 90
@@ -78,6 +78,7 @@ class CompilePool:
         try:
             return worker.call(f"tools.benchmark.compile_pool:{function}", limit, **arguments)
         except ChildError as error:
+            stop_if_told_to_end(error)
             if error.kind != "raised":
                 self._warm.discard(worker)
             return f"compiling failed: {error}"

@@ -19,6 +19,7 @@ from .workload import CPU_MOST_SCORES, Workload
 
 START_SECONDS = 300  # Importing torch from a cold disk, under a virus scanner.
 POLL_SECONDS = 0.1
+TOLD_TO_END = (-1, -2, -15, 0xC000013A)  # SIGHUP, SIGINT, SIGTERM, and Windows' Ctrl+C or closed console
 NO_GPU_NOTE = (
     "No NVIDIA or AMD GPU is in use. Shapes are cut small, and the bundled kernels run under Triton's interpreter: "
     "the errors are real, but the times say nothing about a GPU."
@@ -104,6 +105,7 @@ class Session:
                 f"tools.benchmark.stage:{name}", limit, workload=asdict(workload), **asdict(contender), **more
             )
         except ChildError as error:
+            stop_if_told_to_end(error)
             result = {"rejected": FAILED, "detail": str(error), "error": None, "restart": True}
         if "rejected" not in result:
             return result
@@ -139,6 +141,12 @@ class Session:
             abort(self._worker, pending)
             self._stop()
             raise
+
+
+def stop_if_told_to_end(error: ChildError) -> None:
+    """Closing ComfyUI ends its children too, which is no fault of what they were running."""
+    if error.exit_code in TOLD_TO_END:
+        raise UserError("A measuring process was stopped from outside. Start again to go on.") from None
 
 
 def abort(worker: Worker, pending: Future[Any]) -> None:

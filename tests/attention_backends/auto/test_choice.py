@@ -122,6 +122,30 @@ def test_where_another_process_finishes_the_race_first_its_winner_stands(track, 
     assert winner() == "sdpa"
 
 
+@pytest.mark.parametrize("failing_launch", [1, 2, 5])
+def test_running_out_of_memory_costs_one_race_and_is_said(failing_launch, track, logged):
+    def short_once(out, tile):
+        if track.launches.count("fa2_triton") == failing_launch:
+            raise torch.OutOfMemoryError("out of memory")
+        return out
+
+    track.faults["fa2_triton"] = short_once
+    assert winner() == "sdpa_flash"
+    [message] = logged()
+    assert "fa2_triton dropped out" in message
+    assert "out of memory" in message
+    status.forget()
+    assert winner() == "fa2_triton"
+
+
+def test_a_stored_ranking_that_lacks_an_entrant_is_raced_again(track):
+    winner()
+    [(key, timing)] = measurements.raced(CPU).entries().items()
+    measurements.raced(CPU).put(key, measurements.entry(timing.bucket, {"sdpa": 0.04, "sdpa_flash": 0.03}))
+    status.forget()
+    assert winner() == "fa2_triton"
+
+
 def test_a_race_keeps_to_three_seconds_beyond_the_first_launches(track):
     track.seconds = {name: seconds * 15 for name, seconds in track.seconds.items()}
     assert race.ranking(contenders(CPU, True), normal_call())[0] == "sage_triton"

@@ -1,5 +1,6 @@
 """The guard's defences, with planted faults on any machine and real ones on a GPU."""
 
+import functools
 import gc
 import threading
 import tracemalloc
@@ -19,6 +20,7 @@ from attention_pack.attention_backends.plan import Request
 from attention_pack.attention_backends.registry import BACKENDS
 from attention_pack.kernels import replay
 from attention_pack.kernels.tile import Tile
+from attention_pack.system.errors import UserError
 from support.calls import noise, normal_call, one_nan, raises, right_output, zeros
 from support.hard_inputs import hard_input, relative_error
 
@@ -176,18 +178,103 @@ def test_nan_is_seen_past_the_last_slot(tap):
     assert run.calls["sdpa_flash"] == 7
 
 
-def test_the_rotating_check_comes_to_every_layer_and_head(tap):
-    def spoil_one_head_of_one_layer(out, tile):
-        if len(launches.calls) % LAYERS == 2:
-            out[0, 1] = 0
+@pytest.mark.parametrize(("lengths", "passes_per_run"), [((60,), 20), ((12,), 1), ((12, 8), 5)])
+def test_the_spot_check_comes_to_every_call_and_head_in_one_round(lengths, passes_per_run, monkeypatch):
+    heads, seen = 12, set()
+    calls = [normal_call(shape=(1, heads, 4, 8), dtype=torch.float32, seed=seed) for seed in range(max(lengths))]
+
+    class Recording(watch.Reference):
+        def errors(self, out):
+            number = next(number for number, call in enumerate(calls) if call is self.call)
+            seen.update((number, head) for sample in self.samples for head in range(heads)[sample.place[1]])
+            return super().errors(out)
+
+    monkeypatch.setattr(watch, "Reference", Recording)
+    for number, length in enumerate(lengths * (max(lengths) + 1)):
+        if not number % passes_per_run:
+            run = GuardedRun()
+        run.evaluate(lambda length=length: [attend(Request("sdpa"), call) for call in calls[:length]], CPU)
+    assert len(seen) == max(lengths) * heads
+
+
+@pytest.mark.parametrize(("layer", "batch", "head"), [(0, 0, 0), (1, 1, 4), (2, 0, 5)])
+def test_one_bad_head_of_one_layer_is_caught(layer, batch, head, tap):
+    def spoil(out, tile):
+        if len(launches.calls) % LAYERS == layer:
+            out[batch, head] = 0
         return out
 
-    sampling, launches = Sampling(Request("sdpa_flash")), tap("sdpa_flash")
+    sampling, launches = Sampling(Request("sdpa_flash"), call=normal_call(shape=(2, 6, 48, 64))), tap("sdpa_flash")
     sampling.step()
-    launches.fault = spoil_one_head_of_one_layer
-    errors = [sampling.step() for _ in range(4 * LAYERS)]
+    launches.fault = spoil
+    errors = [sampling.step() for _ in range(2 * LAYERS)]
     assert [backend for _, backend in sampling.messages] == ["sdpa_flash"]
     assert errors[-1] < 0.002
+
+
+@pytest.mark.parametrize("backend", ["sdpa_flash", "fa2_triton"])
+def test_outside_a_run_nan_is_caught_within_a_few_calls(backend, device, tap, logged):
+    launches, call = tap(backend), normal_call(device, (1, 1, 16, 64))
+    with torch.inference_mode():  # The flag is made in here, and used outside.
+        for _ in range(2):
+            attention(*call.tensors, backend=backend)
+    launches.fault = one_nan
+    spoiled = [attention(*call.tensors, backend=backend).isnan().any().item() for _ in range(30)]
+    assert not any(spoiled[dispatch.LOOK_EVERY * (1 if device == CPU else 3) :])
+    assert any(f"{backend} returned NaN" in line for line in logged())
+
+
+def test_outside_a_run_one_flagged_call_has_the_next_ones_checked(device):
+    call = normal_call(device, (1, 1, 16, 64))
+    for number in range(4 * dispatch.LOOK_EVERY):
+        attention(call.query, call.key, call.value * (torch.nan if number == 1 else 1), backend="fa2_triton").cpu()
+    assert dispatch.planned(Request("fa2_triton"), call).doubts
+    assert status.set_aside(device) == []
+
+
+@pytest.mark.parametrize("spoil", [lambda out, _: None, lambda out, _: out.float(), lambda out, _: out[:, :1]])
+@pytest.mark.parametrize("in_a_run", [False, True])
+def test_a_result_of_the_wrong_form_is_caught_in_mid_run(spoil, in_a_run, tap):
+    launches, call, run = tap("sdpa_flash"), normal_call(), GuardedRun()
+    forward = functools.partial(attend, Request("sdpa_flash"), call)
+    for launches.fault in (None, None, spoil):
+        out = run.evaluate(forward, CPU) if in_a_run else forward()
+    assert (out.dtype, relative_error(out, right_output(call)) < 0.002) == (torch.float16, True)
+    assert "wrong shape or dtype" in status.set_aside(CPU)[0]["message"]
+
+
+def test_the_last_resort_is_checked_too(tap):
+    tap("sdpa_math", noise)
+    sampling = Sampling(Request("sdpa_math"))
+    assert sampling.step() < 0.002
+    assert (set(sampling.run.calls), sampling.messages[0][1]) == ({"sdpa"}, "sdpa_math")
+    tap("sdpa", noise)
+    with pytest.raises(UserError, match=r"No backend takes this call.*sdpa_math: it was set aside"):
+        sampling.step()
+
+
+@pytest.mark.parametrize("wrap", [lambda out: out, lambda out: (None, {"samples": [out]}, torch.arange(3))])
+@pytest.mark.parametrize("bad_pass", [1, 3])
+def test_nan_after_the_last_call_is_told_with_its_place(wrap, bad_pass, device):
+    said, call = [], normal_call(device)
+    with GuardedRun(lambda *message: said.append(message), subject="the VAE", advice="Try fp32.") as run:
+        for number in (1, 2, 3):
+            factor = torch.inf if number >= bad_pass else 1
+            run.evaluate(lambda factor=factor: wrap(attend(Request("sdpa"), call) * factor), device)
+    [(message, backend)] = said
+    assert f"pass {bad_pass} of the VAE, after the last attention call" in message
+    assert (message.endswith("Try fp32."), backend, run.redone, run.notes) == (True, None, 0, [message])
+
+
+@pytest.mark.parametrize(("layer", "place"), [(0, "before the first attention call"), (2, "calls 2 and 3")])
+def test_nan_before_a_call_is_told_with_its_place(layer, place):
+    call, run = normal_call(), GuardedRun()
+    bad = call._replace(value=call.value * torch.nan)
+    for calls in ([call] * 4, [call] * layer + [bad] * (4 - layer)):
+        run.evaluate(lambda calls=calls: [attend(Request("sdpa"), each) for each in calls], CPU)
+    [note] = run.notes
+    assert "pass 2 of the model" in note
+    assert place in note
 
 
 def test_outside_a_run_a_call_is_checked_now_and_then(tap, monkeypatch):

@@ -20,6 +20,7 @@ from attention_pack.system import fingerprint
 from attention_pack.system.errors import UserError
 from support.calls import normal_call, raises, right_output, zeros
 from support.deaths import dying_in
+from support.full_disk import files_in, full_disk
 from support.hard_inputs import relative_error
 from support.locations import ROOT
 
@@ -62,6 +63,37 @@ def test_two_deaths_in_a_launch_are_a_crash_and_a_live_process_is_not(pack_home)
     status.forget()
     assert ran() == ("sdpa", [])
     assert not list(pack_home.glob("*/launching/*"))
+
+
+def test_one_death_earns_a_second_try_and_coming_through_clears_it(tap):
+    launches = tap("sdpa_flash")
+    for _ in range(3):
+        with dying_in(incidents.marker_folder(CPU)) as launches.fault:
+            ran()
+        launches.fault = None
+        status.forget()
+        assert ran() == ("sdpa_flash", [])
+        status.forget()
+    assert not list(incidents.marker_folder(CPU).iterdir())
+
+
+def test_asking_changes_nothing(tap, pack_home):
+    launches = tap("sdpa_flash")
+    for _ in range(2):
+        with dying_in(incidents.marker_folder(CPU)) as launches.fault:
+            ran()
+    before = files_in(pack_home)
+    assert [incident.cause for incident in incidents.standing(CPU)] == ["crashed"]
+    assert status.set_aside(CPU)[0]["whole"]
+    assert files_in(pack_home) == before
+    assert status.restore(CPU, for_good=True) == 1
+    assert incidents.standing(CPU) == []
+
+
+def test_on_a_full_disk_a_first_launch_leaves_nothing(pack_home):
+    with full_disk():
+        assert ran() == ("sdpa_flash", [])
+    assert not [path for path in pack_home.rglob("*") if path.is_file()]
 
 
 def test_a_crash_with_a_hand_set_tile_costs_only_that_tile(device, tap):

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from attention_pack.attention_backends import unguarded
-from attention_pack.attention_backends.backend import TOLERANCES, Unsupported
+from attention_pack.attention_backends.backend import TOLERANCES
 from attention_pack.attention_backends.call import Call
 from attention_pack.attention_backends.guard import reference as reference_module
 from attention_pack.attention_backends.guard.reference import Reference
@@ -27,6 +27,7 @@ def test_the_right_output_passes_and_garbage_does_not(data):
     call = call._replace(mask=mask, causal=data.draw(st.booleans()), scale=data.draw(st.sampled_from([None, 0.5])))
     reference, right = Reference(call, data.draw(st.integers(0, 1000))), right_output(call).float()
     assert reference.error(right) < 1e-5
+    assert reference.allows(reference.error(right * 1.01), TOLERANCES["full"])
     for garbage in (right * 0, noise(right, None), -right):
         assert not reference.allows(reference.error(garbage), TOLERANCES["fp8"])
 
@@ -43,6 +44,16 @@ def test_the_last_row_of_the_last_head_is_always_looked_at(queries):
     out = right_output(call).float()
     out[-1, -1, -1] += 100
     assert all(Reference(call, turn).error(out) > 1 for turn in range(8))
+
+
+@pytest.mark.parametrize(("heads", "key_heads"), [(12, 12), (12, 3), (12, 1), (20, 20)])
+@pytest.mark.parametrize("keys_per_group", [1, 100, 10**6])
+def test_every_head_is_looked_at_however_they_are_grouped(heads, key_heads, keys_per_group, monkeypatch):
+    monkeypatch.setattr(reference_module, "KEYS_PER_GROUP", keys_per_group)
+    call = normal_call(shape=(1, heads, 20, 16), key_heads=key_heads)
+    shares = torch.linspace(0.1, 0.9, heads)
+    errors = Reference(call, with_ends=False).errors(right_output(call).float() * (1 - shares.view(1, -1, 1, 1)))
+    torch.testing.assert_close(errors, shares, rtol=0.25, atol=0)
 
 
 def test_it_leaves_the_random_state_alone():
@@ -62,6 +73,7 @@ def assert_no_alarm(name, call):
     out, tolerance = unguarded.prepare(name, call).launch(call), BACKENDS[name].tolerance(call)
     for turn in range(8):
         reference = Reference(call, turn)
+        assert reference.is_finite
         assert reference.allows(reference.error(out), tolerance), (turn, reference.error(out))
 
 
@@ -86,8 +98,7 @@ def test_no_false_alarm_where_int8_itself_is_coarse(device):
 @pytest.mark.parametrize("backend", ["comfy_kitchen", "sageattention", "sdpa_cudnn", "sdpa_flash", "fa2_triton"])
 def test_no_false_alarm_from_the_other_backends(backend, device):
     overflowing = ("huge v", "fp16 flat scores, v near 3000", "77 keys") if backend == "sageattention" else ()
-    try:
-        for name in HARD_INPUTS.keys() - overflowing:
-            assert_no_alarm(backend, Call(*hard_input(name, device)))
-    except Unsupported as reason:
-        pytest.skip(str(reason))
+    if reason := BACKENDS[backend].why_unavailable(device):
+        pytest.skip(reason)
+    for name in HARD_INPUTS.keys() - overflowing:
+        assert_no_alarm(backend, Call(*hard_input(name, device)))

@@ -6,6 +6,7 @@ PLANTED_FAULTS maps "backend" or "backend tile" to a fault's name. Each call is 
 import importlib
 import json
 import os
+import signal
 import sys
 import time
 
@@ -17,6 +18,8 @@ def misbehave(fault, call, run):
 
     if fault == "dies":
         os._exit(77)
+    if fault == "is told to end":
+        os.kill(os.getpid(), signal.SIGTERM) if os.name == "posix" else os._exit(0xC000013A - 2**32)
     if fault == "hangs":
         time.sleep(3600)
     if fault == "raises":

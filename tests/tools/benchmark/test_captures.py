@@ -1,6 +1,7 @@
-import contextlib
+import json
 import random
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -70,6 +71,7 @@ def test_a_truncated_file(tmp_path, length):
     [
         ({}, {"format": "pt"}, "not an attention capture"),
         ({}, {"version": "2"}, "version 2"),
+        ({}, {"causal": "maybe"}, "its causal"),
         ({}, {"scale": "nan"}, "its scale"),
         ({"value": None}, {}, "no value"),
         ({"key": (1, 2, 3)}, {}, "its key is"),
@@ -92,11 +94,38 @@ def test_a_missing_file_and_an_empty_folder(tmp_path):
         captures.find(tmp_path)
 
 
-def test_any_damaged_byte_gives_a_call_or_a_clear_error(tmp_path):
-    generator = random.Random(0)
+@pytest.mark.parametrize(("spelling", "causal"), [("1", True), ("True", True), (" false", False), ("0", False)])
+def test_causal_as_people_write_it(tmp_path, spelling, causal):
+    tensors = {name: torch.zeros(1, 2, 3, 8) for name in ("query", "key", "value")}
+    save_file(tensors, path := tmp_path / "a.safetensors", METADATA | {"causal": spelling})
+    assert captures.read(path, CPU).causal is causal
+
+
+@pytest.mark.parametrize("tensors", [1, 20_000])
+def test_a_checkpoint_is_refused_without_being_mapped(tmp_path, tensors, monkeypatch):
+    entry = {"dtype": "F16", "shape": [0], "data_offsets": [0, 0]}
+    header = json.dumps({f"blocks.{number}.weight": entry for number in range(tensors)}).encode()
+    (path := tmp_path / "model.safetensors").write_bytes(len(header).to_bytes(8, "little") + header)
+    monkeypatch.setattr("safetensors.safe_open", mock.Mock(side_effect=MemoryError))
+    with pytest.raises(UserError, match="not an attention capture"):
+        captures.find(path)
+    with pytest.raises(UserError, match="too large for the free memory"):
+        captures.find(SAMPLE)
+
+
+def test_a_damaged_number_still_reads_and_a_damaged_header_reads_right_or_is_refused(tmp_path):
+    generator, whole, refused = random.Random(0), SAMPLE.read_bytes(), 0
+    header_end = 8 + int.from_bytes(whole[:8], "little")
     for number in range(300):
-        data = bytearray(SAMPLE.read_bytes())
-        data[generator.randrange(len(data))] = generator.choice(b'0123456789"BF\xff')
+        data, place = bytearray(whole), generator.randrange(len(whole))
+        data[place] = generator.choice(b'0123456789"BF\xff')
         (path := tmp_path / f"{number}.safetensors").write_bytes(data)
-        with contextlib.suppress(UserError):
-            assert call_for(captures.describe(path), CPU).query.shape == (1, 2, 4, 8)
+        try:
+            call = call_for(captures.describe(path), CPU)
+        except UserError:
+            assert place < header_end
+            refused += 1
+        else:
+            assert call.query.shape == (1, 2, 4, 8)
+            assert (call.query.flatten() != torch.arange(64)).sum() <= (place >= header_end)
+    assert 50 < refused < 250

@@ -1,7 +1,8 @@
 import contextlib
+import math
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from attention_pack.attention_backends.names import BACKEND_NAMES
@@ -9,6 +10,7 @@ from attention_pack.system.errors import UserError
 from attention_pack.tools.benchmark.inputs import call_for
 from attention_pack.tools.benchmark.lineup import entrant, for_random_inputs, parse_backends
 from attention_pack.tools.benchmark.shapes import NAMED_SHAPES, parse_shapes
+from attention_pack.tools.benchmark.workload import MOST_FLOPS
 
 
 @pytest.mark.parametrize("text", ["1x24x4608x4608x128:bf16", " 1 × 24 × 4608 × 4608 × 128:BFloat16,", "'FLUX'\r\n"])
@@ -52,6 +54,21 @@ def test_a_bad_shape_is_explained(text, words):
 def test_any_text_gives_shapes_or_a_clear_error(text):
     with contextlib.suppress(UserError):
         assert all(shape.flops > 0 for shape in parse_shapes([text]))
+
+
+@settings(derandomize=True, deadline=None)
+@given(
+    st.tuples(*[st.integers(1, most) for most in (8, 64, 10**5, 10**5, 256)]),
+    st.sampled_from(["x", "X", " × ", "*"]),
+    st.sampled_from([None, "fp16", "bf16", "fp32"]),
+    st.integers(0, 99),
+)
+def test_every_shape_within_the_limits_reads_as_it_was_typed(sizes, times, dtype, padding):
+    text = ":".join(filter(None, [times.join(map(str, sizes)), dtype, padding and f"pad{padding}"]))
+    assume(4 * math.prod(sizes) <= MOST_FLOPS)
+    (shape,) = parse_shapes([text])
+    assert (shape.batch, shape.heads, shape.queries, shape.keys, shape.head_size) == sizes
+    assert (shape.dtype, shape.key_padding) == (dtype or "fp16", padding / 100)
 
 
 def test_the_baseline_runs_first_and_the_choosers_last():

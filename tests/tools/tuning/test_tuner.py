@@ -145,6 +145,14 @@ def test_a_tile_is_barred_once_it_has_twice_taken_the_machine_down():
     assert not Journal(CPU).trials(TOPIC)
 
 
+def test_a_child_that_is_told_to_end_blames_no_tile(plant):
+    plant({"fa2_triton": "is told to end"})
+    with pytest.raises(UserError, match="stopped from outside"):
+        tuner().run()
+    assert not Journal(CPU).trials(TOPIC)
+    assert not list((device_state.of(CPU).folder / "tuning").iterdir())
+
+
 def test_a_version_1_journal_still_reads():
     device_state.of(CPU).folder.mkdir()
     shutil.copy(
