@@ -37,6 +37,8 @@ def attend(request: Request, call: Call, signature: Hashable, watch: Watch | Non
             watch.count(plan, call)
         return plan.launch(call)
 
+    if watch is None:
+        device_state.of(call.query.device).make_flag()
     known = plan
     if plan is None:
         plan = _choose(request, call)

@@ -18,7 +18,7 @@ from .. import kernels
 from ..system import state
 from ..system.fingerprint import fingerprint
 from ..system.state import Entry, Store
-from .flag import Flag
+from .flag import StandingFlag
 from .incident import Incident
 from .plan import Plan
 
@@ -34,6 +34,7 @@ class DeviceState:
         self.proved: set[tuple[str, ...]] = set()  # the first uses that have passed
         self.passing_incidents: dict[str, Incident] = {}  # those that end with this process
         self.explained: set[str] = set()  # the backends whose incidents this process has reported
+        self.flag: StandingFlag | None = None  # for calls outside a forward pass
         self.turns = itertools.count()  # of the checks outside a forward pass
         self.pass_lengths: dict[Hashable, int] = {}  # by model, for the spot checks
         self.pass_counts: Counter[Hashable] = Counter()
@@ -43,11 +44,10 @@ class DeviceState:
     def about(self) -> dict[str, Any]:
         return {**fingerprint(self.device), "kernels": kernels.KERNEL_VERSION}
 
-    @functools.cached_property
-    def flag(self) -> Flag:
-        """For calls outside a forward pass. It is never freed, since a CUDA graph may hold its address."""
-        with torch.inference_mode(False):
-            return Flag(self.device)
+    def make_flag(self) -> None:
+        """Not while a CUDA graph is captured. The flag is never freed, since a later graph may hold its address."""
+        with self.mutex, torch.inference_mode(False):
+            self.flag = self.flag or StandingFlag(self.device)
 
     @property
     def folder(self) -> Path:

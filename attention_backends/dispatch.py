@@ -16,7 +16,9 @@ from .plan import Plan, Request
 
 # Outside a forward pass, one call in so many of a shape reads the flag. If it is up, so many of each are checked.
 LOOK_EVERY, CALLS_IN_DOUBT = 4, 16
-# There, a shape is also checked again after this many calls, if this much time has passed too.
+# A GPU is done with a smaller output than this before Python has made the next call, so there a look is rarer.
+SMALL, SMALL_LOOK_EVERY = 1 << 20, 20
+# Outside a pass, a shape is also checked again after this many calls, if this much time has passed too.
 CHECK_EVERY, CHECK_SECONDS = 100, 10.0
 
 
@@ -28,17 +30,14 @@ def attend(request: Request, call: Call) -> Tensor:
     signature = _signature(request, call)
     plan = state.plans.get(signature)
     watch = current.watch
-    if (
-        plan
-        and not plan.doubts
-        and not (watch and (watch.careful or (query.is_cuda and is_current_stream_capturing())))
-    ):
-        flag = watch.flags[device] if watch else state.flag
+    flag = watch.flags[device] if watch else state.flag
+    needs_care = watch and (watch.careful or (query.is_cuda and is_current_stream_capturing()))
+    if plan and flag and not plan.doubts and not needs_care:
         try:
             out: Tensor | None = plan.launch(call, flag.overflow)
             if isinstance(out, Tensor) and out.dtype is plan.out_dtype and out.shape == plan.out_shape:
                 if watch:
-                    watch.observe(plan, call, out, flag)
+                    watch.observe(plan, call, out)
                     return out
                 plan.uses += 1
                 if plan.uses % LOOK_EVERY or _looks_well(state, plan, out):
@@ -75,10 +74,9 @@ def _signature(request: Request, call: Call) -> tuple[Any, ...]:
 
 def _looks_well(state: DeviceState, plan: Plan, out: Tensor) -> bool:
     """False if this call should be made again, and checked."""
-    if out.is_cuda and is_current_stream_capturing():
+    if out.is_cuda and ((plan.uses % SMALL_LOOK_EVERY and out.numel() < SMALL) or is_current_stream_capturing()):
         return True
-    state.flag.add_sum_of(out)
-    if state.flag.was_up():
+    if state.flag and state.flag.was_up(out):
         for each in list(state.plans.values()):
             each.doubts = max(each.doubts, CALLS_IN_DOUBT)
         return False

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
+import math
+
 import numpy
 import torch
 from torch import Tensor
 
-SLOTS = 256
+SLOTS, STANDING_SLOTS = 256, 16
 
 
 class Reading:
@@ -55,12 +58,30 @@ class Flag:
         """Waits for the reading that was started, or else for the device."""
         return (self.reading or Reading(self._cells)).is_up()
 
-    def was_up(self) -> bool:
-        """Never waits: it starts a reading, and says no until that has arrived. A yes lowers the flag."""
-        reading = self.reading or self.start_reading()
-        if not reading.has_arrived:
+
+class StandingFlag:
+    """For calls outside a forward pass, which has no end to wait for. It is read often, so all is made beforehand."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._cells = torch.zeros(1 + STANDING_SLOTS, dtype=torch.int32, device=device)
+        self.overflow = self._cells[:1]
+        self._slots = itertools.cycle(self._cells[1:].view(torch.float32).unbind())
+        self._event = torch.cuda.Event() if device.type == "cuda" else None
+        self._copy = self._cells.cpu().pin_memory() if self._event else self._cells.cpu()
+        # As a float, a raised `overflow` is tiny, so it is read apart.
+        self._flags, self._sums = memoryview(self._copy.numpy()), memoryview(self._copy.view(torch.float32).numpy())
+
+    def was_up(self, out: Tensor) -> bool:
+        """Adds this output. On a GPU it never waits, so the answer is about earlier ones. A yes lowers the flag."""
+        torch.sum(out.detach() if out.requires_grad else out, None, dtype=torch.float32, out=next(self._slots))
+        if self._event is None:
+            if self._copy is not self._cells:
+                self._copy.copy_(self._cells)
+        elif not self._event.query():
             return False
-        self.reading = None
-        if is_up := reading.is_up():
+        if is_up := bool(self._flags[0]) or not math.isfinite(sum(self._sums)):
             self._cells.zero_()
+        if self._event:
+            self._copy.copy_(self._cells, non_blocking=True)
+            self._event.record(torch.cuda.current_stream(out.device))
         return is_up

@@ -66,6 +66,8 @@ class Outside(Backend):
         if isinstance(self.module, str):
             return self.module
         if not hasattr(self.module, self.function):
+            if getattr(self.module, "__file__", "") is None:  # only a folder, which flash-attn-4 makes for itself
+                return f"the {self.package} package is not installed"
             return f"the installed {self.package} has no {self.function}; update it"
         return self.why_not_on(device)
 

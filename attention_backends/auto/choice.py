@@ -13,6 +13,7 @@ from ..call import Call
 from ..guard import incidents
 from ..ladder import completed, plan_for
 from ..names import AUTO_NAMES, AUTO_QUANTIZED, LAST_RESORT, check_name
+from ..outside import Outside
 from ..plan import Plan, Request
 from . import measurements, race
 
@@ -97,9 +98,12 @@ def _in_order(call: Call, quantized: bool, may_race: bool) -> Iterator[Backend]:
     if host:
         field[host.name] = host
 
-    for timings in (measurements.tuned(device).entries().values(), measurements.shipped(device)):
-        if timing := measurements.nearest(timings, bucket):
-            yield from (field[name] for name in timing.fastest_first if name in field)
+    if tuned := measurements.nearest(measurements.tuned(device).entries().values(), bucket):
+        yield from (field[name] for name in tuned.fastest_first if name in field)
+    shipped = measurements.nearest(measurements.shipped(device), bucket)
+    # The machine that they were measured on lacked some packages that this one may have.
+    if shipped and not (may_race and any(_is_untimed_package(each, shipped, call) for each in field.values())):
+        yield from (field[name] for name in shipped.fastest_first if name in field)
     if may_race:
         yield from (field[name] for name in race.ranking(list(field.values()), call) if name in field)
     if host:
@@ -107,3 +111,7 @@ def _in_order(call: Call, quantized: bool, may_race: bool) -> Iterator[Backend]:
     yield registry.BACKENDS["sdpa"]
     yield from (backend for backend in field.values() if backend.precision == FULL)
     yield registry.BACKENDS[LAST_RESORT]
+
+
+def _is_untimed_package(backend: Backend, timing: measurements.Timing, call: Call) -> bool:
+    return isinstance(backend, Outside) and backend.name not in timing.seconds and race.takes(backend, call)

@@ -29,7 +29,7 @@ def ranking(backends: Sequence[Backend], call: Call) -> list[str]:
 
     A ranking is stored for the backends that finished. One that dropped out gets its chance at the next new plan.
     """
-    entrants = [backend for backend in backends if _takes(backend, call)]
+    entrants = [backend for backend in backends if takes(backend, call)]
     if len(entrants) < 2:
         return [backend.name for backend in entrants]
     store, bucket = measurements.raced(call.query.device), Bucket.of(call)
@@ -52,7 +52,7 @@ def _key(bucket: Bucket, backends: Iterable[Backend]) -> str:
     return f"{bucket} {device_state.digest([(backend.name, backend.build()) for backend in backends])}"
 
 
-def _takes(backend: Backend, call: Call) -> bool:
+def takes(backend: Backend, call: Call) -> bool:
     try:
         plan_for(backend, call)
     except Unsupported:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
@@ -68,40 +69,43 @@ class Watch:
         self.tell = tell
         self.caught = caught
         self.flags = _Flags({device: Flag(device)})  # made now, outside whatever the model records
-        self.counts: dict[Plan, int] = {}
+        self.counts: dict[Plan, int] = defaultdict(int)
         self.calls = self.compared_calls = 0
         self.suspect = False
         self.caught_one = False
         self.first_bad_call: int | None = None  # which was given NaN or inf, counted from 1
         self._device = device
+        self._next_stop = 0  # The first call says which model this is, and so where the spot is.
 
     def turn_for(self, call: Call) -> int:
         return (self.spot or self._begin(call)).turn
 
     def count(self, plan: Plan, call: Call) -> None:
         """For a call that was checked, or cannot be."""
-        self.turn_for(call)
-        self.counts[plan] = self.counts.get(plan, 0) + 1
-        self.calls += 1
-        self.compared_calls += plan.compared
-
-    def observe(self, plan: Plan, call: Call, out: Tensor, flag: Flag) -> None:
-        """For any other call."""
-        spot = self.spot or self._begin(call)
-        if not plan.backend.kernel:
-            flag.add_sum_of(out)
         if plan.compared:
-            if self.compared_calls % spot.period == spot.position:
-                error = Reference(call, spot.turn, with_ends=False).errors(out).amax()
-                # NaN counts too: a kernel that has gone wrong may have left its own flag down.
-                flag.raise_if((error <= plan.backend.tolerance(call).ceiling).logical_not_())
+            if self.compared_calls == self._next_stop:
+                self._is_spot(call)
             self.compared_calls += 1
-        self.counts[plan] = self.counts.get(plan, 0) + 1
+        self.counts[plan] += 1
+        self.calls += 1
+
+    def observe(self, plan: Plan, call: Call, out: Tensor) -> None:
+        """For any other call."""
+        if not plan.backend.kernel:
+            self.flags[out.device].add_sum_of(out)
+        if plan.compared:
+            if self.compared_calls == self._next_stop and self._is_spot(call):
+                error = Reference(call, self.turn_for(call), with_ends=False).errors(out).amax()
+                # NaN counts too: a kernel that has gone wrong may have left its own flag down.
+                self.flags[out.device].raise_if((error <= plan.backend.tolerance(call).ceiling).logical_not_())
+            self.compared_calls += 1
+        self.counts[plan] += 1
         self.calls += 1
         # The model's last layers then keep the GPU busy across the read. After Flux's last call that is only 1.5 ms
         # on an H200, so the wait opens a gap of 4 ms. An earlier read would close it, but miss the last calls.
         if self.calls == self.expected_calls:
-            flag.start_reading()
+            for flag in self.flags.values():
+                flag.start_reading()
 
     def saw_trouble(self) -> bool:
         if self.calls != self.expected_calls:
@@ -112,6 +116,13 @@ class Watch:
     def note_length(self) -> None:
         if self.spot and self.compared_calls:
             device_state.of(self._device).pass_lengths[self.spot.model] = self.compared_calls
+
+    def _is_spot(self, call: Call) -> bool:
+        """Also moves the next stop on. In a pass that is longer than the last, the spot comes round again."""
+        spot = self.spot or self._begin(call)
+        is_spot = self.compared_calls >= spot.position
+        self._next_stop += spot.period if is_spot else spot.position
+        return is_spot
 
     def _begin(self, first_call: Call) -> Spot:
         self._device = first_call.query.device

@@ -178,6 +178,17 @@ def test_the_tuner_goes_before_shipped_measurements_and_those_before_a_race(trac
     assert winner(call=normal_call(shape=(1, 2, 600, 64))) == "fa2_triton"
 
 
+@pytest.mark.parametrize(("timed", "fastest"), [(["sdpa"], "flash_attn"), (["sdpa", "flash_attn"], "sdpa")])
+def test_an_installed_package_that_the_shipped_measurements_lack_gets_a_race(
+    timed, fastest, track, monkeypatch, tmp_path
+):
+    stand_in = {"run": lambda call, *_: right_output(call).half(), "competes": bool, "why_unavailable": lambda _: None}
+    for name, method in stand_in.items():
+        monkeypatch.setitem(vars(BACKENDS["flash_attn"]), name, method)
+    ship(monkeypatch, tmp_path, [Row(name, "full", seconds=time) for time, name in enumerate(timed, 1)])
+    assert winner() == fastest
+
+
 def test_a_lucky_time_for_sdpa_does_not_put_it_ahead_of_the_kernel_that_it_ran(track):
     track.seconds.update(sdpa=0.001, sdpa_flash=0.002)
     assert winner() == "sdpa_flash"

@@ -30,7 +30,7 @@ FAULTS = [(raises, "planted fault"), (one_nan, "NaN or inf"), (zeros, "returned 
 
 
 def without_spot_checks(monkeypatch):
-    monkeypatch.setattr(watch, "next_spot", lambda call: watch.Spot(None, 1, -1, 0))
+    monkeypatch.setattr(watch, "next_spot", lambda call: watch.Spot(None, 1, 10**9, 0))
 
 
 class Sampling:
@@ -219,14 +219,14 @@ def test_outside_a_run_nan_is_caught_within_a_few_calls(backend, device, tap, lo
         for _ in range(2):
             attention(*call.tensors, backend=backend)
     launches.fault = one_nan
-    spoiled = [attention(*call.tensors, backend=backend).isnan().any().item() for _ in range(30)]
-    assert not any(spoiled[dispatch.LOOK_EVERY * (1 if device == CPU else 3) :])
+    spoiled = [attention(*call.tensors, backend=backend).isnan().any().item() for _ in range(60)]
+    assert not any(spoiled[dispatch.LOOK_EVERY if device == CPU else 2 * dispatch.SMALL_LOOK_EVERY :])
     assert any(f"{backend} returned NaN" in line for line in logged())
 
 
 def test_outside_a_run_one_flagged_call_has_the_next_ones_checked(device):
     call = normal_call(device, (1, 1, 16, 64))
-    for number in range(4 * dispatch.LOOK_EVERY):
+    for number in range(2 * (dispatch.LOOK_EVERY if device == CPU else dispatch.SMALL_LOOK_EVERY) + 2):
         attention(call.query, call.key, call.value * (torch.nan if number == 1 else 1), backend="fa2_triton").cpu()
     assert dispatch.planned(Request("fa2_triton"), call).doubts
     assert status.set_aside(device) == []
