@@ -63,7 +63,7 @@ def test_a_bad_backend_costs_its_own_row_and_is_never_ranked(plant):
         "sage_triton_32x16": ("dies", "failed", "exit code 77"),
         "sage_triton_fp8": ("raises", "failed", "a planted failure"),
         "sdpa_flash": ("out of memory", "out of memory", "too little"),
-        "sdpa_math": ("zeros", "wrong", "off by"),  # The guard takes this one on trust, and the benchmark does not.
+        "sdpa_math": ("zeros", "wrong", "returned zeros"),
     }
     plant({backend: fault for backend, (fault, _, _) in faults.items()})
     report = run(SMALL, " ".join(faults))
