@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help=f"names or all (the default); all,-sdpa_math leaves one out. {PATCHED_SAGE} adds the installed "
         "sageattention 1.0.6 with the tile that Radeon users patch in. sparse adds sparse attention at a few "
-        "settings; sparse_triton@0.07 sets a max_error, and sparse_triton@10%% a density",
+        "settings; sparse_triton@0.1 sets a max_error, and sparse_triton@10%% a density",
     )
     parser.add_argument(
         "--seconds",

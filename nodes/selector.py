@@ -133,7 +133,7 @@ def _sparse_inputs() -> list[io.Input]:
             step=0.01,
             optional=True,
             tooltip="For sparse_triton: how far each attention head may be from exact, as measured on your model. "
-            "Lower is more faithful and slower; 0.07 is careful.",
+            "Lower is more faithful and slower; 0.1 is careful.",
         ),
         io.Float.Input(
             "density",

@@ -8,6 +8,7 @@ The test bed's weights come from test_bed/train.py. Comfy Kitchen's Sol and Spar
 from __future__ import annotations
 
 import argparse
+import contextlib
 import functools
 import gc
 import statistics
@@ -41,7 +42,7 @@ import comfy.model_management
 from test_bed import model as test_bed  # isort: skip
 
 DEVICE = torch.device("cuda", 0)
-CAREFUL = "sparse_triton@0.07"
+CAREFUL = "sparse_triton@0.1"
 OURS = ("sage_triton", "sparse_triton", CAREFUL, "sparse_triton@10%")
 SHAPES = {"480p": (test_bed.WAN_480P, 12), "720p": ((21, 90, 160), 40)}  # the latent, and Wan's heads
 STEPS, SEEDS, CAPTURED_STEPS = 20, (0, 1), (4, 10, 17)
@@ -172,7 +173,7 @@ def vision_calls(name: str) -> list[Call]:
 
 
 def print_errors(name: str, calls: Sequence[Call]) -> None:
-    for max_error in (0.15, 0.07, 0.04):
+    for max_error in (0.17, 0.1, 0.04):
         backend = BACKENDS["sparse_triton"].with_settings(max_error, None)
         ratios = []
         for call in calls:
@@ -196,12 +197,16 @@ def print_steps(size: str) -> None:
             sample(built, model, steps=2, cfg=1.0)
         ticks: list[float] = []
 
-        def tick(*_: Any, ticks: list[float] = ticks) -> None:
+        timed_steps = LONGEST_PERIOD if "@" in name or size == "1.3B" else 1
+
+        def tick(step: int, *_: Any, ticks: list[float] = ticks, last: int = timed_steps) -> None:
             torch.cuda.synchronize()
             ticks.append(time.perf_counter())
+            if step == last:  # A shorter schedule would group more often.
+                raise comfy.model_management.InterruptProcessingException
 
-        steps = 1 + (LONGEST_PERIOD if "@" in name or size == "1.3B" else 1)
-        sample(built, model, steps=STEPS, cfg=1.0, last_step=steps, callback=tick)
+        with contextlib.suppress(comfy.model_management.InterruptProcessingException):
+            sample(built, model, steps=STEPS, cfg=1.0, callback=tick)
         counts = [report["calls"] for report in reports[-1:]]
         print(f"Wan {size}, {name}: {(ticks[-1] - ticks[0]) / (len(ticks) - 1) * 1000:.0f} ms a step", *counts)
     comfy.model_management.unload_all_models()

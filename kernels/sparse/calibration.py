@@ -18,8 +18,8 @@ ROWS = 256
 LEVELS = tl.constexpr(5)  # The last keeps every block.
 MOST_DENSITY = 0.6  # A head that needs more runs dense.
 # A flat head's error is small, but all of it is bias, which costs a clip more than noise does. So no head gets a
-# density below this over max_error, up to HIGHEST_FLOOR.
-FLOOR, HIGHEST_FLOOR = 0.01, 0.2
+# density below this over the square of max_error, up to HIGHEST_FLOOR.
+FLOOR, HIGHEST_FLOOR = 0.0017, 0.2
 MARGIN = 0.95  # for the sample's own noise
 SHARES = tl.constexpr(4)
 ROWS_PER_PROGRAM = tl.constexpr(8)
@@ -138,7 +138,7 @@ def _plan(rows: range, key_blocks: int, exact_blocks: int, max_error: float, pin
     """
     count = min(ROWS, len(rows) + -len(rows) % ROWS_PER_PROGRAM.value)
     picks = [rows[int((stretch + stretch * GOLDEN % 1) * len(rows) / count)] for stretch in range(count)]
-    floor, steps = min(FLOOR / max_error, HIGHEST_FLOOR), LEVELS.value - 2
+    floor, steps = min(FLOOR / max_error**2, HIGHEST_FLOOR), LEVELS.value - 2
     densities = [*(floor * (MOST_DENSITY / floor) ** (level / steps) for level in range(steps + 1)), 1]
     counts = [kept_at(density, key_blocks, exact_blocks) for density in densities]
     return torch.tensor(picks * len(counts) + counts, dtype=torch.int32, device="cpu", pin_memory=pinned)

@@ -113,7 +113,7 @@ def test_text_to_image(frontend):
 def test_text_to_video_lacks_only_the_models_files(frontend, server):
     frontend.open_workflow(read(TEXT_TO_VIDEO))
     prompt = frontend.prompt()
-    assert (prompt["2"]["inputs"]["backend"], prompt["2"]["inputs"]["max_error"]) == ("sparse_triton", 0.15)
+    assert (prompt["2"]["inputs"]["backend"], prompt["2"]["inputs"]["max_error"]) == ("sparse_triton", 0.17)
     with pytest.raises(urllib.error.HTTPError) as refusal:
         server.post("/prompt", {"prompt": prompt})
     faults = [fault for node in json.load(refusal.value)["node_errors"].values() for fault in node["errors"]]

@@ -17,7 +17,7 @@ SPARSE_PEERS = (SOL, SPARK)
 FIXED_DENSITY = f"{SPARSE_NAME}@10%"
 GROUPS = {
     "all": tuple(name for name in BACKEND_NAMES if name != SPARSE_NAME),
-    "sparse": (DENSE_NAME, SPARSE_NAME, f"{SPARSE_NAME}@0.07", FIXED_DENSITY, *SPARSE_PEERS),
+    "sparse": (DENSE_NAME, SPARSE_NAME, f"{SPARSE_NAME}@0.1", FIXED_DENSITY, *SPARSE_PEERS),
 }
 _OTHER_PRECISIONS = {"auto": "full", "auto_quantized": "int8", PATCHED_SAGE: "int8", SOL: "sparse", SPARK: "sparse"}
 _SETTING = re.compile(rf"{SPARSE_NAME}@([0-9]{{0,3}}\.?[0-9]{{1,6}})(%?)")
@@ -49,11 +49,11 @@ def parse_backends(texts: Iterable[str]) -> list[str]:
 
 
 def entrant(name: str) -> Entrant:
-    """sparse_triton@0.07 sets max_error, and sparse_triton@10% the density."""
+    """sparse_triton@0.1 sets max_error, and sparse_triton@10% the density."""
     if not name.startswith(f"{SPARSE_NAME}@"):
         return Entrant(name)
     if not (setting := _SETTING.fullmatch(name)):
-        raise UserError(f"{name[:80]!r}: after the @ comes a max_error such as 0.07, or a density such as 10%.")
+        raise UserError(f"{name[:80]!r}: after the @ comes a max_error such as 0.1, or a density such as 10%.")
     number = float(setting[1])
     found = Entrant(SPARSE_NAME, density=number / 100) if setting[2] else Entrant(SPARSE_NAME, max_error=number)
     check_sparsity(found.max_error, found.density)
