@@ -70,7 +70,7 @@ def make_calls(kernel, calls, key_storage_bytes=(), card=RDNA4):
         tile = config.ladder(found.family, kernel, query.shape[3])[0]
         with (
             emulated_machine() as runtime,
-            _spy(forward, "_aligned") as prepare,
+            _spy(forward, "aligned") as prepare,
             _spy(forward, "_launch_kernels") as plan,
             _spy(compiler, "build") as build,
         ):
