@@ -80,6 +80,7 @@ class Backend:
     precision = FULL
     limits = Limits()
     kernel: str | None = None  # A bundled kernel takes tiles, splits its own launches and raises the overflow flag.
+    gives_lse = False  # It has `run_with_lse`.
     trusted = False  # Its output is watched for NaN, but not compared with the reference.
 
     def why_unavailable(self, device: torch.device) -> str | None:
@@ -96,6 +97,16 @@ class Backend:
 
     def run(self, call: Call, tile: Tile | None, overflow: Tensor | None) -> Tensor:
         """Returns B, H, N, D in any layout, and leaves the inputs as they are."""
+        raise NotImplementedError
+
+    def lse_refusals(self, call: Call) -> list[str]:
+        """Why it has no log-sum-exp for a call that it otherwise takes."""
+        if not self.gives_lse:
+            return ["it gives no log-sum-exp"]
+        return ["its log-sum-exp goes with neither dropout nor gradients"] * bool(call.dropout or call.needs_gradients)
+
+    def run_with_lse(self, call: Call, tile: Tile | None, overflow: Tensor | None) -> tuple[Tensor, Tensor]:
+        """What `run` returns, and each row's log-sum-exp: float32 B, H, N, in natural units, -inf without a key."""
         raise NotImplementedError
 
     def tolerance(self, call: Call) -> Tolerance:
@@ -125,7 +136,7 @@ class Backend:
 def require_support(backend: Backend, call: Call) -> None:
     if reason := backend.why_unavailable(call.query.device):
         raise Unsupported(reason)
-    if reasons := backend.refusals(call):
+    if reasons := backend.refusals(call) or (call.wants_lse and backend.lse_refusals(call)):
         raise Unsupported(", and ".join(reasons))
 
 

@@ -48,6 +48,7 @@ def config_family(gpu: Gpu) -> str:
 
 class Bundled(Backend):
     kernel: str
+    gives_lse = True
     limits = Limits((*HALF_DTYPES, torch.float32), MAX_HEAD_SIZE, other_value_size=True, masks=True, oblong_causal=True)
 
     def why_unavailable(self, device: torch.device) -> str | None:
@@ -88,6 +89,11 @@ class Bundled(Backend):
         scale = query.shape[3] ** -0.5 if call.scale is None else call.scale
         forward = _load().forward
         return forward(self.kernel, query, call.key, call.value, call.mask, call.causal, scale, tile, gpu, overflow)
+
+    def run_with_lse(self, call: Call, tile: Tile | None, overflow: Tensor | None) -> tuple[Tensor, Tensor]:
+        lse = call.query.new_empty(call.query.shape[:3], dtype=torch.float32)
+        arguments = (*call.tensors, call.mask, call.causal, call.softmax_scale, tile, _gpu(lse.device), overflow)
+        return _load().forward(self.kernel, *arguments, lse=lse), lse
 
     def competes(self, device: torch.device) -> bool:
         return super().competes(device) and not interpreting()

@@ -12,6 +12,10 @@ from torch import Tensor
 DTYPE_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32", torch.float64: "fp64"}
 
 
+class LseSlot(dict[str, Tensor]):
+    """As a call's `extras`, asks for each row's log-sum-exp. Every launch of the call leaves its own under "lse"."""
+
+
 class Call(NamedTuple):
     """B, H, N, D views of one dtype and batch size. K and V may have fewer heads; a mask has four dimensions.
 
@@ -25,7 +29,7 @@ class Call(NamedTuple):
     causal: bool = False
     scale: float | None = None
     host: Any = None  # the caller's own attention, as a Backend to fall back to
-    extras: Mapping[str, Any] | None = None  # for the host's function
+    extras: Mapping[str, Any] | None = None  # for the host's function, or an LseSlot
     dropout: float = 0.0
 
     @property
@@ -57,6 +61,10 @@ class Call(NamedTuple):
         return self.query.requires_grad or self.key.requires_grad or self.value.requires_grad or of_mask
 
     @property
+    def wants_lse(self) -> bool:
+        return type(self.extras) is LseSlot
+
+    @property
     def masking(self) -> str:
         if self.mask is None:
             return "causal" if self.causal else "unmasked"
@@ -67,7 +75,7 @@ class Call(NamedTuple):
         """What picks a kernel's variant, in words. It holds no length, so that kinds are few."""
         sizes = dict.fromkeys((self.query.shape[3], self.value.shape[3]))
         parts = [dtype_name(self.query.dtype), f"head size {'/'.join(map(str, sizes))}", self.masking]
-        return ", ".join([*parts, "grouped heads"] if self.grouped else parts)
+        return ", ".join(parts + ["grouped heads"] * self.grouped + ["log-sum-exp"] * self.wants_lse)
 
 
 def dtype_name(dtype: torch.dtype) -> str:

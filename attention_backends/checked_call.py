@@ -10,13 +10,14 @@ from torch import Tensor
 
 from . import device_state, torch_sdpa
 from .auto import choice
-from .call import Call
+from .call import Call, LseSlot
 from .guard import checked_launch, incidents, staleness
 from .guard.checked_launch import Caught, OddInput, Outcome
 from .guard.messages import MODEL_ADVICE, NOT_THE_CAUSE
 from .guard.watch import Watch
 from .incident import RAISED, Incident
 from .input_errors import check_call
+from .lse import exact_lse
 from .notices import log_once
 from .plan import Plan, Request
 
@@ -30,6 +31,8 @@ def attend(request: Request, call: Call, signature: Hashable, watch: Watch | Non
     """Check `plan` again, or find one that passes. None: a plan that needs no check is now in the cache."""
     check_call(call)
     if not all(tensor.numel() for tensor in call.tensors):
+        if isinstance(call.extras, LseSlot):
+            call.extras["lse"] = exact_lse(call)
         return torch_sdpa.run_empty(call)
     if call.query.is_cuda and torch.cuda.is_current_stream_capturing():  # A graph cannot wait for a check.
         plan = plan or choice.choose(request, call, may_race=False)

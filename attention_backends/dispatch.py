@@ -9,7 +9,7 @@ from torch import Tensor, is_grad_enabled
 from torch.cuda import is_current_stream_capturing
 
 from . import checked_call, device_state
-from .call import Call
+from .call import Call, LseSlot
 from .device_state import DeviceState
 from .guard.watch import current
 from .plan import Plan, Request
@@ -67,6 +67,7 @@ def _signature(request: Request, call: Call) -> tuple[Any, ...]:
         mask is not None and (mask.shape, mask.dtype, mask.device),
         call.causal,
         call.host,
+        type(call.extras) is LseSlot,
         call.dropout,
         is_grad_enabled() and call.needs_gradients,
     )

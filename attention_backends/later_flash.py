@@ -13,6 +13,8 @@ from .outside_module import OutsideModule
 
 class LaterFlash(OutsideModule):
     function = "flash_attn_func"
+    gives_lse = True
+    lse_keyword: str  # the argument that asks for it
 
     def refusals(self, call: Call) -> list[str]:
         ragged = [f"it takes head sizes that are multiples of {ALIGNMENT}"] if call.query.shape[3] % ALIGNMENT else []
@@ -23,3 +25,11 @@ class LaterFlash(OutsideModule):
         with on_device_of(query):
             out = self.module.flash_attn_func(query, key, value, softmax_scale=call.scale, causal=call.causal)
         return (out[0] if isinstance(out, tuple) else out).transpose(1, 2)  # Some releases add the log-sum-exp.
+
+    def run_with_lse(self, call: Call, tile: Tile | None, overflow: Tensor | None) -> tuple[Tensor, Tensor]:
+        query, key, value = (aligned(tensor).transpose(1, 2) for tensor in call.tensors)
+        with on_device_of(query):
+            out, lse, *_ = self.module.flash_attn_func(
+                query, key, value, softmax_scale=call.scale, causal=call.causal, **{self.lse_keyword: True}
+            )
+        return out.transpose(1, 2), lse

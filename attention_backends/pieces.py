@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
+import torch
 from torch import Tensor
 
 from .call import Call
@@ -22,6 +23,19 @@ def run_in_pieces(run: Callable[[Call], Tensor], call: Call, max_pairs: int, tak
     for place in places(call, max_pairs, cut_rows=takes_masks or not call.causal):
         out[place] = run(piece(call, place))
     return out
+
+
+def run_in_pieces_with_lse(
+    run: Callable[[Call], tuple[Tensor, Tensor]], call: Call, max_pairs: int
+) -> tuple[Tensor, Tensor]:
+    if call.pairs <= max_pairs:
+        return run(call)
+    batches, heads, queries, _ = call.query.shape
+    out = call.query.new_empty(batches, queries, heads, call.value.shape[3]).transpose(1, 2)
+    lse = call.query.new_empty(batches, heads, queries, dtype=torch.float32)
+    for place in places(call, max_pairs, cut_rows=not call.causal):
+        out[place], lse[place] = run(piece(call, place))
+    return out, lse
 
 
 def places(call: Call, max_pairs: int, cut_rows: bool = True) -> Iterator[Place]:

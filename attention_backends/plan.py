@@ -13,8 +13,8 @@ from ..kernels.tile import Tile
 from ..kernels.watchdog import flops_per_launch
 from ..system.gpu import detect
 from .backend import Backend
-from .call import Call
-from .pieces import run_in_pieces
+from .call import Call, LseSlot
+from .pieces import run_in_pieces, run_in_pieces_with_lse
 
 
 class Request(NamedTuple):
@@ -48,6 +48,13 @@ class Plan:
     odd_streak: int = 0  # how many calls in a row it has got wrong, though it gets plain ones right
 
     def launch(self, call: Call, overflow: Tensor | None = None) -> Tensor:
+        if type(call.extras) is LseSlot:
+            out, call.extras["lse"] = run_in_pieces_with_lse(
+                lambda piece: self.backend.run_with_lse(piece, self.tile, overflow),
+                call,
+                self.max_pairs or call.pairs,
+            )
+            return out
         if self.max_pairs is None:
             return self.backend.run(call, self.tile, overflow)
         return run_in_pieces(

@@ -13,7 +13,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from ..system.errors import UserError
 from . import graph_op
 from .auto.choice import Refused
-from .call import Call
+from .call import Call, LseSlot
 from .dispatch import attend
 from .input_errors import check_call
 from .names import AUTO_NAMES, BACKEND_NAMES, SPARSE_NAME, check_name, check_sparsity
@@ -38,22 +38,24 @@ def attention(
     strict: bool = False,
     max_error: float | None = None,
     density: float | None = None,
-) -> Tensor:
+    return_lse: bool = False,
+) -> Any:
     """What `torch.nn.functional.scaled_dot_product_attention` computes, on `backend`.
 
     A call that the backend cannot take falls back to a full-precision one, or with `strict` raises ValueError.
     For sparse_triton, `max_error` is the relative error that a head may have; or `density` the share of exact blocks.
+    With `return_lse` the result is a pair: the output, and each row's log-sum-exp in float32.
     """
-    if backend not in BACKEND_NAMES:
-        check_name(backend)
-    if max_error is not None or density is not None:
-        _check_sparse_request(backend, max_error, density)
+    if backend not in BACKEND_NAMES or max_error is not None or density is not None:
+        check_request(backend, max_error, density)
     if not 0 <= dropout_p <= 1:
         raise UserError(f"dropout_p is a probability, from 0 to 1, not {dropout_p}.")
     if scale is not None and not -math.inf < scale < math.inf:
         raise UserError(f"scale must be a finite number, or None for 1/sqrt(head size), not {scale}.")
     tensors = (query, key, value) if attn_mask is None else (query, key, value, attn_mask)
     if reason := _only_for_pytorch(tensors, dropout_p):
+        if return_lse:
+            raise UserError(f"return_lse is not available for this call: {reason}.")
         if backend not in PYTORCH_SERVES and strict:
             raise Refused(f"{backend} cannot run this call: {reason}. Choose sdpa, or turn strict off.")
         if backend not in PYTORCH_SERVES and not is_compiling():
@@ -74,14 +76,23 @@ def attention(
         check_call(call)  # The rest is checked once per shape.
     if is_compiling():
         name = f"{backend} {max_error or 0} {density or 0}"
-        out = _attend_in_graph(query, key, value, mask, call.causal, scale, "api", name, [strict]).transpose(1, 2)
+        arguments = query, key, value, mask, call.causal, scale, "api", name, [strict]
+        out, lse = _attend_in_graph_with_lse(*arguments) if return_lse else (_attend_in_graph(*arguments), None)
+        out = out.transpose(1, 2)
+    elif return_lse:
+        slot = LseSlot()
+        out = attend(Request(backend, strict, None, False, max_error, density), call._replace(extras=slot))
+        lse = slot["lse"]
     else:
-        out = attend(Request(backend, strict, None, False, max_error, density), call)
-    return out if len(leading) == 2 else out.reshape(*leading, *out.shape[2:])
+        out, lse = attend(Request(backend, strict, None, False, max_error, density), call), None
+    if len(leading) != 2:
+        out = out.reshape(*leading, *out.shape[2:])
+    return out if lse is None else (out, lse.reshape(out.shape[:-1]))
 
 
-def _check_sparse_request(backend: str, max_error: float | None, density: float | None) -> None:
-    if backend != SPARSE_NAME:
+def check_request(backend: str, max_error: float | None, density: float | None) -> None:
+    check_name(backend)
+    if backend != SPARSE_NAME and (max_error is not None or density is not None):
         raise UserError(f"max_error and density are for backend={SPARSE_NAME!r}, and {backend} has no use for them.")
     if max_error is not None and density is not None:
         raise UserError("Give max_error or density, not both: a fixed density has whatever error it has.")
@@ -114,3 +125,4 @@ def _receive(call: Call, name: str, flags: list[bool]) -> Tensor:
 
 graph_op.RECEIVERS["api"] = _receive
 _attend_in_graph = graph_op.registered()
+_attend_in_graph_with_lse = graph_op.registered_with_lse()

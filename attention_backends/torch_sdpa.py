@@ -88,12 +88,16 @@ class FusedSdpa(Backend):
 
     which: SDPBackend
     takes_groups = True
+    gives_lse = True
 
     def can_use(self, parameters: SDPAParams) -> bool:
         raise NotImplementedError
 
-    def run_operator(self, query: Tensor, key: Tensor, value: Tensor, causal: bool, scale: float | None) -> Tensor:
-        """The operator behind SDPA, which spares a plain call the cost of flipping the flags."""
+    def run_operator(self, query: Tensor, key: Tensor, value: Tensor, call: Call) -> tuple[Tensor, ...]:
+        """The operator behind SDPA, which spares a plain call the cost of flipping the flags.
+
+        It returns the output first, and then the log-sum-exp if the call wants it.
+        """
         raise NotImplementedError
 
     def why_unavailable(self, device: torch.device) -> str | None:
@@ -114,8 +118,18 @@ class FusedSdpa(Backend):
         _, heads, _, size = query.shape
         plain = call.mask is None and not call.dropout and not size % ALIGNMENT and heads == key.shape[1]
         if plain and query.is_cuda and not call.needs_gradients:
-            return self.run_operator(aligned(query), aligned(key), aligned(call.value), call.causal, call.scale)
+            return self.run_operator(aligned(query), aligned(key), aligned(call.value), call)[0]
         return run_forced(self.which, self._prepared(call))
+
+    def lse_refusals(self, call: Call) -> list[str]:
+        is_plain = call.mask is None and not call.query.shape[3] % ALIGNMENT
+        words = f"its log-sum-exp needs a call with no mask, and a head size that is a multiple of {ALIGNMENT}"
+        return super().lse_refusals(call) + [words] * (not is_plain)
+
+    def run_with_lse(self, call: Call, tile: Tile | None, overflow: Tensor | None) -> tuple[Tensor, Tensor]:
+        query, key, value = map(aligned, ungrouped(call).tensors)
+        out, lse, *_ = self.run_operator(query, key, value, call)
+        return out, lse.flatten(2)[:, :, : query.shape[2]].float()  # One kernel adds a dimension, and one pads.
 
     def _prepared(self, call: Call) -> Call:
         return prepared(call if self.takes_groups and call.query.is_cuda else ungrouped(call))

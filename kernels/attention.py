@@ -64,6 +64,7 @@ def attend(
     schedules: tl.tensor,
     live: tl.tensor,
     overflow: tl.tensor,
+    lse: tl.tensor,
     query_b: tl.int64,
     query_h: tl.int64,
     query_n: tl.int32,
@@ -141,7 +142,10 @@ def attend(
             FORM.mask_rows, FORM.mask_aligned,
         )  # fmt: skip
     last_keys = tl.minimum(rows + lookahead, key_count - 1)
-    acc, total = add_other_tiles(sums, done, queries, keys, visits, mask_rows, live, last_keys, key_count, FORM)
+    sums = add_other_tiles(sums, done, queries, keys, visits, mask_rows, live, last_keys, key_count, FORM)
+    acc, total, anchor = sums
+    if lse is not None:
+        store_lse(lse + plane.to(tl.int64) * query_count + rows, rows < query_count, total, anchor, scale, keys)
 
     if value_scales is not None:
         value_scales += key_plane * (2 * FORM.v_size)
@@ -260,7 +264,22 @@ def add_other_tiles(
             v = load_values(keys.v_head, tile, wanted, FORM)
         weights, total = weigh(total, decay, exponents, VALUES, FORM)
         acc = accumulate(acc, decay, weights, v, VALUES, FORM)
-    return acc, row_totals(total)
+    return acc, row_totals(total), anchor
+
+
+@triton.jit
+def store_lse(
+    places: tl.tensor, exists: tl.tensor, total: tl.tensor, anchor: tl.tensor, scale: tl.tensor, keys: Keys
+) -> None:
+    """Each row's log-sum-exp, in natural units. A row with no key has a total of 0, and so gets -inf."""
+    bits = anchor + tl.log2(total)
+    if keys.v_head.start.dtype.element_ty.is_fp8():
+        bits -= FP8_HEADROOM
+    lse = bits / LOG2_E
+    if keys.steps is not None:  # INT8's K lost its mean, and quantising left Q · mean here.
+        lse += tl.load(places, exists, 0.0) * scale
+        tl.debug_barrier()  # Several warps may hold a row, and all must read before one writes.
+    tl.store(places, lse, mask=exists)
 
 
 @triton.jit

@@ -36,19 +36,21 @@ def forward(
     overflow: torch.Tensor | None = None,
     launch: Launch = on_device,
     schedules: torch.Tensor | None = None,
+    lse: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Attention by "fa2", "sage" or "sage_fp8", on B,H,N,D views of one dtype and a 4-D mask or None.
 
     Returns a B,H,N,D view of B,N,H,D memory. `overflow`, one int32, is set to 1 if that holds NaN or inf.
     In place of a mask, `schedules` from `masks.schedules_of` say which whole tiles each block of queries sees.
+    `lse`, contiguous float32 B,H,N, is filled with each row's log-sum-exp.
     """
     if query.is_cuda and query.get_device() != torch.cuda.current_device():
         with torch.cuda.device(query.device):
-            return forward(kernel, query, key, value, mask, causal, scale, tile, gpu, overflow, launch, schedules)
+            return forward(kernel, query, key, value, mask, causal, scale, tile, gpu, overflow, launch, schedules, lse)
     replays = launch is on_device and not INTERPRETING and schedules is None
     # Most calls need none of the preparation below. Those that do are never recorded as they came.
     if replays and mask is None:
-        out = replay.repeat((kernel, causal, scale, tile, gpu), (query, key, value, None, overflow))
+        out = replay.repeat((kernel, causal, scale, tile, gpu), (query, key, value, None, overflow, lse))
         if out is not None:
             return out
     dtype = query.dtype
@@ -64,7 +66,7 @@ def forward(
         mask = None if mask is None else without_bf16(mask)
     if mask is not None:
         mask = masks.readable(mask, key.shape[2], tile)
-    tensors = (aligned(query), aligned(key), aligned(value), mask, overflow)
+    tensors = (aligned(query), aligned(key), aligned(value), mask, overflow, lse)
     settings = (kernel, causal, scale, tile, gpu)
     if not replays or (mask is not None and mask.shape[1:3] != (1, 1)):
         out = _launch_kernels(*settings, *tensors, launch, schedules)
@@ -86,6 +88,7 @@ def _launch_kernels(
     value: torch.Tensor,
     mask: torch.Tensor | None,
     overflow: torch.Tensor | None,
+    lse: torch.Tensor | None,
     launch: Launch,
     schedules: torch.Tensor | None = None,
 ) -> torch.Tensor:
@@ -106,7 +109,7 @@ def _launch_kernels(
     tile_keys = tile.block_n if fp8 or tile.transposed_v else 0
     needs_fp16 = multiplies_as_fp16(query.dtype, gpu)
     if kernel != "fa2":
-        query, key, query_steps, key_steps, k_size = quantize(query, key, live, out, tile.block_n, launch)
+        query, key, query_steps, key_steps, k_size = quantize(query, key, live, out, tile.block_n, launch, lse)
     elif needs_fp16:
         key, key_steps = narrow(key, live, torch.float16, launch, per_channel=False, stages=tile.stages)
     if fp8 or needs_fp16:
@@ -123,7 +126,7 @@ def _launch_kernels(
     watched = overflow is not None  # Without a flag the kernel gets a stand-in, which saves compiling it twice.
     arguments = (
         query, key, value, out, *descriptors, query_steps, key_steps, value_scales,
-        mask, schedules, live, overflow if watched else out.view(torch.int32),
+        mask, schedules, live, overflow if watched else out.view(torch.int32), lse,
         *query.stride()[:3], *key.stride()[:3], *value.stride()[:3],
         *mask_strides, *schedule_strides, *masks.live_strides(live),
         heads, heads // key_heads, query_count, key_count, 0 if causal else key_count, float(scale), int(watched),

@@ -240,6 +240,7 @@ def quantize_rows(
     key_int8: tl.tensor,
     query_steps: tl.tensor,
     key_steps: tl.tensor,
+    row_shifts: tl.tensor,
     query_b: tl.int64,
     query_h: tl.int64,
     query_n: tl.int32,
@@ -294,6 +295,10 @@ def quantize_rows(
         rows = first_row + tl.arange(0, BLOCK_N)
         source = locate_head(query, query_b, query_h, query_n, batch, head * group + member)
         block = load_slabs(source, first_row, query_count, None, BLOCK_N, WIDTH, SIZE)
+        if row_shifts is not None:
+            shifts = tl.sum(tl.sum(block * load_channels(statistics, BLOCK_N, WIDTH), 0), 1)
+            head_shifts = row_shifts + (plane.to(tl.int64) * group + member) * query_count
+            tl.store(head_shifts + rows, shifts, mask=rows < query_count)
         block = hadamard(block * load_channels(statistics + 2 * WIDTH, BLOCK_N, WIDTH), STAGES)
 
         peaks = row_peaks(block)
@@ -312,9 +317,18 @@ class Quantized(NamedTuple):
 
 
 def quantize(
-    query: torch.Tensor, key: torch.Tensor, live: torch.Tensor | None, out: torch.Tensor, block_n: int, launch: Launch
+    query: torch.Tensor,
+    key: torch.Tensor,
+    live: torch.Tensor | None,
+    out: torch.Tensor,
+    block_n: int,
+    launch: Launch,
+    row_shifts: torch.Tensor | None = None,
 ) -> Quantized:
-    """INT8 Q borrows the rows of `out` where it fits: a program reads its queries before it writes over them."""
+    """INT8 Q borrows the rows of `out` where it fits: a program reads its queries before it writes over them.
+
+    `row_shifts`, float32 B,H,N, gets what centring K takes from each row's products.
+    """
     batches, heads, query_count, size = query.shape
     _, key_heads, key_count, _ = key.shape
     group = heads // key_heads
@@ -333,7 +347,7 @@ def quantize(
     launch(
         quantize_rows,
         (planes * (tile_count + group * -(-query_count // block_n)), 1, 1),
-        (query, key, live, statistics, query_int8, key_int8, query_steps, key_steps,
+        (query, key, live, statistics, query_int8, key_int8, query_steps, key_steps, row_shifts,
          *query.stride()[:3], *key.stride()[:3], *live_strides(live), *query_int8.stride()[:3],
          key_heads, group, query_count, key_count),
         {**shape, "BLOCK_N": block_n},

@@ -20,6 +20,7 @@ class FlashAttn(Outside):
     description = "The installed flash_attn package"
     package = "flash_attn"
     function = "flash_attn_func"
+    gives_lse = True
 
     def flavour(self) -> str:
         # The Composable Kernel extension is also called flash_attn_2_cuda, so only torch tells those two apart.
@@ -35,6 +36,14 @@ class FlashAttn(Outside):
         with on_device_of(query):
             out = self.module.flash_attn_func(query, key, value, softmax_scale=call.scale, causal=call.causal)
         return out.transpose(1, 2)
+
+    def run_with_lse(self, call: Call, tile: Tile | None, overflow: Tensor | None) -> tuple[Tensor, Tensor]:
+        query, key, value = (aligned(tensor).transpose(1, 2) for tensor in call.tensors)
+        with on_device_of(query):
+            out, lse, *_ = self.module.flash_attn_func(
+                query, key, value, softmax_scale=call.scale, causal=call.causal, return_attn_probs=True
+            )
+        return out.transpose(1, 2), lse
 
     def build(self) -> str:
         if isinstance(self.module, str):

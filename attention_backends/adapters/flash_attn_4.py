@@ -17,6 +17,7 @@ class FlashAttn4(LaterFlash):
     description = "The installed FlashAttention 4, on Hopper and Blackwell"
     distribution = "flash-attn-4"
     package = "flash_attn.cute"
+    lse_keyword = "return_lse"
 
     def why_not_on(self, device: torch.device) -> str | None:
         return None if detect(device).family in ("hopper", "blackwell") else "it needs a Hopper or Blackwell GPU"

@@ -26,6 +26,7 @@ class SageAttention(Outside):
     precision = INT8
     package = "sageattention"
     function = "sageattn"
+    gives_lse = True
 
     @property
     def is_version_1(self) -> bool:
@@ -56,6 +57,17 @@ class SageAttention(Outside):
                 **options,
             )
         return out.transpose(1, 2)
+
+    def lse_refusals(self, call: Call) -> list[str]:
+        return ["version 1 gives no log-sum-exp"] if self.is_version_1 else super().lse_refusals(call)
+
+    def run_with_lse(self, call: Call, tile: Tile | None, overflow: Tensor | None) -> tuple[Tensor, Tensor]:
+        query, key, value = (_addressable(aligned(tensor)).transpose(1, 2) for tensor in call.tensors)
+        with on_device_of(query):
+            out, lse = self.module.sageattn(
+                query, key, value, tensor_layout="NHD", is_causal=call.causal, sm_scale=call.scale, return_lse=True
+            )
+        return out.transpose(1, 2), lse.float()
 
 
 def _addressable(tensor: Tensor) -> Tensor:

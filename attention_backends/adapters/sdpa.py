@@ -10,12 +10,14 @@ from .. import torch_sdpa
 from ..backend import NO_LIMITS, Backend
 from ..call import Call
 from ..pieces import run_in_pieces
+from . import sdpa_efficient, sdpa_flash, sdpa_math
 
 
 class Sdpa(Backend):
     name = "sdpa"
     description = "PyTorch's scaled_dot_product_attention, with its own choice of kernel"
     limits = NO_LIMITS
+    gives_lse = True
 
     def run(self, call: Call, tile: Tile | None, overflow: Tensor | None) -> Tensor:
         call = torch_sdpa.prepared(call)
@@ -24,6 +26,16 @@ class Sdpa(Backend):
         if torch_sdpa.needs_too_many_scores(call):
             return run_in_pieces(torch_sdpa.run_prepared, call, torch_sdpa.MAX_SCORES, takes_masks=True)
         return torch_sdpa.run_prepared(call)
+
+    def lse_refusals(self, call: Call) -> list[str]:
+        return []
+
+    def run_with_lse(self, call: Call, tile: Tile | None, overflow: Tensor | None) -> tuple[Tensor, Tensor]:
+        """SDPA keeps it to itself, so its kernels are asked in its usual order."""
+        for kernel in (sdpa_flash.BACKEND, sdpa_efficient.BACKEND):
+            if not (kernel.why_unavailable(call.query.device) or kernel.lse_refusals(call) or kernel.refusals(call)):
+                return kernel.run_with_lse(call, tile, overflow)
+        return sdpa_math.BACKEND.run_with_lse(call, tile, overflow)
 
     def competes(self, device: torch.device) -> bool:
         return True

@@ -9,6 +9,7 @@ from torch.nn.attention import SDPBackend
 
 from ...system.gpu import detect
 from ..backend import Limits, before_ampere
+from ..call import Call
 from ..torch_sdpa import FusedSdpa
 
 
@@ -27,8 +28,10 @@ class SdpaCudnn(FusedSdpa):
     def can_use(self, parameters: SDPAParams) -> bool:
         return torch.backends.cuda.can_use_cudnn_attention(parameters)
 
-    def run_operator(self, query: Tensor, key: Tensor, value: Tensor, causal: bool, scale: float | None) -> Tensor:
-        return torch._scaled_dot_product_cudnn_attention(query, key, value, None, False, 0.0, causal, scale=scale)[0]
+    def run_operator(self, query: Tensor, key: Tensor, value: Tensor, call: Call) -> tuple[Tensor, ...]:
+        return torch._scaled_dot_product_cudnn_attention(
+            query, key, value, None, call.wants_lse, 0.0, call.causal, scale=call.scale
+        )
 
 
 BACKEND = SdpaCudnn()

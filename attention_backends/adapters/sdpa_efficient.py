@@ -10,6 +10,7 @@ from torch.backends.cuda import SDPAParams
 from torch.nn.attention import SDPBackend
 
 from ..backend import HALF_DTYPES, NO_LIMITS
+from ..call import Call
 from ..torch_sdpa import FusedSdpa
 
 
@@ -23,10 +24,10 @@ class SdpaEfficient(FusedSdpa):
     def can_use(self, parameters: SDPAParams) -> bool:
         return torch.backends.cuda.can_use_efficient_attention(parameters)
 
-    def run_operator(self, query: Tensor, key: Tensor, value: Tensor, causal: bool, scale: float | None) -> Tensor:
-        return torch._scaled_dot_product_efficient_attention(query, key, value, None, False, 0.0, causal, scale=scale)[
-            0
-        ]
+    def run_operator(self, query: Tensor, key: Tensor, value: Tensor, call: Call) -> tuple[Tensor, ...]:
+        return torch._scaled_dot_product_efficient_attention(
+            query, key, value, None, call.wants_lse, 0.0, call.causal, scale=call.scale
+        )
 
 
 BACKEND = SdpaEfficient()

@@ -39,8 +39,12 @@ class SdpaFlash(FusedSdpa):
     def can_use(self, parameters: SDPAParams) -> bool:
         return torch.backends.cuda.can_use_flash_attention(parameters)
 
-    def run_operator(self, query: Tensor, key: Tensor, value: Tensor, causal: bool, scale: float | None) -> Tensor:
-        return torch._scaled_dot_product_flash_attention(query, key, value, 0.0, causal, scale=scale)[0]
+    def run_operator(self, query: Tensor, key: Tensor, value: Tensor, call: Call) -> tuple[Tensor, ...]:
+        if query.is_cpu:
+            return torch._scaled_dot_product_flash_attention_for_cpu(
+                query, key, value, 0.0, call.causal, scale=call.scale
+            )
+        return torch._scaled_dot_product_flash_attention(query, key, value, 0.0, call.causal, scale=call.scale)
 
 
 BACKEND = SdpaFlash()

@@ -10,6 +10,7 @@ from ...kernels.tile import Tile
 from .. import torch_sdpa
 from ..backend import NO_LIMITS, Backend
 from ..call import Call
+from ..lse import exact_lse
 from ..pieces import run_in_pieces
 
 
@@ -17,9 +18,16 @@ class SdpaMath(Backend):
     name = "sdpa_math"
     description = "PyTorch's unfused attention, in pieces that fit in memory"
     limits = NO_LIMITS
+    gives_lse = True
 
     def run(self, call: Call, tile: Tile | None, overflow: Tensor | None) -> Tensor:
         return run_in_pieces(_run_whole, call, torch_sdpa.MAX_SCORES, takes_masks=True)
+
+    def lse_refusals(self, call: Call) -> list[str]:
+        return []
+
+    def run_with_lse(self, call: Call, tile: Tile | None, overflow: Tensor | None) -> tuple[Tensor, Tensor]:
+        return self.run(call, tile, overflow), exact_lse(call)
 
     def competes(self, device: torch.device) -> bool:
         return False  # Where it is the fastest that PyTorch has, `sdpa` is the same thing.

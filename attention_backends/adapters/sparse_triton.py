@@ -27,6 +27,7 @@ class SparseTriton(Bundled):
     description = "The pack's sparse attention, for video: skips what matters least, within max_error"
     precision = SPARSE
     kernel = config.SPARSE
+    gives_lse = False
 
     def __init__(self, max_error: float = DEFAULT_MAX_ERROR, density: float | None = None) -> None:
         self.max_error, self.density = max_error, density
@@ -43,6 +44,8 @@ class SparseTriton(Bundled):
     def _why_dense(self, call: Call) -> str | None:
         queries, keys = call.query.shape[2], call.key.shape[2]
         size = max(call.query.shape[3], call.value.shape[3])
+        if call.wants_lse:
+            return "calls that ask for the log-sum-exp"
         if call.masking not in ("unmasked", "key mask"):
             return "calls whose mask differs between queries"
         if call.mask is not None and call.mask.shape[1] > call.key.shape[1]:

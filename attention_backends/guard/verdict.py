@@ -8,13 +8,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .. import pieces
 from ..backend import Tolerance
 from ..call import Call
 from ..incident import OVERFLOW, WRONG
+from ..lse import scores_of
 from ..operands import compact
-from .reference import Reference
+from .reference import ROWS, SWAMPING_BIAS, Reference
 
 LARGEST_SCORE = 1e37
+LSE_SHARE = 0.02  # of a row's log-sum-exp, which rounding the scores may cost beside the usual tolerance
 MISSHAPEN = "returned a result of the wrong shape or dtype"
 
 
@@ -40,9 +43,24 @@ def judge(call: Call, out: object, tolerance: Tolerance | None, turn: int = 0) -
     errors = reference.errors(out)
     error, mean_error = errors.amax().item(), errors.mean().item()
     if reference.allows(error, tolerance):
+        if call.wants_lse and not _has_right_lse(call, tolerance):
+            return Verdict(WRONG, "returned a wrong log-sum-exp", error, mean_error)
         return Verdict("", "", error, mean_error)
     how = f"wrong values, off by {error:.0%}" if error < 10 else "wrong values, far too large"
     return Verdict(WRONG, f"returned {how if largest else 'zeros'}", error, mean_error)
+
+
+def _has_right_lse(call: Call, tolerance: Tolerance) -> bool:
+    """By a few rows of the last head. Some kernels give it in bits, or for keys less their mean."""
+    lse = (call.extras or {}).get("lse")
+    if not isinstance(lse, Tensor) or lse.shape != call.query.shape[:3] or lse.dtype != torch.float32:
+        return False
+    batches, heads, queries = lse.shape
+    place = slice(batches - 1, batches), slice(heads - 1, heads), slice(max(queries - ROWS, 0), queries)
+    with torch.no_grad():
+        expected = scores_of(pieces.piece(call, place)).logsumexp(3)
+        excess = (lse[place] - expected).abs() - LSE_SHARE * expected.abs()
+        return excess.where(expected > SWAMPING_BIAS, 0).mean().item() <= tolerance.usual
 
 
 def _is_due(dtype: torch.dtype, call: Call) -> bool:
