@@ -96,7 +96,7 @@ def test_a_storage_over_2_gb_gets_a_kernel_of_its_own(compiling):
 
 def test_the_guard_steps_down_from_a_tile_that_is_really_too_large(compiling, pack_home):
     call, request = normal_call(shape=(1, 1, 37, 128), keys=KEYS), Request("fa2_triton", tile=Tile(16, 128, 8, 3))
-    [out], ran, _, [(message, _)] = compiling(radeon_driver.sample, request, [call], pack_home)
+    [out], ran, _, [message] = compiling(radeon_driver.sample, request, [call], pack_home)
     assert relative_error(out, right_output(call)) < radeon.tolerance("fa2", torch.float16)
     assert ran == {"fa2_triton": 1}
     assert "OutOfResources" in message
@@ -107,9 +107,8 @@ def test_the_guard_redoes_an_evaluation_in_which_sageattention_really_overflows(
     plain = small_call(keys=128)
     calls = [plain, plain._replace(query=plain.query * 0.01, value=plain.value + 3000)]
     request = Request("sageattention")
-    outs, ran, redone, [(message, backend)] = compiling(radeon_driver.sample, request, calls, pack_home)
+    outs, ran, redone, [note] = compiling(radeon_driver.sample, request, calls, pack_home)
     assert relative_error(outs[0], right_output(plain)) < 0.02
     assert relative_error(outs[1], right_output(calls[1])) < 0.001
     assert (ran.pop("sageattention"), sum(ran.values()), redone) == (1, 1, 1)
-    assert backend == "sageattention"
-    assert "NaN or inf" in message
+    assert "sageattention gets some of these calls wrong" in note

@@ -104,11 +104,11 @@ def sample(request, calls, home):
     """One evaluation under the guard per call. Returns the outputs, the run's counts, and what the user was told."""
     os.environ["ATTENTION_PACK_HOME"] = str(home)
     status.forget()
-    said, backend = [], BACKENDS[request.backend]
+    backend = BACKENDS[request.backend]
     emulated_machine().select(RDNA4)
     if not backend.kernel:
         emulated_machine().serve_tritons_driver()
-    run = GuardedRun(lambda *message: said.append(message))
+    run = GuardedRun()
 
     def on_the_card(*arguments):
         with mock.patch.object(torch.Tensor, "is_cuda", not backend.kernel):  # sageattention insists on it.
@@ -121,4 +121,4 @@ def sample(request, calls, home):
     ):
         runtime.admit(*calls)
         outs = [run.evaluate(functools.partial(attend, request, call), HOST) for call in calls]
-    return outs, dict(run.calls), run.redone, said
+    return outs, dict(run.calls), run.redone, run.notes
