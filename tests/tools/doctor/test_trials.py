@@ -101,11 +101,10 @@ def test_a_backend_that_dies_or_lies_costs_only_its_own_row_and_aotriton_is_trie
     plant({"sitecustomize.py": SPOIL_SDPA})
     runner = SomeBackends(600, names=("sdpa_math", "sdpa_flash", "sdpa"))
     trials = try_backends(RADEON_LINUX, Trials(gpus=(named("gfx1100"),)), runner)
-    assert [(proof.status, proof.detail[:33]) for proof in trials.proofs[:2]] == [
+    assert [(proof.status, proof.detail) for proof in trials.proofs[:2]] == [
         ("failed", "the process died with exit code 5"),
-        ("failed", "it returned wrong values, off by "),
+        ("failed", "it returned zeros"),
     ]
-    assert 90 <= int(trials.proofs[1].detail[33:].partition("%")[0]) <= 100  # Zeros miss by about the whole answer.
     assert trials.proof("sdpa").works
     assert trials.needs_experimental_aotriton
 
