@@ -25,12 +25,13 @@ from ..tools.benchmark.measure import DEFAULT_SECONDS, DEFAULT_SHAPES, MOST_SECO
 from ..tools.benchmark.report import PRECISIONS, Report
 from ..tools.benchmark.shapes import NAMED_SHAPES, SHAPE_SYNTAX, parse_shapes
 from ..tools.benchmark.workload import Workload
-from . import capture_files
+from . import capture_files, embedded_workflow
 from .benchmark_model import Sampling, measure_model
 from .schema import CATEGORY
 
 NO_CAPTURE = "none"
 SUBFOLDER = "attention_pack"
+CHART = "attention_pack_benchmark"  # names the report in the node's output, and among its properties
 PROGRESS_STEPS = 1000
 SPARE_BYTES = 2**30  # for the measuring process's own GPU context and its reference
 
@@ -61,6 +62,7 @@ class AttentionPackBenchmark(io.ComfyNode):
                 ),
                 io.String.Output("report", tooltip="The report as Markdown, to paste into a forum."),
             ],
+            hidden=[io.Hidden.unique_id, io.Hidden.extra_pnginfo],
         )
 
     @classmethod
@@ -102,13 +104,16 @@ class AttentionPackBenchmark(io.ComfyNode):
             report = measure(workloads, names, seconds, lowest_precision, device, progress, cancelled)
 
         files = _save(report)
+        chart = {**report.as_dict(), "files": files}
+        if cls.hidden:  # The contact sheet would otherwise embed the chart of the run before.
+            embedded_workflow.set_property(cls.hidden.extra_pnginfo, cls.hidden.unique_id, CHART, chart)
         text = tables.as_text(report)
         log.info("Attention Pack benchmark\n%s", text)
         return io.NodeOutput(
             report.winner or ExecutionBlocker("The benchmark found no winner. Its rows say why."),
             ExecutionBlocker(None) if sheet is None else sheet,
             tables.as_markdown(report),
-            ui={"attention_pack_benchmark": [{**report.as_dict(), "files": files}], "text": [text]},
+            ui={CHART: [chart], "text": [text]},
         )
 
 

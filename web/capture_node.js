@@ -23,7 +23,7 @@ export function addCaptures(first, second) {
 export async function listNewCaptures() {
   const response = await api.fetchApi(`/object_info/${BENCHMARK}`);
   const { options } = (await response.json())[BENCHMARK].input.required.capture[1];
-  const definition = window.LiteGraph.registered_node_types[BENCHMARK].nodeData;
+  const definition = globalThis.LiteGraph.registered_node_types[BENCHMARK].nodeData;
   definition.inputs.capture.options = options; // for nodes that are added later
   const root = app.graph.rootGraph;
   for (const node of [root, ...root.subgraphs.values()].flatMap((graph) => graph.findNodesByType(BENCHMARK))) {

@@ -52,6 +52,8 @@ const LISTENERS = {
     if (result.files.length > 0) listNewCaptures();
   },
 
+  execution_start: redrawDisplays, // A node that has been bypassed since its last run drops its counts.
+
   execution_error({ prompt_id, node_id, node_type, exception_type, exception_message }) {
     if (!OUR_ERRORS.test(exception_type)) return;
     const error = exception_message.trim();

@@ -8,6 +8,7 @@ import { resultOf } from "./run_results.js";
 import { machine, unwatchMachine, watchMachine } from "./server.js";
 
 const WIDTH = 340;
+const RUNS = 0; // the mode of a node that is neither bypassed nor muted
 const BACKEND_INPUTS = ["backend", "cross_backend"];
 
 export function setUpSelector(node) {
@@ -21,7 +22,7 @@ export function setUpSelector(node) {
       fill(summary, backendSummary(status));
       fill(list, backendList(status, { described: false }));
     }
-    const run = resultOf(node);
+    const run = node.mode === RUNS && resultOf(node);
     return [status ? [chosenBackends(node, status), allBackends] : awaitingStatus(), run && lastRun(run)];
   });
 

@@ -1,6 +1,7 @@
 import json
 import threading
 import time
+import types
 
 import pytest
 import torch
@@ -131,6 +132,17 @@ def test_cancel_stops_the_sampling(output):
         benchmark(built, model=misbehaving(built.model, "sdpa_math", press_cancel), backends="sdpa_math")
     assert len(calls) <= CALLS_PER_EVALUATION["flux"]
     assert list(output.iterdir()) == []
+
+
+@pytest.mark.parametrize("execution_id", ["7", "3:7", "9"])
+def test_the_workflow_that_images_embed_gets_this_runs_chart(execution_id, monkeypatch):
+    outer, inner = ({"id": 7, "properties": {"attention_pack_benchmark": "old"}} for _ in range(2))
+    workflow = {"nodes": [outer, {"id": 3, "type": "a"}], "definitions": {"subgraphs": [{"id": "a", "nodes": [inner]}]}}
+    hidden = types.SimpleNamespace(unique_id=execution_id, extra_pnginfo={"workflow": workflow})
+    monkeypatch.setattr(AttentionPackBenchmark, "hidden", hidden)
+    _, report, _ = benchmark(tiny("flux"), backends="sdpa")
+    charts = [node["properties"]["attention_pack_benchmark"] for node in (outer, inner)]
+    assert charts == [report if execution_id == place else "old" for place in ("7", "3:7")]
 
 
 def test_a_wrong_vae_and_an_unwritable_folder_cost_no_results(output):

@@ -1,11 +1,13 @@
 """The always-on setting: in this process, and on a real server."""
 
+import asyncio
+import contextlib
 import json
 
 import pytest
 import torch
 
-from attention_pack.nodes import setting
+from attention_pack.nodes import AttentionPackExtension, setting
 from attention_pack.nodes.patching import always_on
 from attention_pack.nodes.patching.calls import HOOK
 from attention_pack.nodes.patching.evaluation import OTHER_NODE
@@ -99,7 +101,15 @@ def test_the_variable_comes_before_the_stored_setting(variable, stored, backend,
     assert problem in found.problem if problem else found.problem is None
 
 
-@pytest.mark.slow
+def test_where_comfyui_is_a_library_the_variable_applies_on_loading(monkeypatch, caplog):
+    monkeypatch.setenv(setting.VARIABLE, "sdpa_math")
+    with contextlib.ExitStack() as hooks, caplog.at_level("INFO"):
+        monkeypatch.setattr(setting, "_hooks", hooks)
+        asyncio.run(AttentionPackExtension().on_load())
+        sample(tiny("flux"))
+    assert "Attention Pack: 4 calls on sdpa_math" in caplog.text
+
+
 def test_on_a_server_each_change_samples_again_with_the_models_kept_and_the_prompt_untouched(comfy_server):
     def run_with(backend, **options):
         comfy_server.post(f"/settings/{setting.SETTING_ID}", backend)

@@ -40,3 +40,7 @@ def test_a_bad_input_and_a_strict_stop_are_told_in_our_words_on_the_selector(fro
         frontend.press_run()
         expect(frontend.toasts.filter(has_text=words)).to_have_count(1)
         expect(frontend.page.locator(".ap-last-run")).to_contain_text(words)
+
+    frontend.page.evaluate("kind => { app.graph.findNodesByType(kind)[0].mode = 4 }", SELECTOR)  # bypassed
+    frontend.run()
+    expect(frontend.page.locator(".ap-last-run")).to_have_count(0)
