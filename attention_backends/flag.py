@@ -69,7 +69,7 @@ class StandingFlag:
         self._event = torch.cuda.Event() if device.type == "cuda" else None
         self._copy = self._cells.cpu().pin_memory() if self._event else self._cells.cpu()
         # As a float, a raised `overflow` is tiny, so it is read apart.
-        self._flags, self._sums = memoryview(self._copy.numpy()), memoryview(self._copy.view(torch.float32).numpy())
+        self._flags, self._sums = self._copy.numpy().data, self._copy.view(torch.float32).numpy().data
 
     def was_up(self, out: Tensor) -> bool:
         """Adds this output. On a GPU it never waits, so the answer is about earlier ones. A yes lowers the flag."""

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 
 import torch
 
@@ -18,6 +19,11 @@ def _dies(out):
     os._exit(KILLED)
 
 
+def _hangs(out):
+    print("A backend hangs", flush=True)
+    threading.Event().wait()
+
+
 def _nan(out):
     """In one element, where sampled rows are unlikely to find it."""
     out = out.clone()
@@ -30,7 +36,7 @@ def _noise(out):
     return torch.empty_like(out).normal_(generator=generator) * out.std() + out.mean()
 
 
-FAULTS = {"raises": _raises, "nan": _nan, "zeros": torch.zeros_like, "noise": _noise, "dies": _dies}
+FAULTS = {"raises": _raises, "nan": _nan, "zeros": torch.zeros_like, "noise": _noise, "dies": _dies, "hangs": _hangs}
 
 
 def loaded_backend(name):

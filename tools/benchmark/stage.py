@@ -92,9 +92,8 @@ class Stage:
         if tile:  # With a flag for overflow, as in a model.
             return functools.partial(unguarded.prepare(backend, call, tile).launch, call, self.overflow)
         options: dict[str, Any] = {"scale": call.scale, "enable_gqa": call.grouped, "strict": True}
-        return functools.partial(
-            attention, *call.tensors, call.mask, 0.0, call.causal, **options, **entrant(backend)._asdict()
-        )
+        options |= entrant(backend)._asdict()
+        return functools.partial(attention, *call.tensors, call.mask, 0.0, call.causal, **options)
 
     def error_of(self, out: Tensor, backend: str, plan: Plan | None) -> float:
         """The mean over the heads. Raises Rejected."""
