@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -105,7 +106,8 @@ def test_where_comfyui_is_a_library_the_variable_applies_on_loading(monkeypatch,
     monkeypatch.setenv(setting.VARIABLE, "sdpa_math")
     with contextlib.ExitStack() as hooks, caplog.at_level("INFO"):
         monkeypatch.setattr(setting, "_hooks", hooks)
-        asyncio.run(AttentionPackExtension().on_load())
+        with ThreadPoolExecutor(1) as pool:  # Playwright may keep an event loop running in this thread.
+            pool.submit(asyncio.run, AttentionPackExtension().on_load()).result()
         sample(tiny("flux"))
     assert "Attention Pack: 4 calls on sdpa_math" in caplog.text
 
