@@ -79,6 +79,14 @@ class History(RuleBasedStateMachine):
     def it_breaks(self, fault):
         self.fault, self.may_be_blamed = fault, True
 
+    @precondition(lambda self: not self.fault)
+    @rule(call=calls, fault=st.sampled_from(FAULTS), layers=st.integers(1, 4))
+    def it_breaks_in_mid_run(self, call, fault, layers):
+        assert self.forward([call] * layers) < 1e-4
+        self.it_breaks(fault)
+        assert self.forward([call] * layers) < 1e-4
+        self.it_is_caught(call, layers)
+
     @precondition(lambda self: self.fault)
     @rule(call=calls, layers=st.integers(1, 4))
     def it_is_caught(self, call, layers):

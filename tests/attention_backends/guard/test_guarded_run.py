@@ -505,9 +505,9 @@ def test_sageattention_really_overflows_in_mid_run(name, device):
     out = run.evaluate(lambda: attend(Request("sageattention"), hard), device)
     assert relative_error(out, right_output(hard)) < 0.005
     assert run.redone == 1
-    [(message, backend)] = said
-    assert backend == "sageattention"
-    assert "NaN or inf" in message
+    [note] = run.notes
+    assert note.startswith("sageattention gets some of these calls wrong")
+    assert (said, status.set_aside(device)) == ([], [])
 
 
 @pytest.mark.gpu
