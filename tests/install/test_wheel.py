@@ -18,7 +18,7 @@ else:
     import tomli as tomllib
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
-SOURCE_FOLDERS = ("attention_backends/", "tools/", "cli/", "kernels/", "nodes/", "system/")
+SOURCE_FOLDERS = ("attention_backends/", "tools/", "cli/", "integrations/", "kernels/", "nodes/", "system/")
 ATTEND = """
 import attention_pack, json, torch
 device = "cuda" if torch.cuda.is_available() else "cpu"
