@@ -20,6 +20,7 @@ class AttentionPackExtension(ComfyExtension):
             setting.apply_for_good()
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
+        from . import raylight
         from .benchmark import AttentionPackBenchmark
         from .capture import AttentionPackCapture
         from .doctor import AttentionPackDoctor
@@ -33,4 +34,5 @@ class AttentionPackExtension(ComfyExtension):
             AttentionPackBenchmark,
             AttentionPackCapture,
             AttentionPackDoctor,
+            *([raylight.AttentionPackRaylightSelector] if raylight.is_installed() else []),
         ]

@@ -79,7 +79,7 @@ class AttentionPackSelector(io.ComfyNode):
                     tooltip="When the guard catches a backend, save that call's inputs in the output folder, "
                     "for a bug report.",
                 ),
-                *_sparse_inputs(),
+                *sparse_inputs(),
             ],
             outputs=[io.Model.Output(tooltip="The patched model.")],
             hidden=[io.Hidden.unique_id],
@@ -123,7 +123,7 @@ def hand_set_tile(
     return Tile(block_m, block_n, warps, stages, waves_per_eu)
 
 
-def _sparse_inputs() -> list[io.Input]:
+def sparse_inputs() -> list[io.Input]:
     return [
         io.Float.Input(
             "max_error",

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Iterable, Sequence
 
+from ...system import state
 from .. import device_state, pieces, timer
 from ..backend import Backend, Unsupported
 from ..bucket import Bucket
@@ -17,6 +19,7 @@ from ..plan import Plan, pairs_per_launch
 from . import measurements
 
 BUDGET_SECONDS = 2.0  # which leaves a second of the promised three for the first launches and their checks
+PATIENCE_SECONDS = 10.0  # with another process's race. Raylight gives up on a worker after a minute.
 ROUNDS = 11
 SAMPLE_SECONDS = 0.005  # Shorter calls are queued several at a time, as a model queues them.
 MOST_REPEATS = 64
@@ -39,12 +42,16 @@ def ranking(backends: Sequence[Backend], call: Call) -> list[str]:
         store.remove([key])
     sample = slice_of(call)
     plans = [plan for backend in entrants if (plan := _qualify(backend, sample))]
-    timing = store.entries().get(_key(bucket, (plan.backend for plan in plans)))
-    if timing and len(timing.seconds) == len(plans):
-        return timing.fastest_first
-    seconds = _race(plans, sample)
-    key = _key(bucket, (backend for backend in entrants if backend.name in seconds))
-    return store.put_first(key, measurements.entry(bucket, seconds)).fastest_first if seconds else []
+    with contextlib.ExitStack() as turn:
+        # Workers on like GPUs come here together. One races, and the others take its result.
+        with contextlib.suppress(OSError):
+            turn.enter_context(state.locked(store.path.with_name("racing.lock"), PATIENCE_SECONDS))
+        timing = store.entries().get(_key(bucket, (plan.backend for plan in plans)))
+        if timing and len(timing.seconds) == len(plans):
+            return timing.fastest_first
+        seconds = _race(plans, sample)
+        key = _key(bucket, (backend for backend in entrants if backend.name in seconds))
+        return store.put_first(key, measurements.entry(bucket, seconds)).fastest_first if seconds else []
 
 
 def _key(bucket: Bucket, backends: Iterable[Backend]) -> str:

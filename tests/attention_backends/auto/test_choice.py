@@ -3,6 +3,8 @@
 import json
 import runpy
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -17,7 +19,7 @@ from attention_pack.attention_backends.plan import Request
 from attention_pack.attention_backends.registry import BACKENDS, contenders
 from attention_pack.kernels import config
 from attention_pack.kernels.tile import Tile
-from attention_pack.system import gpu
+from attention_pack.system import gpu, state
 from attention_pack.tools.benchmark.report import Case, Report, Row
 from attention_pack.tools.benchmark.workload import Workload
 from support.calls import noise, normal_call, raises, right_output
@@ -273,3 +275,22 @@ def test_a_real_race(device, monkeypatch, tmp_path, logged):
     assert {"sdpa", "fa2_triton", "sage_triton"} <= timing.seconds.keys()
     assert dispatch.planned(Request("auto_quantized"), call).backend.name == timing.fastest_first[0]
     assert logged() == []
+
+
+def test_a_race_waits_for_another_workers_and_takes_its_result(track, monkeypatch):
+    call, at_the_lock, lock = normal_call(), threading.Event(), state.locked
+    store, bucket = measurements.raced(CPU), Bucket.of(call)
+    field = [BACKENDS["sdpa"], BACKENDS["fa2_triton"]]
+
+    def noting(path, timeout):
+        if path.name == "racing.lock":
+            at_the_lock.set()
+        return lock(path, timeout)
+
+    with ThreadPoolExecutor(1) as pool, lock(store.path.with_name("racing.lock"), 0):
+        monkeypatch.setattr(state, "locked", noting)
+        ranking = pool.submit(race.ranking, field, call)
+        assert at_the_lock.wait(60)
+        store.put(race._key(bucket, field), measurements.entry(bucket, {"sdpa": 1.0, "fa2_triton": 2.0}))
+    assert ranking.result() == ["sdpa", "fa2_triton"]
+    assert track.launches == ["sdpa", "fa2_triton"]  # Each was checked, and neither was timed.
