@@ -9,6 +9,7 @@ from typing import Any
 
 from ..attention_backends import status, tuned_tiles
 from ..system.errors import UserError
+from ..system.gpu import every_device
 from ..tools.benchmark.machine import find_device
 from ..tools.benchmark.shapes import split_names
 from ..tools.tuning import config_exchange
@@ -49,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="?",
         const=EVERY_BACKEND,
         metavar="BACKEND",
-        help="bring back a backend that the guard has set aside, or all of them",
+        help="bring back a backend that the guard has set aside, or all of them; without --device, on every GPU",
     )
 
 
@@ -89,5 +90,8 @@ def _manage(args: argparse.Namespace) -> tuple[dict[str, Any], str]:
     if args.reset:
         config_exchange.reset(device)
         return {"reset": True}, "This GPU is back on the shipped config and measurements."
-    restored = status.restore(device, None if args.restore == EVERY_BACKEND else args.restore, for_good=True)
+    name = None if args.restore == EVERY_BACKEND else args.restore
+    restored = sum(
+        status.restore(each, name, for_good=True) for each in ([device] if args.device else every_device(device))
+    )
     return {"restored": restored}, "Brought back." if restored else "Nothing was set aside."

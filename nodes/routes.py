@@ -6,6 +6,7 @@ import asyncio
 import dataclasses
 from typing import Any
 
+import torch
 from aiohttp import web
 
 import comfy.model_management
@@ -33,7 +34,7 @@ def add_routes(server: Any) -> None:
         name = request.match_info["name"]
         if name not in BACKEND_NAMES:
             return _refuse(404, f"There is no such backend. Choose one of: {', '.join(BACKEND_NAMES)}.")
-        restored = await asyncio.to_thread(status.restore, comfy.model_management.get_torch_device(), name)
+        restored = sum([await asyncio.to_thread(status.restore, device, name) for device in _devices()])
         return web.json_response({"restored": restored})
 
     @server.routes.get(f"{PREFIX}/always_on")
@@ -49,7 +50,7 @@ def add_routes(server: Any) -> None:
     async def start_tuning(_: web.Request) -> web.Response:
         if server.prompt_queue.get_tasks_remaining():
             return _refuse(409, "A workflow is running, which would spoil the timings. Tune when the queue is empty.")
-        if tuning_job.start(comfy.model_management.get_torch_device()):
+        if tuning_job.start(*_devices()):
             server.prompt_queue.set_flag("unload_models", True)  # The tuner's process needs the GPU's memory.
         return web.json_response(tuning_job.status())
 
@@ -63,7 +64,16 @@ def add_routes(server: Any) -> None:
 
 
 def machine_status() -> dict[str, Any]:
-    device = comfy.model_management.get_torch_device()
+    first, *others = _devices()
+    described = [{"device": str(device), **_status_of(device)} for device in others]
+    return _status_of(first) | ({"other_gpus": described} if others else {})
+
+
+def _devices() -> list[torch.device]:
+    return gpu.every_device(comfy.model_management.get_torch_device())
+
+
+def _status_of(device: torch.device) -> dict[str, Any]:
     return {
         "gpu": dataclasses.asdict(gpu.detect(device)),
         "software": fingerprint(device),

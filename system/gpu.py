@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -150,6 +151,19 @@ def detect(device: torch.device) -> Gpu:
     import torch
 
     return _detect_index(torch.cuda.current_device() if device.index is None else device.index)
+
+
+def every_device(first: torch.device) -> list[torch.device]:
+    """`first`, and then the other GPUs."""
+    import torch
+
+    others = [torch.device("cuda", index) for index in range(torch.cuda.device_count() if first.type == "cuda" else 0)]
+    return [first, *(device for device in others if device != first)]
+
+
+def unlike_places(gpus: Sequence[Gpu]) -> list[int]:
+    """The first GPU's place, and that of one of each other kind of card. Like cards share their stored state."""
+    return [place for place, gpu in enumerate(gpus) if gpus.index(gpu) == place and not (place and gpu.integrated)]
 
 
 @functools.cache

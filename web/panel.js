@@ -2,7 +2,7 @@
 
 import { alwaysOnControls, drawAlwaysOn, refreshAlwaysOn } from "./always_on.js";
 import { awaitingStatus, backendList, backendSummary } from "./backend_list.js";
-import { element, facts, fill, markedLine, note } from "./dom.js";
+import { element, facts, fill, fold, markedLine, note } from "./dom.js";
 import * as format from "./format.js";
 import { machine, unwatchMachine, watchMachine } from "./server.js";
 import { followTuner, tunerControls } from "./tuner.js";
@@ -43,6 +43,7 @@ function draw() {
     section("GPU", gpuFacts(status)),
     section("Tuning", tuningState(status.tuning), tunerControls),
     section(backendSummary(status), backendList(status, { described: true })),
+    ...(status.other_gpus ?? []).map(otherGpu),
   ];
   drawAlwaysOn();
   fill(machineSections, sections ?? element("section.ap-stack", {}, awaitingStatus()));
@@ -50,6 +51,13 @@ function draw() {
 
 function section(heading, ...children) {
   return element("section.ap-stack", {}, element("h3.ap-heading", {}, heading), children);
+}
+
+function otherGpu(status) {
+  const count = new Set(status.set_aside.map(({ backend }) => backend)).size;
+  const summary = backendSummary(status) + (count ? `, ${count} set aside` : "");
+  const backends = fold(summary, backendList(status, { described: false }));
+  return section(`GPU ${status.device}`, gpuFacts(status), tuningState(status.tuning), backends);
 }
 
 function gpuFacts({ gpu, software }) {

@@ -51,3 +51,15 @@ def test_a_status_that_cannot_be_read_can_be_tried_again(frontend):
     expect(panel).to_contain_text("Could not check the backends")
     panel.get_by_role("button", name="Try again").click()
     expect(panel).to_contain_text("backends work here")
+
+
+def test_it_shows_the_other_gpus(frontend):
+    def with_a_second_card(status):
+        card = dataclasses.asdict(gpu.named("gfx1030")) | {"name": "AMD Radeon RX 6800"}
+        incident = {"backend": "sdpa", "cause": "wrong", "whole": True, "message": "sdpa returned zeros."}
+        status["other_gpus"] = [{**status, "device": "cuda:1", "gpu": card, "set_aside": [incident]}]
+
+    frontend.alter_status(with_a_second_card)
+    panel = frontend.open_panel()
+    for words in ("GPU cuda:1", "RX 6800", "1 set aside", "sdpa returned zeros."):
+        expect(panel).to_contain_text(words)

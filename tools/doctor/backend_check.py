@@ -33,8 +33,8 @@ def trial_call(device: torch.device) -> Call:
     return Call(query, key, value)
 
 
-def prove(backend: str) -> dict[str, str]:
-    device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+def prove(backend: str, index: int = 0) -> dict[str, str]:
+    device = torch.device("cuda", index) if torch.cuda.is_available() else torch.device("cpu")
     call = trial_call(device)
     try:
         out = _launch(backend, call)

@@ -54,7 +54,11 @@ def list_set_aside() -> dict[str, str]:
     from ...attention_backends import status
 
     device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
-    return {row["backend"]: row["cause"] for row in status.set_aside(device)}
+    causes: dict[str, str] = {}
+    for each in gpu.every_device(device):
+        for row in status.set_aside(each):
+            causes.setdefault(row["backend"], row["cause"] if each == device else f"{row['cause']} on {each}")
+    return causes
 
 
 def load_flash_extension() -> None:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ...system.child import ChildError, Worker
-from ...system.gpu import Gpu
+from ...system.gpu import Gpu, unlike_places
 from .faults.radeon import EXPERIMENTAL_AOTRITON
 from .snapshot import FAILED, Proof, Snapshot, Trials
 
@@ -60,11 +60,12 @@ class Runner:
         changes: dict[str, Any] = {error_field: _with_last_words(error)}
         return replace(trials, **changes)
 
-    def prove(self, worker: Worker, backend: str) -> Proof:
+    def prove(self, worker: Worker, backend: str, index: int = 0) -> Proof:
+        name = f"{backend} on cuda:{index}" if index else backend
         try:
-            proof = Proof(backend, **self.call(worker, backend, f"{PROOFS}:prove", backend=backend))
+            proof = Proof(name, **self.call(worker, name, f"{PROOFS}:prove", backend=backend, index=index))
         except ChildError as error:
-            proof = Proof(backend, FAILED, str(error).strip().splitlines()[0], f"{error}\n{error.output}")
+            proof = Proof(name, FAILED, str(error).strip().splitlines()[0], f"{error}\n{error.output}")
             proof = replace(proof, timed_out=error.kind == TIMED_OUT)
         if proof.status == FAILED:
             worker.close()  # A GPU error sticks to its process, and would fail every backend after it.
@@ -142,6 +143,9 @@ def try_backends(snapshot: Snapshot, trials: Trials, runner: Runner) -> Trials:
     ):
         with Worker({EXPERIMENTAL_AOTRITON: "1"}) as worker:
             trials = replace(trials, needs_experimental_aotriton=runner.prove(worker, flash.name).works)
+    for index in unlike_places(trials.gpus)[1:]:
+        with Worker() as worker:
+            trials = replace(trials, proofs=(*trials.proofs, *(runner.prove(worker, name, index) for name in names)))
     return trials
 
 

@@ -9,38 +9,44 @@ from typing import Any
 import torch
 
 from ...system.errors import UserError
+from ...system.gpu import detect, unlike_places
 from ..benchmark.shapes import parse_shapes
-from .report import FAILED, RUNNING
+from .report import CANCELLED, DONE, FAILED, RUNNING
 from .tuner import DEFAULT_SHAPES, Options, Tuner
 
 log = logging.getLogger(__name__)
 
 _starting = threading.Lock()
-_tuner: Tuner | None = None
+_tuners: list[Tuner] = []  # one for each kind of GPU, which run in turn
 
 
-def start(device: torch.device) -> bool:
+def start(*devices: torch.device) -> bool:
     """False if it is running already."""
-    global _tuner
+    global _tuners
     with _starting:
-        if _tuner and _tuner.report.state == RUNNING:
+        if any(tuner.report.state == RUNNING for tuner in _tuners):
             return False
-        _tuner = Tuner(Options(parse_shapes([DEFAULT_SHAPES]), device=str(device) if device.type == "cuda" else "cpu"))
-        threading.Thread(target=_run, args=(_tuner,), name="attention-pack tuner", daemon=True).start()
+        unlike = [devices[place] for place in unlike_places([detect(device) for device in devices])]
+        names = [str(device) if device.type == "cuda" else "cpu" for device in unlike]
+        _tuners = [Tuner(Options(parse_shapes([DEFAULT_SHAPES]), device=name)) for name in names]
+        threading.Thread(target=_run, args=(_tuners,), name="attention-pack tuner", daemon=True).start()
         return True
 
 
 def cancel() -> None:
     """Returns at once. The child processes are gone a moment later."""
-    if _tuner:
-        _tuner.cancel()
+    for tuner in _tuners:
+        tuner.cancel()
 
 
 def status() -> dict[str, Any]:
-    if _tuner is None:
+    """Of the GPU that is being tuned; afterwards of the first that did not finish, if there is one."""
+    if not (tuners := _tuners):
         return {"state": "idle"}
-    report = _tuner.report
+    tuner = min(tuners, key=lambda each: {RUNNING: 0, FAILED: 1, DONE: 3}.get(each.report.state, 2))
+    report = tuner.report
     state = report.state
+    which = [f"{tuner.options.device}:"] if len(tuners) > 1 else []
     message = {RUNNING: [report.doing], FAILED: report.faults}.get(
         state, [report.summary, *report.faults, *report.notes]
     )
@@ -50,12 +56,20 @@ def status() -> dict[str, Any]:
         "elapsed": report.elapsed,
         "budget": report.budget,
         "tried": report.resumed + report.tried,
-        "message": " ".join(message),
-        "winners": report.winners,
+        "message": " ".join(which + message),
+        "winners": [winner for each in tuners for winner in each.report.winners],
     }
 
 
-def _run(tuner: Tuner) -> None:
+def _run(tuners: list[Tuner]) -> None:
+    for tuner in tuners:
+        if any(each.report.state == CANCELLED for each in tuners):
+            tuner.report.state = CANCELLED
+        else:
+            _tune(tuner)
+
+
+def _tune(tuner: Tuner) -> None:
     try:
         log.info("Attention Pack tuner\n%s", tuner.run().as_text())
     except Exception as error:
