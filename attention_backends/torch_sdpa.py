@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -93,7 +94,7 @@ class FusedSdpa(Backend):
     def can_use(self, parameters: SDPAParams) -> bool:
         raise NotImplementedError
 
-    def run_operator(self, query: Tensor, key: Tensor, value: Tensor, call: Call) -> tuple[Tensor, ...]:
+    def run_operator(self, query: Tensor, key: Tensor, value: Tensor, call: Call) -> tuple[Any, ...]:
         """The operator behind SDPA, which spares a plain call the cost of flipping the flags.
 
         It returns the output first, and then the log-sum-exp if the call wants it.

@@ -43,10 +43,11 @@ def reset_backend(target: Any) -> None:
 
 
 def _processors(target: Any) -> list[Any]:
-    models = [target]
+    models: list[Any] = [target]
     if not isinstance(target, ModelMixin):
         models = [part for part in getattr(target, "components", {}).values() if not hasattr(part, "decode")]
-    modules = (module for model in models if isinstance(model, ModelMixin) for module in model.modules())
+    models = [model for model in models if isinstance(model, ModelMixin)]
+    modules = (module for model in models for module in model.modules())
     return [module.processor for module in modules if getattr(module, "processor", None) is not None]
 
 

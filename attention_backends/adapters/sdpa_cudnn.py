@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.backends.cuda import SDPAParams
@@ -28,7 +30,7 @@ class SdpaCudnn(FusedSdpa):
     def can_use(self, parameters: SDPAParams) -> bool:
         return torch.backends.cuda.can_use_cudnn_attention(parameters)
 
-    def run_operator(self, query: Tensor, key: Tensor, value: Tensor, call: Call) -> tuple[Tensor, ...]:
+    def run_operator(self, query: Tensor, key: Tensor, value: Tensor, call: Call) -> tuple[Any, ...]:
         return torch._scaled_dot_product_cudnn_attention(
             query, key, value, None, call.wants_lse, 0.0, call.causal, scale=call.scale
         )

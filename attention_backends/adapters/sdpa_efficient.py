@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,7 +25,7 @@ class SdpaEfficient(FusedSdpa):
     def can_use(self, parameters: SDPAParams) -> bool:
         return torch.backends.cuda.can_use_efficient_attention(parameters)
 
-    def run_operator(self, query: Tensor, key: Tensor, value: Tensor, call: Call) -> tuple[Tensor, ...]:
+    def run_operator(self, query: Tensor, key: Tensor, value: Tensor, call: Call) -> tuple[Any, ...]:
         return torch._scaled_dot_product_efficient_attention(
             query, key, value, None, call.wants_lse, 0.0, call.causal, scale=call.scale
         )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -39,7 +40,7 @@ class SdpaFlash(FusedSdpa):
     def can_use(self, parameters: SDPAParams) -> bool:
         return torch.backends.cuda.can_use_flash_attention(parameters)
 
-    def run_operator(self, query: Tensor, key: Tensor, value: Tensor, call: Call) -> tuple[Tensor, ...]:
+    def run_operator(self, query: Tensor, key: Tensor, value: Tensor, call: Call) -> tuple[Any, ...]:
         if query.is_cpu:
             return torch._scaled_dot_product_flash_attention_for_cpu(
                 query, key, value, 0.0, call.causal, scale=call.scale

@@ -66,12 +66,6 @@ def attention(arch, kernel, tile, q, k, v, mask=None, causal=False, fault=None):
     return Result(out, bool(overflow), radeon.launches)
 
 
-def log_sum_exp(arch, kernel, tile, q, k, v):
-    lse = torch.full(q.shape[:3], torch.nan)
-    forward(kernel, q, k, v, None, False, q.shape[3] ** -0.5, tile, named(arch), launch=Radeon(arch), lse=lse)
-    return lse
-
-
 def sparse_attention(arch, tile, q, k, v, **settings):
     torch.use_deterministic_algorithms(True)
     radeon = Radeon(arch)
