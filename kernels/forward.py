@@ -69,7 +69,7 @@ def forward(
     tensors = (aligned(query), aligned(key), aligned(value), mask, overflow, lse)
     settings = (kernel, causal, scale, tile, gpu)
     if not replays or (mask is not None and mask.shape[1:3] != (1, 1)):
-        out = _launch_kernels(*settings, *tensors, launch, schedules)
+        out = _launch_kernels(kernel, causal, scale, tile, gpu, *tensors, launch, schedules)
     elif (out := replay.repeat(settings, tensors)) is None:
         out = replay.record(_launch_kernels, settings, tensors)
     if out.shape[3] != value_size:
