@@ -16,8 +16,7 @@ from typing import Any
 from ..system.errors import UserError
 from ..system.gpu import FAMILIES, Gpu
 from ..system.text import read_text
-from . import MAX_HEAD_SIZE
-from .sparse import BLOCK
+from . import MAX_HEAD_SIZE, SPARSE_BLOCK
 from .tile import Tile
 
 if sys.version_info >= (3, 11):
@@ -160,8 +159,8 @@ def _parse_rows(tables: list[Any], kernel: str) -> tuple[Row, ...]:
         row = _parse_row(table, f"{kernel}[{number}]")
         if any(row.reach == earlier.reach for earlier in rows):
             raise UserError(f"{kernel}[{number}].max_head_size: an earlier row covers the same calls. Remove one.")
-        if kernel == SPARSE and any(tile.block_m != BLOCK or tile.block_n > BLOCK for tile in row.tiles):
-            raise UserError(f"{kernel}[{number}].tiles: block_m must be {BLOCK} here, and block_n at most {BLOCK}.")
+        if kernel == SPARSE and any(tile.block_m != SPARSE_BLOCK or tile.block_n > SPARSE_BLOCK for tile in row.tiles):
+            raise UserError(f"{kernel}[{number}].tiles: block_m must be {SPARSE_BLOCK} here, and block_n no more.")
         rows.append(row)
     return tuple(rows)
 

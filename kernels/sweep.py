@@ -5,12 +5,11 @@ Measured on an H200, none of these is faster: warp specialisation, exp2 as a pol
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .addressing import Head, load_block, load_parts
 from .dialect import tl, triton
 from .masks import run_length, scheduled_tile
-from .quantize import Steps
 from .softmax import (
     FP8_HEADROOM,
     Queries,
@@ -31,7 +30,7 @@ class Keys(NamedTuple):
 
     k_head: Head
     v_head: Head
-    steps: Steps | None  # None unless K is INT8
+    steps: Any  # Steps or OwnSteps; None unless K is INT8
     k_descriptor: tl.tensor = None  # None, or a faster way to whole tiles, by `batch` and `head`
     v_descriptor: tl.tensor = None
     batch: tl.tensor = None

@@ -28,8 +28,10 @@ def root() -> Path:
 
 
 def folder_for(name: str) -> Path:
-    if not re.fullmatch(r"\w([\w -]{0,62}\w)?", name):
-        raise UserError(f"{name[:80]!r} cannot name a capture. Use up to 64 letters, digits, spaces, - and _.")
+    if not re.fullmatch(r"\w([\w -]{0,62}\w)?", name) or len(name.encode()) > 255:  # A file system counts bytes.
+        raise UserError(
+            f"{name[:80]!r} cannot name a capture. Use up to 64 letters, digits, spaces, - and _, in 255 bytes."
+        )
     return root() / name
 
 

@@ -94,8 +94,8 @@ def on_test_bed(model: Any) -> None:
             print(name, f"{statistics.fmean(psnr):.1f}", *call_costs(name, stacked), sep=", ")
             print(*(f"    {report['calls']} {report['notes'][1:]} {report.get('sparse')}" for report in reports[:1]))
     print_errors("the test bed", calls["480p"])
-    longest = Call(*(torch.cat([tensor[:, :12]] * 4, 2)[:, :, :300_000] for tensor in stacked.tensors))
-    print("300,000 tokens:", *call_costs("sparse_triton", longest))
+    q, k, v = (torch.cat([tensor[:, :12]] * 4, 2)[:, :, :300_000] for tensor in stacked.tensors)
+    print("300,000 tokens:", *call_costs("sparse_triton", Call(q, k, v)))
 
 
 def captured(model: Any, size: tuple[int, ...]) -> list[Call]:
@@ -114,10 +114,12 @@ def stack(calls: Sequence[Call], heads: int) -> Call:
     """Heads spread evenly over all layers and steps, in ComfyUI's layout."""
     every = [[tensor[:, head] for tensor in call.tensors] for call in calls for head in range(call.query.shape[1])]
     chosen = [every[number * len(every) // heads] for number in range(heads)]
-    return Call(*(torch.stack(tensors, 2).transpose(1, 2) for tensors in zip(*chosen, strict=True)))
+    q, k, v = (torch.stack(tensors, 2).transpose(1, 2) for tensors in zip(*chosen, strict=True))
+    return Call(q, k, v)
 
 
 def call_costs(name: str, call: Call) -> list[str]:
+    in_a_run: Callable[[], object]
     if name in lineup.SPARSE_PEERS:
         alone = in_a_run = functools.partial(sparse_peers.run, name, call)
     else:

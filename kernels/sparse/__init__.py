@@ -9,10 +9,12 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, NamedTuple
 
+from .. import SPARSE_BLOCK
+
 if TYPE_CHECKING:
     import torch
 
-BLOCK = 64  # rows. With 128, the test bed's clips lose 2 dB at the same density.
+BLOCK = SPARSE_BLOCK
 MAX_HEAD_SIZE = 128
 MAX_TOKENS = 32_768 * BLOCK  # One program ranks all the key blocks.
 Spans = tuple[tuple[int, int], ...]  # of tokens, each from its first to just past its last

@@ -125,8 +125,13 @@ def calibrate(rated: Rated, kept: torch.Tensor, rows: range, exact_blocks: int, 
     shape = {"SIZE": size, "WIDTH": triton.next_power_of_2(size)}
     grid = heads * count // ROWS_PER_PROGRAM.value, 1, 1
     launch(compare_levels, grid, (*shares, exact, squares, count), shape, {"num_warps": 4})
-    arguments = (squares, plan, kept, count, MARGIN * max_error)
-    launch(decide_counts, (heads, 1, 1), arguments, {"WIDTH": ROWS}, {"num_warps": 1})
+    launch(
+        decide_counts,
+        (heads, 1, 1),
+        (squares, plan, kept, count, MARGIN * max_error),
+        {"WIDTH": ROWS},
+        {"num_warps": 1},
+    )
     return Sample(plan[:count], exact)
 
 

@@ -108,7 +108,15 @@ def test_the_folder_stays_under_its_cap_with_one_warning(root, caplog):
 
 @pytest.mark.parametrize(
     "inputs",
-    [{"name": "../models"}, {"name": "C:\\x"}, {"name": ""}, {"steps": "5-2"}, {"steps": ""}, {"calls": "first"}],
+    [
+        {"name": "../models"},
+        {"name": "C:\\x"},
+        {"name": ""},
+        {"name": "\U00020000" * 64},
+        {"steps": "5-2"},
+        {"steps": ""},
+        {"calls": "first"},
+    ],
     ids=str,
 )
 def test_bad_inputs_are_explained(inputs):

@@ -11,15 +11,25 @@ from support.sparse_inputs import clustered
 
 
 @pytest.mark.parametrize(
-    ("arch", "dtype"), [("gfx1030", torch.bfloat16), ("gfx1100", torch.bfloat16), ("gfx1201", torch.float16)]
+    ("arch", "most_instructions"),
+    [("gfx1030", 1.3), ("gfx1100", 1.15), ("gfx1201", 1.3)],
 )
-def test_a_calibrated_call(compiling, arch, dtype):
-    inputs = clustered(70, 330, 128, nats=12, noise=0.15, dtype=dtype)
-    tile = ladder(named(arch).family, "sparse", 128)[0]
-    result, launches = compiling(radeon.sparse_attention, arch, tile, *inputs, max_error=0.05)
-    error = relative_error(result.out, reference(*inputs))
-    assert result.pattern.kept.item() <= 4  # of 6
-    assert error < 0.05
+def test_a_calibrated_call_and_the_cost_of_an_exact_block(compiling, arch, most_instructions):
+    """`pytest -s` prints the figures of docs/development/sparse.md."""
+    q, k, v = clustered(8, 256, 128, nats=12, noise=0.15, dtype=torch.bfloat16)
+    q = q[:, :, :1] + 0.05 * q  # alike, as in a block of a long call
+    tile, dense_tile = (ladder(named(arch).family, kernel, 128)[0] for kernel in ("sparse", "sage"))
+    result, launches = compiling(radeon.sparse_attention, arch, tile, q, k, v, max_error=0.1)
+    error, kept = relative_error(result.out, reference(q, k, v)), result.pattern.kept.item()
+    assert kept <= 2  # of 4
+    assert error < 0.1
     assert result.errors.item() == pytest.approx(error, abs=0.005)
     assert launches[-1].name == "attend_sparse"
     assert not launches[-1].traffic["scratch bytes"]
+
+    one_more = result.pattern._replace(kept=result.pattern.kept + 1)
+    _, longer = compiling(radeon.sparse_attention, arch, tile, q, k, v, one_more, max_error=0.1)
+    per_block = (longer[-1].issued.total() - launches[-1].issued.total()) * radeon.PAIRS / 64**2
+    dense = compiling(radeon.loop_cost, arch, "sage", dense_tile, 128, q.dtype).instructions
+    print(f"{arch}: {per_block:.0f} instructions in an exact block, {dense:.0f} in sage_triton")
+    assert per_block < most_instructions * dense

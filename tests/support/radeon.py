@@ -66,12 +66,12 @@ def attention(arch, kernel, tile, q, k, v, mask=None, causal=False, fault=None):
     return Result(out, bool(overflow), radeon.launches)
 
 
-def sparse_attention(arch, tile, q, k, v, **settings):
+def sparse_attention(arch, tile, q, k, v, pattern=None, **settings):
     torch.use_deterministic_algorithms(True)
     radeon = Radeon(arch)
     settings = sparse.Settings(**settings)
     return sparse.forward(
-        q, k, v, None, q.shape[3] ** -0.5, settings, tile, named(arch), launch=radeon
+        q, k, v, None, q.shape[3] ** -0.5, settings, tile, named(arch), None, pattern, radeon
     ), radeon.launches
 
 

@@ -61,6 +61,7 @@ OPERATIONS = {
         f"bfe_{kind}": nonzero(lambda a, b, kind=kind: extract_field(a, b, kind[0] == "i"))
         for kind in ("u32", "i32", "i64")
     },
+    "fmaak_f32": plain(lambda a, b, c: a * b + c),
     "add_i32": overflowing(operator.add),
     "sub_i32": overflowing(operator.sub),
     "add_u32": carrying(lambda scc, a, b: a + b),

@@ -106,6 +106,7 @@ REGULAR = {
     "rcp": flushing(np.reciprocal),
     "rcp_iflag": flushing(np.reciprocal),
     "trunc": np.trunc,
+    "ceil": np.ceil,
     # Division is a fixed sequence that ends in div_fixup, so that alone has to be right.
     "div_fmas": multiply_add,
     "div_fixup": lambda _, denominator, numerator: numerator / denominator,
