@@ -61,8 +61,8 @@ def attend_sparse(
     key_plane = plane // group
     width = table_width(key_blocks)
     queries = load_queries(query_rows, query_steps, program, FORM)
-    heads = locate_keys(key_rows, key_steps, values, key_plane, key_blocks, FORM)
-    keys = Keys(*heads, key_descriptor, value_descriptor, 0, key_plane)
+    k_head, v_head, steps = locate_keys(key_rows, key_steps, values, key_plane, key_blocks, FORM)
+    keys = Keys(k_head, v_head, steps, key_descriptor, value_descriptor, 0, key_plane)
     schedule = schedules + program.to(tl.int64) * width
     clear_count = tl.load(counts + 2 * program)
     count = tl.load(counts + 2 * program + 1)

@@ -75,8 +75,8 @@ def weigh_blocks(
         first = program % (width // COLUMNS) * COLUMNS
         columns = first + tl.arange(0, COLUMNS)
         queries = load_queries(centres, centre_steps, centre_block, FORM)
-        heads = locate_keys(key_rows, key_steps, key_rows, plane // group, key_blocks, FORM)
-        keys = Keys(*heads, key_descriptor, None, 0, plane // group)
+        k_head, v_head, steps = locate_keys(key_rows, key_steps, key_rows, plane // group, key_blocks, FORM)
+        keys = Keys(k_head, v_head, steps, key_descriptor, None, 0, plane // group)
         biases += (plane // group).to(tl.int64) * key_blocks * BLOCK
         masses = tl.full([BLOCK, COLUMNS], DEAD, tl.float32)
         peak = tl.full([BLOCK], DEAD, tl.float32)

@@ -85,8 +85,8 @@ def attend_share(
         table_rows = picked // rows_per_block * width
         sums = empty_sums(FORM)
         if share < shares - 1:
-            heads = locate_keys(key_rows, key_steps, values, plane // group, key_blocks, FORM)
-            keys = Keys(*heads, key_descriptor, value_descriptor, 0, plane // group)
+            k_head, v_head, steps = locate_keys(key_rows, key_steps, values, plane // group, key_blocks, FORM)
+            keys = Keys(k_head, v_head, steps, key_descriptor, value_descriptor, 0, plane // group)
             biases += (plane // group).to(tl.int64) * key_blocks * BLOCK
             clear += (plane // group).to(tl.int64) * width
             length = tl.cdiv(key_blocks, shares - 1) * TILES

@@ -11,7 +11,7 @@ from ..dialect import tl, triton
 from ..form import Form, launch_options
 from ..forward import launch_shares
 from ..launch import Launch
-from ..quantize import OwnSteps, Steps, locate_steps
+from ..quantize import OwnSteps, locate_steps
 from ..softmax import Queries, accumulate, raise_anchor, tile_products, tile_scores, tile_step, weigh
 from ..sweep import Keys, load_clear_keys, load_clear_values
 from ..tile import Tile
@@ -44,7 +44,7 @@ def load_queries(rows: tl.tensor, steps: tl.tensor, block: tl.tensor, FORM: tl.c
 @triton.jit
 def locate_keys(
     rows: tl.tensor, steps: tl.tensor, values: tl.tensor, plane: tl.tensor, blocks: tl.tensor, FORM: tl.constexpr
-) -> tuple[Head, Head, Steps]:
+) -> tl.tuple:
     """The first three fields of `Keys`. Triton 3.6 cannot return a tuple that holds None."""
     first = plane.to(tl.int64) * blocks * BLOCK
     k_head, v_head = Head(rows + first * FORM.k_size, FORM.k_size), Head(values + first * FORM.v_size, FORM.v_size)
