@@ -34,7 +34,11 @@ class SdpaMath(Backend):
 
 
 def _run_whole(call: Call) -> Tensor:
-    return torch_sdpa.run_forced(SDPBackend.MATH, torch_sdpa.prepared(call, fused=False))
+    dtype = call.query.dtype
+    # ComfyUI lets PyTorch do this in half precision, where a large bias or score is inf and nothing is left to try.
+    query, key, value = (tensor.to(torch.promote_types(dtype, torch.float32)) for tensor in call.tensors)
+    wide = torch_sdpa.prepared(call._replace(query=query, key=key, value=value), fused=False)
+    return torch_sdpa.run_forced(SDPBackend.MATH, wide).to(dtype)
 
 
 BACKEND = SdpaMath()

@@ -32,6 +32,16 @@ def odd_call(name, device):
     return call._replace(mask=bias)
 
 
+def test_the_last_resort_stays_in_float32_though_comfyui_allows_half(device):
+    before = torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed()
+    torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)
+    try:
+        call = odd_call("largest bias", device)
+        assert relative_error(attend(Request("sdpa_math"), call), right_output(call)) < 0.001
+    finally:
+        torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(before)
+
+
 @pytest.mark.parametrize("name", ["one large key", "bias of 1e7", "largest bias"])
 @pytest.mark.parametrize("backend", ["sage_triton", "fa2_triton", "sdpa"])
 def test_a_really_odd_input_gets_the_right_output_and_costs_no_backend(backend, name, device):

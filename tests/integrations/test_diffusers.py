@@ -62,10 +62,10 @@ def test_what_holds_no_attention_is_refused(hook):
 
 
 def test_two_ranks_match_one_process(tmp_path):
-    """Both take the one GPU, where there is one."""
+    """Both run their attention on the one GPU, where there is one."""
     paths = os.pathsep.join([str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")])
     variables = {**os.environ, "PYTHONPATH": paths, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    command = [sys.executable, "-m", "support.two_ranks", str(tmp_path)]
+    command = [sys.executable, "-X", "faulthandler", "-m", "support.two_ranks", str(tmp_path)]
     ranks = [subprocess.Popen([*command, str(rank)], env=variables, cwd=tmp_path) for rank in range(2)]
     try:
         assert [rank.wait(600) for rank in ranks] == [0, 0]

@@ -10,6 +10,7 @@ from unittest import mock
 import torch
 from diffusers import ContextParallelConfig, WanTransformer3DModel
 from torch import distributed
+from torch.utils._pytree import tree_map_only
 
 from .locations import ROOT
 
@@ -27,13 +28,13 @@ def small_wan(device):
     return model.to(device), [tensor.to(device) for tensor in inputs]
 
 
-def compare(split, backend, device):
+def compare(split, backend):
     from attention_pack.attention_backends.plan import Plan
     from attention_pack.integrations.diffusers import set_backend
 
     from .hard_inputs import relative_error
 
-    model, inputs = small_wan(device)
+    model, inputs = small_wan("cpu")
     expected = model(*inputs).sample
     with model.blocks[0].attn1.register_forward_hook(lambda module, given, out: out * 0):
         without = model(*inputs).sample
@@ -58,12 +59,26 @@ def compare(split, backend, device):
     return {"launches": launches, **{name: float(error) for name, error in errors.items()}}
 
 
+def attend_on_gpu():
+    """The model stays on the CPU, since the ranks die when GPU tensors go through diffusers' exchanges over gloo."""
+    from attention_pack.integrations import route
+
+    attention = route.attention
+
+    def on_gpu(*args, **kwargs):
+        args, kwargs = tree_map_only(torch.Tensor, torch.Tensor.cuda, (args, kwargs))
+        return tree_map_only(torch.Tensor, torch.Tensor.cpu, attention(*args, **kwargs))
+
+    route.attention = on_gpu
+
+
 def main(folder, rank):
     runpy.run_path(str(ROOT / "__main__.py"))["load_package"]()
-    device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+    if torch.cuda.is_available():
+        attend_on_gpu()
     meeting, patience = (folder / "meeting").as_uri(), datetime.timedelta(minutes=5)
     distributed.init_process_group("gloo", meeting, patience, world_size=2, rank=rank)
-    results = {" ".join(case): compare(*case, device) for case in CASES}
+    results = {" ".join(case): compare(*case) for case in CASES}
     (folder / f"{rank}.json").write_text(json.dumps(results))
     distributed.destroy_process_group()
 

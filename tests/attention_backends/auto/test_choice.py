@@ -243,11 +243,11 @@ def test_tuned_tiles_then_the_users_config_go_ahead_of_the_shipped_ladder(device
     assert relative_error(attend(Request("fa2_triton"), call), right_output(call)) < 0.002
 
 
-def test_a_hand_set_tile_keeps_the_layout_of_the_ladder():
-    tuned_tiles.save(CPU, "fa2", 64, Tile(64, 64, 4, 1, transposed_v=True, max_registers=96))
+def test_a_hand_set_tile_keeps_the_layout_of_the_ladder(device):
+    tuned_tiles.save(device, "fa2", 64, Tile(64, 64, 4, 1, transposed_v=True, max_registers=96))
     request = Request("fa2_triton", strict=True, tile=Tile(32, 32, 2, 1))
-    assert winner(**request._asdict()) == "fa2_triton"
-    assert dispatch.planned(request, normal_call()).tile == Tile(32, 32, 2, 1, transposed_v=True)
+    assert winner(call=normal_call(device), **request._asdict()) == "fa2_triton"
+    assert dispatch.planned(request, normal_call(device)).tile == Tile(32, 32, 2, 1, transposed_v=True)
 
 
 @pytest.mark.parametrize(
