@@ -16,6 +16,7 @@ from ..call import Call
 from ..flag import Reading
 from ..notices import logger
 from . import messages, staleness
+from .stack_room import with_stack_room
 from .watch import Spot, Watch, current
 
 Result = TypeVar("Result")
@@ -98,7 +99,7 @@ class GuardedRun:
     ) -> tuple[Result, Watch]:
         current.watch = watch = Watch(device, careful, spot, self._calls_per_pass, self._tell, self._catch)
         try:
-            return forward(), watch
+            return with_stack_room(forward), watch
         finally:
             current.watch = None
 

@@ -9,6 +9,7 @@ from support.prompts import latent_of, relative_error, sampling_prompt
 
 FOLDER = "Attention Pack v0.1-é"
 NODES = {"AttentionPackSelector", "AttentionPackBenchmark", "AttentionPackCapture", "AttentionPackDoctor"}
+NODES |= {"AttentionPackVAESelector", "AttentionPackTextEncoderSelector"}
 MANAGER_INSTALL = """
 import sys
 from comfy.cli_args import args

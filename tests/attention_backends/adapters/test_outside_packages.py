@@ -180,7 +180,7 @@ class TestRealSageattention1:
     def test_its_overflow_is_caught(self, device, logged):
         call = Call(*hard_input("fp16 flat scores, v near 3000", device, (1, 1, 128, 64)))
         assert relative_error(attention(*call[:3], backend="sageattention"), right_output(call)) < 0.002
-        assert "sageattention returned NaN or inf" in logged()[0]
+        assert "sageattention gets some of these calls wrong" in logged()[0]
 
 
 def with_mask(plain, make):
