@@ -24,6 +24,7 @@ from .tiles import Launcher, add_mass, columns_of, load_queries, locate_keys, lo
 COLUMNS = tl.constexpr(16)  # key blocks that one program weighs
 HIGHEST_WORTH = tl.constexpr(0x7E000000)
 ALWAYS = tl.constexpr(0x7F000000)
+DECISIVE_BITS = tl.constexpr(4.0)  # A key this far above a row's heaviest block decides that row.
 
 
 class Rated(NamedTuple):
@@ -117,7 +118,7 @@ def rate_blocks(
 ) -> None:
     """A key block is worth the sum over the rows of its squared mass, relative to each row's heaviest block.
 
-    So one row that needs it outweighs many that do not.
+    So one row that needs it outweighs many that do not, and one row that a key of it decides outweighs all the rest.
     """
     program = first_program + tl.program_id(0)
     plane = program // query_blocks
@@ -146,7 +147,8 @@ def rate_blocks(
             masses = turned_scores(means, tile, queries, FORM) + own_excess[:, None]
             # A mean hides one odd key that a few rows depend on. The scout is that key, and its score is exact.
             masses = tl.maximum(masses, turned_scores(means, tiles + tile, queries, FORM))
-            shares = tl.exp2(tl.minimum(masses - peak, 0.0))
+            above = masses - peak
+            shares = tl.exp2(tl.where(above > DECISIVE_BITS, DECISIVE_BITS, tl.minimum(above, 0.0)))
             bits = tl.minimum(tl.sum(shares * shares, 1).to(tl.int32, bitcast=True) & 0x7FFFFFFF, HIGHEST_WORTH)
             bits = tl.where(columns < exact_blocks, ALWAYS, tl.where(own_excess > DEAD / 2, bits, 0))
             tl.store(worth + columns, tl.where(columns < key_blocks, (bits | index_mask) - columns, -1))

@@ -78,7 +78,8 @@ def test_with_every_key_hidden_the_result_is_zero(run, device):
     assert not run(*inputs, torch.zeros(1, 1, 1, 130, dtype=torch.bool, device=device), density=0.4).out.any()
 
 
-def test_a_small_object_is_not_lost_in_the_average(run, device, times):
+@pytest.mark.parametrize("setting", [{"density": 0.1}, {"max_error": 0.17}], ids=str)
+def test_a_small_object_is_not_lost_in_the_average(run, device, times, setting):
     """Two queries depend on one key. Its block's mean hides it, and lies far from them."""
     q, k, v = clustered(128 * times, 768 * times, noise=0.1, device=device)
     rows, odd = [5, 90], torch.linalg.svd(k[0, 0].float().cpu(), full_matrices=False).Vh[-1].to(q)
@@ -87,7 +88,7 @@ def test_a_small_object_is_not_lost_in_the_average(run, device, times):
     v[0, 0, 7] = 5
     expected = reference(q, k, v)[:, :, rows]
     assert expected.mean() > 4.9
-    assert relative_error(run(q, k, v, density=0.25).out[:, :, rows], expected) < 0.02
+    assert relative_error(run(q, k, v, **setting).out[:, :, rows], expected) < 0.02
 
 
 def test_marked_keys_and_queries_stay_exact(run, device):
