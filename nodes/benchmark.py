@@ -22,6 +22,7 @@ from ..system.errors import UserError
 from ..tools.benchmark import captures, tables
 from ..tools.benchmark.lineup import parse_backends
 from ..tools.benchmark.measure import DEFAULT_SECONDS, DEFAULT_SHAPES, MOST_SECONDS, measure
+from ..tools.benchmark.remarks import remarks
 from ..tools.benchmark.report import PRECISIONS, Report
 from ..tools.benchmark.shapes import NAMED_SHAPES, SHAPE_SYNTAX, parse_shapes
 from ..tools.benchmark.workload import Workload
@@ -104,7 +105,7 @@ class AttentionPackBenchmark(io.ComfyNode):
             report = measure(workloads, names, seconds, lowest_precision, device, progress, cancelled)
 
         files = _save(report)
-        chart = {**report.as_dict(), "files": files}
+        chart = {**report.as_dict(), "files": files, "remarks": remarks(report)}
         if cls.hidden:  # The contact sheet would otherwise embed the chart of the run before.
             embedded_workflow.set_property(cls.hidden.extra_pnginfo, cls.hidden.unique_id, CHART, chart)
         text = tables.as_text(report)

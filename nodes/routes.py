@@ -16,6 +16,7 @@ from ..attention_backends.names import BACKEND_NAMES
 from ..system import gpu
 from ..system.fingerprint import fingerprint
 from ..tools.tuning import job as tuning_job
+from ..tools.tuning.journal import Journal
 from . import setting
 
 PREFIX = "/attention_pack"
@@ -79,7 +80,7 @@ def _status_of(device: torch.device) -> dict[str, Any]:
         "software": fingerprint(device),
         "backends": status.availability(device),
         "set_aside": status.set_aside(device),
-        "tuning": status.tuning_state(device),
+        "tuning": {**status.tuning_state(device), "kept_trials": Journal(device).count_trials()},
     }
 
 

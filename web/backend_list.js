@@ -13,8 +13,11 @@ export function awaitingStatus() {
   ];
 }
 
-export function backendSummary({ backends }) {
-  return `${backends.filter((backend) => backend.available).length} of ${backends.length} backends work here`;
+export function backendSummary({ backends, set_aside }) {
+  const isOut = (name) => set_aside.some(({ backend, whole }) => whole && backend === name);
+  const working = backends.filter(({ name, available }) => available && !isOut(name)).length;
+  const aside = new Set(set_aside.map(({ backend }) => backend)).size;
+  return `${working} of ${backends.length} backends work here${aside ? `, ${aside} set aside` : ""}`;
 }
 
 export function setAsideLines(status, name) {

@@ -30,6 +30,7 @@ export function benchmarkChart(report) {
   const unavailable = Object.keys(report.unavailable).length;
   return [
     verdict(report),
+    report.remarks?.map(note),
     caseTabs(report),
     report.notes.map(note),
     unavailable > 0 && fold(`${format.counted(unavailable, "backend")} could not run`, facts(report.unavailable)),
@@ -58,23 +59,22 @@ function verdict({ winner, cases }) {
   );
 }
 
-function caseTabs({ kind, cases, winner, lowest_precision }) {
+function caseTabs({ kind, cases, winner, lowest_precision, remarks }) {
   const shown = element("div.ap-stack");
   const tabs = cases.map(({ name, description }, index) => button(name, description, () => select(index)));
   function select(chosen) {
     tabs.forEach((tab, index) => (tab.ariaPressed = String(index === chosen)));
     const { description, rows } = cases[chosen];
-    fill(shown, note(description), table(rows, winner, COLUMNS[kind]), passedOver(rows, lowest_precision));
+    fill(shown, note(description), table(rows, winner, COLUMNS[kind]), !remarks && passedOver(rows, lowest_precision));
   }
   if (cases.length > 0) select(0);
   return [cases.length > 1 && element("div.ap-tabs", {}, tabs), shown];
 }
 
-/** Why the longest bar is not the winner's. */
+/** Why the longest bar is not the winner's, for a saved report that has no remarks. */
 function passedOver(rows, lowestPrecision) {
   const fastest = rows.find((row) => row.rank === 1);
   if (fastest?.backend === AS_CONNECTED) return note("The model is fastest as it is connected, with no selector added.");
-  if (fastest?.precision === "sparse") return note(`${fastest.backend} is fastest. It changes the result, so the choice is yours.`);
   if (PRECISIONS.indexOf(fastest?.precision) <= PRECISIONS.indexOf(lowestPrecision)) return null;
   return note(`${fastest.backend} is fastest, but cannot win while lowest_precision is ${lowestPrecision}.`);
 }

@@ -54,9 +54,7 @@ function section(heading, ...children) {
 }
 
 function otherGpu(status) {
-  const count = new Set(status.set_aside.map(({ backend }) => backend)).size;
-  const summary = backendSummary(status) + (count ? `, ${count} set aside` : "");
-  const backends = fold(summary, backendList(status, { described: false }));
+  const backends = fold(backendSummary(status), backendList(status, { described: false }));
   return section(`GPU ${status.device}`, gpuFacts(status), tuningState(status.tuning), backends);
 }
 
@@ -67,7 +65,11 @@ function gpuFacts({ gpu, software }) {
   return [element("strong", {}, gpu.name), facts({ ...card, ...versions })];
 }
 
-function tuningState({ source, tuned_shapes, tuned_tiles, raced_shapes, when }) {
+function tuningState({ source, tuned_shapes, tuned_tiles, raced_shapes, kept_trials, when }) {
+  if (tuned_shapes === 0 && (kept_trials > 0 || tuned_tiles > 0)) {
+    const kept = `${format.counted(kept_trials, "trial")} kept, ${format.counted(tuned_tiles, "tile")} chosen.`;
+    return markedLine("warning", "Partly tuned", note(`${kept} The tuner goes on from there.`));
+  }
   if (source === "tuner") {
     const day = when ? ` on ${new Date(when).toLocaleDateString(undefined, { dateStyle: "medium" })}` : "";
     const found = `${format.counted(tuned_shapes, "shape")} timed, ${format.counted(tuned_tiles, "tile")} chosen.`;

@@ -26,7 +26,9 @@ export async function followTuner() {
   try {
     update(await request("GET", "tune"));
   } catch {
-    // ComfyUI tells the user that it has lost its server, and this is called again on reconnecting.
+    // ComfyUI itself tells the user if it has lost its server.
+    clearTimeout(nextPoll);
+    if (job.state === "running") nextPoll = setTimeout(followTuner, POLL_MS);
   }
 }
 

@@ -39,6 +39,7 @@ def test_a_workflow_opens_whatever_its_report_holds(frontend, saved_workflow):
     sound = report_of(saved_workflow)
     expected = [
         (sound, f"Pick {sound['winner']}"),
+        (sound | {"remarks": ["It is <b>level</b>."]}, "It is <b>level</b>."),
         (sound | {"winner": None}, "No backend gave a correct result"),
         (sound | {"version": 2}, "A newer Attention Pack made this report"),
         (sound | {"cases": [{"rows": 7}]}, "damaged"),

@@ -45,6 +45,31 @@ def test_it_names_the_card_and_says_when_it_was_tuned(frontend):
         expect(panel).to_contain_text(words)
 
 
+def test_kept_trials_are_not_called_tuned(frontend):
+    stopped_in_the_finals = {"source": "tuner", "tuned_shapes": 0, "tuned_tiles": 1, "kept_trials": 40}
+    frontend.alter_status(lambda status: status["tuning"].update(stopped_in_the_finals))
+    expect(frontend.open_panel()).to_contain_text("Partly tuned40 trials kept, 1 tile chosen.")
+
+
+def test_progress_is_followed_past_a_failed_poll(frontend):
+    job = {"state": "running", "fraction": 0.1, "elapsed": 1, "budget": 9, "message": "", "winners": []}
+    answers = [{"json": job | {"tried": 1}}, {"body": "not JSON"}, {"json": job | {"tried": 2, "state": "done"}}]
+    frontend.page.route("**/attention_pack/tune/start", lambda route: route.fulfill(**answers.pop(0)))
+    panel = frontend.open_panel()
+    expect(panel).to_contain_text("backends work here")
+    frontend.page.route("**/attention_pack/tune", lambda route: route.fulfill(**answers.pop(0)), times=2)
+    panel.get_by_role("button", name="Tune").or_(panel.get_by_role("button", name="Resume tuning")).click()
+    expect(panel).to_contain_text("Tuning is done")
+
+
+def test_a_backend_that_is_set_aside_is_not_counted_as_working(frontend, server):
+    backends = server.get("/attention_pack/status")["backends"]
+    incident = {"backend": "sdpa", "cause": "wrong", "whole": True, "message": "sdpa returned zeros."}
+    frontend.alter_status(lambda status: status.update(set_aside=[incident]))
+    working = sum(backend["available"] for backend in backends) - 1
+    expect(frontend.open_panel()).to_contain_text(f"{working} of {len(backends)} backends work here, 1 set aside")
+
+
 def test_a_status_that_cannot_be_read_can_be_tried_again(frontend):
     frontend.page.route("**/attention_pack/status", lambda route: route.fulfill(body="not JSON"), times=1)
     panel = frontend.open_panel()

@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 
+from .remarks import remarks
 from .report import BASELINE, OK, Case, Report, Row
 
-_WINNER_SCOPE = {"full": "full-precision backend", "int8": "backend, FP8 aside", "fp8": "backend"}
 _METHODS = {
     "shapes": "Times are per call, end to end. Error is relative to float32. Memory includes the output.",
     "model": f"Times are per step, after warm-up. Difference is relative to the latent that {BASELINE} gives.",
@@ -65,12 +65,13 @@ def as_text(report: Report) -> str:
             lines.append("  ".join([rank.rjust(widths[0]), backend.ljust(widths[1]), *numbers, note]).rstrip())
     if report.unavailable:
         lines += ["", "Not available here:", *(f"  {name}: {why}" for name, why in report.unavailable.items())]
-    lines += ["", _METHODS[report.kind], _verdict(report)]
+    lines += ["", _METHODS[report.kind], _verdict(report), *remarks(report)]
     return "\n".join(printable(line) for line in lines) + "\n"
 
 
 def as_markdown(report: Report) -> str:
-    lines = ["## Attention Pack benchmark", "", f"**{_escape(_verdict(report))}**", ""]
+    verdict = [f"**{_escape(_verdict(report))}**", *map(_escape, remarks(report))]
+    lines = ["## Attention Pack benchmark", "", " ".join(verdict), ""]
     lines += [f"- {label}: {_escape(value)}" for label, value in report.machine.items()]
     for note in report.notes:
         lines += ["", f"> {_escape(note)}"]
@@ -89,7 +90,7 @@ def as_markdown(report: Report) -> str:
 def _verdict(report: Report) -> str:
     if report.winner is None:
         return "No winner: no backend that may win was right in every case."
-    return f"Fastest correct {_WINNER_SCOPE[report.lowest_precision]}: {report.winner}"
+    return f"Pick {report.winner}."
 
 
 def _cells(kind: str, case: Case) -> list[list[str]]:

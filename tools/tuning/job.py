@@ -28,7 +28,9 @@ def start(*devices: torch.device) -> bool:
             return False
         unlike = [devices[place] for place in unlike_places([detect(device) for device in devices])]
         names = [str(device) if device.type == "cuda" else "cpu" for device in unlike]
-        _tuners = [Tuner(Options(parse_shapes([DEFAULT_SHAPES]), device=name)) for name in names]
+        finished = all(tuner.report.state == DONE for tuner in _tuners)
+        shapes = parse_shapes([DEFAULT_SHAPES])
+        _tuners = [Tuner(Options(shapes, device=name, fresh_once_tuned=finished)) for name in names]
         threading.Thread(target=_run, args=(_tuners,), name="attention-pack tuner", daemon=True).start()
         return True
 

@@ -39,6 +39,9 @@ class Journal:
                 entries.append(_parse(note))
         return {entry.tile: entry for entry in entries if entry.topic == topic and entry.tile}
 
+    def count_trials(self) -> int:
+        return sum(entry.tile is not None for entry in self.store.entries().values())
+
     def record(self, topic: str, tile: Tile, seconds: float | None = None, fault: str = "") -> None:
         entry = {"topic": topic, "tile": dataclasses.asdict(tile), "seconds": seconds, "fault": fault}
         self.store.put(f"{topic} | {tile}", entry)

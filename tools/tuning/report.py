@@ -12,6 +12,7 @@ from ..benchmark.tables import format_seconds, printable
 FORMAT = "attention-pack-tuning"
 FORMAT_VERSION = 1
 RUNNING, DONE, OUT_OF_TIME, CANCELLED, FAILED = "running", "done", "out of time", "cancelled", "failed"
+STARTING = "starting"  # what it is doing until it times something
 MOST_REJECTED_SHOWN = 5
 
 
@@ -49,7 +50,7 @@ class BackendWinner:
 class TuningReport:
     budget: float
     state: str = RUNNING
-    doing: str = "starting"
+    doing: str = STARTING
     elapsed: float = 0.0
     tried: int = 0
     resumed: int = 0  # candidates that earlier runs had tried
@@ -72,7 +73,7 @@ class TuningReport:
             return f"{work}. What was found is kept: tune again to go on from here."
         if self.faults:
             return f"{work}. Not everything worked: `{pack_command('doctor')}` looks for the cause."
-        if self.resumed and not self.tried:
+        if self.resumed and not self.tried and self.doing == STARTING:
             return f"This GPU is tuned already. `{pack_command('tune', '--fresh')}` measures everything again."
         return f"{work}. The winners are in use from the next sampling run."
 

@@ -28,7 +28,7 @@ from ..benchmark.timing import race
 from ..benchmark.workload import Workload
 from . import tile_search
 from .journal import Journal
-from .report import CANCELLED, DONE, OUT_OF_TIME, BackendWinner, TileWinner, TuningReport
+from .report import CANCELLED, DONE, OUT_OF_TIME, STARTING, BackendWinner, TileWinner, TuningReport
 from .searches import Search, lightened, plan_searches
 
 DEFAULT_SHAPES = "flux, sdxl, wan-480p, sd15, sdxl-cross"
@@ -51,6 +51,7 @@ class Options:
     jobs: int | None = None
     start_from: str | None = None  # a GPU family whose config the search starts from, blind to this GPU's
     fresh: bool = False
+    fresh_once_tuned: bool = False  # resume, but start again if nothing is left to do
 
     def __post_init__(self) -> None:
         if not self.workloads:
@@ -88,19 +89,23 @@ class Tuner:
                 CompilePool(jobs) as self._pool,
                 Session(str(self._device), self._checkpoint) as self._session,
             ):
-                self.report.state = self._tune()
+                state = self._tune(self.options.fresh)
+                if self.options.fresh_once_tuned and state == DONE and self.report.doing == STARTING:
+                    self.report = TuningReport(self.options.budget)
+                    state = self._tune(fresh=True)
+                self.report.state = state
         except _Ended as ending:
             self.report.state = ending.args[0]
         return self.report
 
-    def _tune(self) -> str:
+    def _tune(self, fresh: bool) -> str:
         options, machine = self.options, self._session.machine
         workloads = self._session.fitted([lightened(workload, machine.gpu) for workload in options.workloads])
         tuned_tiles.own_config(self._device)  # If it is mistyped, say so now.
         self.report.machine = machine.details
         self.report.notes += [] if machine.has_gpu else [NO_GPU_NOTE]
         self._journal = Journal(self._device)
-        if options.fresh:
+        if fresh:
             self._journal.clear()
         searches = plan_searches(workloads, options.kernels, machine, options.start_from)
         if not searches:

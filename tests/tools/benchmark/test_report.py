@@ -5,13 +5,15 @@ import pytest
 
 from attention_pack.tools.benchmark import tables
 from attention_pack.tools.benchmark.lineup import precision_of
+from attention_pack.tools.benchmark.remarks import remarks
 from attention_pack.tools.benchmark.report import Case, Report, Row
 
 SAMPLE = Path(__file__).with_name("samples") / "report-v1.json"
 
 
 def case(name="case", **seconds):
-    rows = [Row(backend, precision_of(backend), seconds=time, ran=[backend]) for backend, time in seconds.items()]
+    precisions = {backend: "full" if backend == "comfyui" else precision_of(backend) for backend in seconds}
+    rows = [Row(backend, precisions[backend], seconds=time, ran=[backend]) for backend, time in seconds.items()]
     return Case(name, "", rows)
 
 
@@ -49,6 +51,38 @@ def test_auto_wins_only_by_choosing(second_choice, winner):
     first, second = case(sdpa=3, fa2_triton=1, auto=0.9), case(sdpa=1, fa2_triton=2, auto=1)
     first.row("auto").ran, second.row("auto").ran = ["fa2_triton"], [second_choice]
     assert report(first, second).winner == winner
+
+
+@pytest.mark.parametrize(
+    ("seconds", "words"),
+    [
+        ({"sdpa": 1, "sdpa_flash": 1.04}, "not the pick: sdpa. Its own choice of kernel can change"),
+        ({"sdpa": 1.01, "sage_triton": 1}, "not the pick: sage_triton. Within 2%, the more exact"),
+        ({"sdpa": 2, "sage_triton_fp8": 1}, "not the pick: sage_triton_fp8. lowest_precision is int8."),
+        ({"sdpa": 2, "sageattention_32x16": 1}, "no selector offers them"),
+        ({"sdpa": 2, "sparse_triton": 1}, "changes the result"),
+        ({"sdpa": 2, "comfyui": 1}, "No selector beats the model as it is"),
+    ],
+)
+def test_a_pick_that_is_not_the_fastest_says_why(seconds, words):
+    result = report(case(**seconds))
+    (remark,) = remarks(result)
+    assert words in remark
+    assert tables.as_text(result).endswith(f"Pick {result.winner}.\n{remark}\n")
+    assert f"**Pick {result.winner}.** {remark}" in tables.as_markdown(result)
+
+
+def test_auto_is_not_a_rival_of_the_backend_that_it_ran():
+    times = case(sdpa=2, fa2_triton=1.1, auto=1)
+    times.row("auto").ran = ["fa2_triton"]
+    assert "timed a second time" in remarks(report(times))[0]
+
+
+@pytest.mark.parametrize(("spread", "level"), [(None, False), (0.1, False), (0.3, True)])
+def test_a_lead_within_the_noise_is_called_level(spread, level):
+    times = case(sdpa=1.1, fa2_triton=1, sage_triton=2)
+    times.row("sdpa").spread = spread
+    assert remarks(report(times)) == ["Within the noise of the timings, fa2_triton is level with sdpa."] * level
 
 
 def test_names_and_messages_stay_text():

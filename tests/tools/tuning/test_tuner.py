@@ -65,6 +65,11 @@ def test_bad_tiles_cost_one_candidate_each_and_the_winner_is_used(plant, monkeyp
     made = len(launches())
     again = tuner().run()
     assert (again.state, again.tried, again.winners, len(launches())) == ("done", 0, report.winners, made)
+    assert Journal(CPU).count_trials() == len(trials)
+
+    afresh = tuner(lambda *_: afresh.report.tried and afresh.cancel(), fresh_once_tuned=True)
+    assert (afresh.run().resumed, afresh.report.tried, Journal(CPU).count_trials()) == (0, 1, 1)
+    assert str(tile_in_use()) == winner.tile
 
 
 def test_a_broken_set_up_is_reported_and_tried_again_next_time(plant):
@@ -85,7 +90,7 @@ def test_a_cancelled_run_resumes_and_a_budget_ends_it(plant):
     assert not psutil.pid_exists(launches()[-1].pid)
 
     launches = plant({"fa2_triton": "hangs"})
-    second = tuner(budget=3).run()
+    second = tuner(budget=3, fresh_once_tuned=True).run()
     assert (second.state, second.resumed) == ("out of time", 3)
     assert launches()[0].tile not in done
     assert len(Journal(CPU).trials(TOPIC)) == 3  # The tile that was cut off is not blamed.
