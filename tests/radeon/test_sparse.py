@@ -12,7 +12,7 @@ from support.sparse_inputs import clustered
 
 @pytest.mark.parametrize(
     ("arch", "most_instructions"),
-    [("gfx1030", 1.3), ("gfx1100", 1.15), ("gfx1201", 1.3)],
+    [("gfx1030", 1.3), ("gfx1100", 1.15), ("gfx1201", 1.15)],
 )
 def test_a_calibrated_call_and_the_cost_of_an_exact_block(compiling, arch, most_instructions):
     """`pytest -s` prints the figures of docs/development/sparse.md."""
