@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -94,7 +94,7 @@ class AttentionPackBenchmark(io.ComfyNode):
             bar.update_absolute(round(fraction * PROGRESS_STEPS))
 
         sheet: Tensor | None = None
-        if _wants_model(capture, vae, sampling):
+        if wants_model(capture, {name for name, value in {**sampling, "vae": vae}.items() if value is not None}):
             report, sheet = measure_model(Sampling(**sampling), names, lowest_precision, vae, progress)
         else:
             workloads = (
@@ -118,9 +118,9 @@ class AttentionPackBenchmark(io.ComfyNode):
         )
 
 
-def _wants_model(capture: str, vae: Any, sampling: dict[str, Any]) -> bool:
-    missing = [name for name in ("model", "positive", "latent") if sampling.get(name) is None]
-    if len(missing) == 3 and vae is None and sampling.get("negative") is None:
+def wants_model(capture: str, connected: Container[str]) -> bool:
+    missing = [name for name in ("model", "positive", "latent") if name not in connected]
+    if len(missing) == 3 and "vae" not in connected and "negative" not in connected:
         return False
     if missing:
         raise UserError(f"To benchmark a model, also connect {' and '.join(missing)}. To time shapes, connect nothing.")

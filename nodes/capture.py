@@ -69,12 +69,15 @@ class AttentionPackCapture(io.ComfyNode):
     @classmethod
     def execute(cls, model: Any, name: str, steps: str, calls: str, max_megabytes: int) -> io.NodeOutput:
         folder = capture_files.folder_for(name.strip())
-        chosen_calls = None if calls.strip().lower() == DISTINCT else Numbers("calls", calls)
-        recorder = Recorder(folder, Numbers("steps", steps), chosen_calls, max_megabytes * MEGABYTE)
+        recorder = Recorder(folder, Numbers("steps", steps), chosen_calls(calls), max_megabytes * MEGABYTE)
         tell = functools.partial(recorder.tell, cls.hidden.unique_id if cls.hidden else None)
         return io.NodeOutput(
             observe(model, recorder, tell), ui={"text": [f"Saves to output/{SUBFOLDER}/{folder.name}"]}
         )
+
+
+def chosen_calls(text: str) -> Numbers | None:
+    return None if text.strip().lower() == DISTINCT else Numbers("calls", text)
 
 
 class Numbers:

@@ -6,6 +6,7 @@ from typing import Any
 
 from comfy_api.latest import io
 
+from ..attention_backends.names import check_name
 from ..system.errors import UserError
 from .patching import encoders
 from .patching.selection import Choice, Selection
@@ -62,8 +63,12 @@ def _given(network: Any, part: str) -> Any:
     return network
 
 
-def _choice(node: type[io.ComfyNode], backend: str, strict: bool) -> Choice:
-    selection = Selection(backend, strict=strict)
+def check_backend(backend: str) -> None:
+    check_name(backend)
     if backend not in encoders.backend_names():  # ComfyUI checks a dropdown's value, but not one from a link.
         raise UserError(f"{backend} is not at full precision. Choose one of: {', '.join(encoders.backend_names())}.")
-    return Choice(selection, node.hidden.unique_id if node.hidden else None)
+
+
+def _choice(node: type[io.ComfyNode], backend: str, strict: bool) -> Choice:
+    check_backend(backend)
+    return Choice(Selection(backend, strict=strict), node.hidden.unique_id if node.hidden else None)

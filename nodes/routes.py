@@ -1,9 +1,10 @@
-"""The routes behind the sidebar panel and the selector's status. None reads a request's body or query."""
+"""The routes behind the sidebar panel and the nodes' displays. None takes a path, a command or an option."""
 
 from __future__ import annotations
 
 import asyncio
 import dataclasses
+import json
 from typing import Any
 
 import torch
@@ -17,9 +18,10 @@ from ..system import gpu
 from ..system.fingerprint import fingerprint
 from ..tools.tuning import job as tuning_job
 from ..tools.tuning.journal import Journal
-from . import setting
+from . import input_checks, setting
 
 PREFIX = "/attention_pack"
+MOST_INPUT_BYTES = 2**16
 
 
 def add_routes(server: Any) -> None:
@@ -37,6 +39,19 @@ def add_routes(server: Any) -> None:
             return _refuse(404, f"There is no such backend. Choose one of: {', '.join(BACKEND_NAMES)}.")
         restored = sum([await asyncio.to_thread(status.restore, device, name) for device in _devices()])
         return web.json_response({"restored": restored})
+
+    @server.routes.post(PREFIX + "/check/{node}")
+    async def check_inputs(request: web.Request) -> web.Response:
+        node_type = request.match_info["node"]
+        if node_type not in input_checks.CHECKS:
+            return _refuse(404, f"There is no such node. Choose one of: {', '.join(input_checks.CHECKS)}.")
+        if request.content_length is None or request.content_length > MOST_INPUT_BYTES:
+            return _refuse(413, f"Send the inputs with their length, in at most {MOST_INPUT_BYTES} bytes.")
+        try:
+            inputs = {**json.loads(await request.read())}
+        except (ValueError, TypeError, RecursionError):
+            return _refuse(400, "Send the inputs as one JSON object, by name.")
+        return web.json_response({"problem": input_checks.problem(node_type, inputs)})
 
     @server.routes.get(f"{PREFIX}/always_on")
     async def get_always_on(_: web.Request) -> web.Response:

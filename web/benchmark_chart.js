@@ -1,8 +1,9 @@
 // Draws a benchmark report: the backend to pick, then a bar of speed with the error beside it for each backend.
 
-import { api } from "../../scripts/api.js";
-import { bar, button, element, facts, fill, fold, markedLine, note } from "./dom.js";
+import { callerName } from "./call_counts.js";
+import { bar, button, element, facts, fill, fold, markedLine, note, prose } from "./dom.js";
 import * as format from "./format.js";
+import { downloadLinks } from "./report_files.js";
 
 const REPORT_VERSION = 1;
 const PRECISIONS = ["full", "int8", "fp8"];
@@ -32,7 +33,7 @@ export function benchmarkChart(report) {
     verdict(report),
     report.remarks?.map(note),
     caseTabs(report),
-    report.notes.map(note),
+    report.notes.filter((text) => !text.startsWith(`${AS_CONNECTED} is `)).map(note), // Its row is named in words.
     unavailable > 0 && fold(`${format.counted(unavailable, "backend")} could not run`, facts(report.unavailable)),
     fold("Machine", facts(report.machine)),
     footer(report),
@@ -105,9 +106,9 @@ function nameCell({ backend, precision, fallbacks, ran, tile, detail }) {
   return element(
     "th",
     { scope: "row", title: [tile, detail].filter(Boolean).join("\n") },
-    backend,
+    backend === AS_CONNECTED ? "As connected" : backend,
     precision !== "full" && element("span.ap-tag", { title: "Trades some precision for speed" }, precision),
-    others.length > 0 && element("div.ap-aside", {}, `ran ${ran.join(", ")}`),
+    others.length > 0 && element("div.ap-aside", {}, `ran ${ran.map(callerName).join(", ")}`),
     fallbacks > 0 && element("div.ap-aside.ap-warning-text", {}, `${format.counted(fallbacks, "call")} fell back`),
   );
 }
@@ -122,16 +123,13 @@ function measuredCells(row, fastest, columns) {
 
 function refusedCell({ status, detail }, columns) {
   const tone = status === "unsupported" ? "muted" : "bad-text";
-  const reason = element("div.ap-clamp", { title: detail }, element(`span.ap-${tone}`, {}, status), detail && `: ${detail}`);
+  const reason = element("div.ap-clamp", { title: detail }, element(`span.ap-${tone}`, {}, status), detail && prose(`: ${detail}`));
   return element("td.ap-muted", { colSpan: 2 + columns.length }, reason);
 }
 
-function footer({ created, machine, files }) {
+function footer(report) {
+  const { created, machine } = report;
   const when = new Date(created).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "short" });
-  const links = (files ?? []).map(({ filename, subfolder }) => {
-    const href = api.apiURL(`/view?${new URLSearchParams({ filename, subfolder, type: "output" })}`);
-    return element("a", { href, download: filename, title: filename }, filename.endsWith(".md") ? "Markdown" : "JSON");
-  });
   const gpu = machine.GPU === "none" ? "No GPU" : machine.GPU;
-  return element("div.ap-footer", {}, element("span", {}, `${gpu} · ${when}`), links);
+  return element("div.ap-footer", {}, element("span", {}, `${gpu} · ${when}`), downloadLinks(report));
 }

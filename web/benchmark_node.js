@@ -2,26 +2,54 @@
 
 import { app } from "../../scripts/app.js";
 import { benchmarkChart } from "./benchmark_chart.js";
-import { note } from "./dom.js";
+import { markedLine, note } from "./dom.js";
+import { inputProblem } from "./input_problem.js";
 import { addDisplay, whenChanged } from "./node_display.js";
-import { forgetResult, resultOf } from "./run_results.js";
+import { inputMarks } from "./node_inputs.js";
+import { forgetResult, inputsOfResult, resultOf, wasCached } from "./run_results.js";
 
 const PROPERTY = "attention_pack_benchmark";
 const WIDTH = 560;
+const inputsWhenOpened = new Map(); // by report, for those that hold none
 
 export function setUpBenchmark(node) {
-  addDisplay(node, WIDTH, whenChanged(() => latestReport(node), view));
+  const chart = whenChanged(() => node.properties[PROPERTY], view);
+  addDisplay(node, WIDTH, inputProblem(node), () => takeResult(node), () => standing(node), chart);
 }
 
-function latestReport(node) {
-  const fresh = resultOf(node);
-  if (fresh) {
-    forgetResult(node);
-    app.canvas.emitBeforeChange();
-    node.properties[PROPERTY] = fresh;
-    app.canvas.emitAfterChange();
+/** A report goes into the workflow, and a failure is only shown. */
+function takeResult(node) {
+  const result = resultOf(node);
+  if (result?.error) return markedLine("bad", result.error, note("That ended the last run."));
+  if (result) adopt(node, result);
+  return null;
+}
+
+/** What the reader must know before trusting the chart. */
+function standing(node) {
+  const report = node.properties[PROPERTY];
+  if (!report?.created) return null;
+  const changed = changedInputs(node, report);
+  if (changed.length > 0) {
+    return markedLine("warning", `Out of date: ${changed.join(", ")} changed since. Press Run to measure again.`);
   }
-  return node.properties[PROPERTY];
+  return wasCached(node) && note("Nothing changed, so ComfyUI kept this result. Change seed to measure again.");
+}
+
+function adopt(node, report) {
+  const inputs = inputsOfResult(node);
+  forgetResult(node);
+  app.canvas.emitBeforeChange();
+  node.properties[PROPERTY] = { ...report, inputs };
+  app.canvas.emitAfterChange();
+}
+
+function changedInputs(node, { created, inputs }) {
+  const now = inputMarks(node);
+  const key = `${node.graph.id}/${node.id}/${created}`;
+  if (!inputs && !inputsWhenOpened.has(key)) inputsWhenOpened.set(key, now);
+  const then = inputs ?? inputsWhenOpened.get(key);
+  return Object.keys({ ...then, ...now }).filter((name) => then[name] !== now[name]);
 }
 
 function view(report) {

@@ -8,7 +8,11 @@ const CALLERS = new Map([
   ["another node", "Another node's attention"],
 ]);
 
-export function callCounts({ calls, notes, finished, error, sparse }) {
+export function callerName(backend) {
+  return CALLERS.get(backend) ?? backend;
+}
+
+export function callCounts({ calls = {}, notes = [], finished, error, sparse }) {
   const counts = Object.entries(calls).sort(([, a], [, b]) => b - a);
   const total = counts.reduce((sum, [, number]) => sum + number, 0);
   const lines = counts.map(([backend, number]) =>
@@ -18,7 +22,7 @@ export function callCounts({ calls, notes, finished, error, sparse }) {
       element(
         "div.ap-spread",
         {},
-        element("strong", {}, CALLERS.get(backend) ?? backend),
+        element("strong", {}, callerName(backend)),
         element("span.ap-number", {}, format.counted(number, "call")),
       ),
       bar(number / total),

@@ -4,14 +4,18 @@ import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { fold, markedLine, note } from "./dom.js";
 import * as format from "./format.js";
+import { inputProblem } from "./input_problem.js";
 import { addDisplay, whenChanged } from "./node_display.js";
-import { resultOf } from "./run_results.js";
+import { everyNode } from "./node_inputs.js";
+import { didNotRunAgain, resultOf } from "./run_results.js";
 
 const WIDTH = 340;
 const BENCHMARK = "AttentionPackBenchmark";
 
 export function setUpCapture(node) {
-  addDisplay(node, WIDTH, whenChanged(() => resultOf(node), view));
+  const cached = () => Boolean(didNotRunAgain(node)) && note("Nothing changed, so the last run did not sample again.");
+  const saved = whenChanged(() => node.mode === globalThis.LiteGraph.ALWAYS && resultOf(node), view);
+  addDisplay(node, WIDTH, inputProblem(node), saved, cached);
 }
 
 /** One model can feed several samplers, and each reports its own files. */
@@ -25,14 +29,14 @@ export async function listNewCaptures() {
   const { options } = (await response.json())[BENCHMARK].input.required.capture[1];
   const definition = globalThis.LiteGraph.registered_node_types[BENCHMARK].nodeData;
   definition.inputs.capture.options = options; // for nodes that are added later
-  const root = app.graph.rootGraph;
-  for (const node of [root, ...root.subgraphs.values()].flatMap((graph) => graph.findNodesByType(BENCHMARK))) {
+  for (const node of everyNode(app.graph.rootGraph).filter(({ type }) => type === BENCHMARK)) {
     node.widgets.find(({ name }) => name === "capture").options.values = options;
   }
 }
 
 function view(result) {
   if (!result) return note("What a run saves appears here.");
+  if (result.error) return markedLine("bad", result.error);
   const { folder, files, problem } = result;
   return [
     files.length > 0 && [

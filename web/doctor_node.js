@@ -1,7 +1,7 @@
 // The doctor's report: faults first, each with the commands that fix it.
 
 import { copyButton } from "./clipboard.js";
-import { element, facts, fold, markedLine, note } from "./dom.js";
+import { element, facts, fold, markedLine, note, prose } from "./dom.js";
 import * as format from "./format.js";
 import { addDisplay, whenChanged } from "./node_display.js";
 import { resultOf } from "./run_results.js";
@@ -16,6 +16,7 @@ export function setUpDoctor(node) {
 
 function view(report) {
   if (!report) return note("Press Run. The report on this machine appears here.");
+  if (report.error) return markedLine("bad", report.error);
   const { findings, backends, text } = report;
   const working = backends.filter(({ status }) => status === "works").length;
   return [
@@ -42,9 +43,9 @@ function finding({ severity, title, evidence, cause, fix, commands }) {
   const body = element(
     "div.ap-stack",
     {},
-    element("div", {}, element("strong", {}, title), evidence && element("p.ap-note.ap-lines", {}, evidence)),
-    cause && element("p", {}, cause),
-    fix && element("p", {}, fix),
+    element("div", {}, element("strong", {}, prose(title)), evidence && element("p.ap-note.ap-lines", {}, evidence)),
+    cause && element("p", {}, prose(cause)),
+    fix && element("p", {}, prose(fix)),
     commands.map((command) => element("div.ap-command", {}, element("code", {}, command), copyButton("Copy", command))),
   );
   return markedLine(FINDING_TONES[severity], body);

@@ -17,13 +17,22 @@ export function button(label, title, onclick) {
   return element("button.ap-button", { type: "button", title, onclick }, label);
 }
 
+// A backtick inside a word is PowerShell's escape, and stays.
+export const QUOTED_CODE = /(?<=^|[\s(])`(.+?)`(?=$|[\s.,;:)])/g;
+
+/** A message, with what it has between backticks set as code. */
+export function prose(text) {
+  if (typeof text !== "string") return text;
+  return text.split(QUOTED_CODE).map((piece, index) => (index % 2 ? element("code", {}, piece) : piece));
+}
+
 export function note(text) {
-  return element("p.ap-note", {}, text);
+  return element("p.ap-note", {}, prose(text));
 }
 
 /** A line with a mark before it. `tone` is "good", "warning", "bad" or "off"; each has its own shape as well as colour. */
 export function markedLine(tone, ...children) {
-  return element(`div.ap-marked.ap-${tone}`, {}, element("div", {}, ...children));
+  return element(`div.ap-marked.ap-${tone}`, {}, element("div", {}, children.map(prose)));
 }
 
 /** A bar filled to `fraction` of its track. */
@@ -39,6 +48,6 @@ export function fold(summary, ...children) {
 
 /** A two-column list from an object of label and text. */
 export function facts(entries) {
-  const rows = Object.entries(entries).map(([label, text]) => [element("dt", {}, label), element("dd", {}, text)]);
+  const rows = Object.entries(entries).map(([label, text]) => [element("dt", {}, label), element("dd", {}, prose(text))]);
   return element("dl.ap-facts", {}, rows);
 }

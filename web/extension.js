@@ -7,9 +7,10 @@ import { setUpBenchmark } from "./benchmark_node.js";
 import { addCaptures, listNewCaptures, setUpCapture } from "./capture_node.js";
 import { setUpDoctor } from "./doctor_node.js";
 import { element } from "./dom.js";
-import { redrawDisplays } from "./node_display.js";
+import { followQueue } from "./jobs.js";
+import { holdDisplaysWhileLoading, redrawDisplays } from "./node_display.js";
 import { sidebarTab } from "./panel.js";
-import { keepResult } from "./run_results.js";
+import { endJob, keepCached, keepResult } from "./run_results.js";
 import { addRuns, setUpSelector } from "./selector_node.js";
 import { refreshMachine } from "./server.js";
 import { toast } from "./toasts.js";
@@ -52,14 +53,21 @@ const LISTENERS = {
     if (result.files.length > 0) listNewCaptures();
   },
 
-  execution_start: redrawDisplays, // A node that has been bypassed since its last run drops its counts.
+  graphChanged: redrawDisplays, // An edit elsewhere can change what arrives over a link.
+
+  execution_cached: ({ prompt_id, nodes }) => keepCached(prompt_id, nodes).then(redrawDisplays),
+
+  execution_success: ({ prompt_id }) => endJob(prompt_id).then(redrawDisplays),
+
+  execution_interrupted({ prompt_id, node_id, node_type }) {
+    if (node_type === "AttentionPackBenchmark") showFailure(prompt_id, node_id, node_type, "The benchmark was cancelled.");
+  },
 
   execution_error({ prompt_id, node_id, node_type, exception_type, exception_message }) {
-    if (!OUR_ERRORS.test(exception_type)) return;
     const error = exception_message.trim();
-    toast("error", "Attention Pack", error, { brief: true }); // ComfyUI's own notice stays, but hides the reason.
-    if (NODES.get(node_type)?.setUp !== setUpSelector) return;
-    keepResult(prompt_id, node_id, node_type, { calls: {}, notes: [], error }).then(redrawDisplays);
+    // ComfyUI's own notice stays, but hides the reason.
+    if (OUR_ERRORS.test(exception_type)) toast("error", "Attention Pack", error, { brief: true });
+    if (NODES.has(node_type)) showFailure(prompt_id, node_id, node_type, error);
   },
 
   executed({ prompt_id, node, display_node, output }) {
@@ -75,6 +83,10 @@ const LISTENERS = {
   },
 };
 
+function showFailure(jobId, executionId, nodeType, error) {
+  keepResult(jobId, executionId, nodeType, { error }).then(redrawDisplays);
+}
+
 app.registerExtension({
   name: "AttentionPack",
   settings: [alwaysOnSetting],
@@ -82,6 +94,8 @@ app.registerExtension({
   init() {
     const href = new URL("attention_pack.css", import.meta.url).href;
     document.head.append(element("link", { rel: "stylesheet", href }));
+    holdDisplaysWhileLoading();
+    followQueue();
   },
 
   setup() {
@@ -90,6 +104,8 @@ app.registerExtension({
       api.addEventListener(event, ({ detail }) => listener(detail));
     }
   },
+
+  afterLoadGraph: redrawDisplays, // Newer frontends switch tabs without making the nodes anew.
 
   nodeCreated(node) {
     NODES.get(node.comfyClass)?.setUp(node);

@@ -5,13 +5,25 @@ import { element, fill } from "./dom.js";
 
 const MARGIN = 10;
 const redraws = new Set();
+let loading = false;
+
+// Nodes 2.0 takes the wheel on its way down, before any element of ours could.
+addEventListener(
+  "wheel",
+  (event) => {
+    const list = event.target.closest?.(".ap-scroll");
+    if (list && list.scrollHeight > list.clientHeight && !event.ctrlKey) event.stopPropagation();
+  },
+  { capture: true, passive: true },
+);
 
 /**
  * Adds the area to a new node, and returns the function that redraws it.
- * `draw()` gives the content, or undefined to leave what is there, with its open folds and chosen tab.
+ * Each of `parts` gives some content, or undefined to leave what is there, with its open folds and chosen tab.
  */
-export function addDisplay(node, width, draw) {
-  const content = element("div.ap-card.ap-stack");
+export function addDisplay(node, width, ...parts) {
+  const holders = parts.map(() => element("div.ap-contents"));
+  const content = element("div.ap-card.ap-stack", {}, holders);
   const frame = element("div.ap-root.ap-frame", {}, content);
   let height = 0;
 
@@ -24,35 +36,39 @@ export function addDisplay(node, width, draw) {
   });
   widget.serialize = false; // and out of the workflow's widget values.
   node.setSize([Math.max(node.size[0], width), node.size[1]]);
+  storeOneHeight(node);
 
-  // The canvas renderer cannot see the content, so it has to be told. The Vue renderer lays it out itself.
+  // The canvas renderer cannot see the content, so it has to be told. The Vue renderer grows the node by itself.
   const onCanvas = () => frame.closest(".dom-widget") !== null;
-  const observer = new ResizeObserver(() => {
+  const fit = () => {
     if (!content.offsetHeight) return; // hidden, or off screen
-    const shrinkage = Math.max(height - content.offsetHeight, 0);
     height = content.offsetHeight;
-    if (!onCanvas()) return;
-    node.setSize([node.size[0], Math.max(node.computeSize()[1], node.size[1] - shrinkage)]);
+    node.setSize([node.size[0], onCanvas() ? node.computeSize()[1] : 0]);
     node.setDirtyCanvas(true, true);
-  });
+  };
+  const observer = new ResizeObserver(() => requestAnimationFrame(fit));
 
   frame.addEventListener("wheel", (event) => {
-    const list = event.target.closest(".ap-scroll");
-    if (list && list.scrollHeight > list.clientHeight && !event.ctrlKey) {
-      event.stopPropagation();
-    } else if (onCanvas()) {
-      event.preventDefault(); // Zoom goes on working with the pointer over the area.
-      app.canvas.canvas.dispatchEvent(new WheelEvent("wheel", event));
-    }
+    if (!onCanvas()) return;
+    event.preventDefault(); // Zoom goes on working with the pointer over the area.
+    app.canvas.canvas.dispatchEvent(new WheelEvent("wheel", event));
   });
 
   // Deferred, since a node that is being loaded has neither its values nor its place in the graph yet.
   const redraw = () =>
     queueMicrotask(() => {
-      const children = draw();
-      if (children !== undefined) fill(content, children);
+      if (loading || !node.graph) return;
+      parts.forEach((part, index) => {
+        const children = part();
+        if (children !== undefined) fill(holders[index], children);
+      });
+      replaceLeftover(node, frame);
+      requestAnimationFrame(fit);
     });
   after(node, "onConfigure", redraw);
+  after(node, "onConnectionsChange", redraw);
+  after(node, "toggleAdvanced", redraw);
+  for (const input of node.widgets) after(input, "callback", redraw);
   after(node, "onAdded", () => {
     observer.observe(content);
     redraws.add(redraw);
@@ -65,11 +81,39 @@ export function addDisplay(node, width, draw) {
   return redraw;
 }
 
+/** The height follows the content. Were it stored, each change of the content would count as an edit. */
+function storeOneHeight(node) {
+  let stored;
+  after(node, "onConfigure", ({ size }) => (stored = size?.[1]));
+  after(node, "onSerialize", (data) => (data.size = [data.size[0], (stored ??= data.size[1])]));
+}
+
+/** Undo makes every node anew, while Nodes 2.0 may go on showing the element of the one before. */
+function replaceLeftover(node, frame) {
+  if (node.graph !== app.canvas.graph) return;
+  const shown = document.querySelector(`.lg-node[data-node-id="${CSS.escape(node.id)}"] .ap-frame`);
+  if (shown && shown !== frame) shown.replaceWith(frame);
+}
+
 export function redrawDisplays() {
   for (const redraw of redraws) redraw();
 }
 
-/** A `draw` for addDisplay that calls `view(read())` only when what is read has changed. */
+/** While a workflow loads, ComfyUI still names the one before as active, whose results must not be drawn. */
+export function holdDisplaysWhileLoading() {
+  const load = app.loadGraphData;
+  app.loadGraphData = async function (...args) {
+    loading = true;
+    try {
+      return await load.apply(this, args);
+    } finally {
+      loading = false;
+      redrawDisplays();
+    }
+  };
+}
+
+/** A part for addDisplay that calls `view(read())` only when what is read has changed. */
 export function whenChanged(read, view) {
   let shown = Symbol("nothing yet");
   return () => {
@@ -77,6 +121,16 @@ export function whenChanged(read, view) {
     if (latest === shown) return undefined;
     shown = latest;
     return view(latest);
+  };
+}
+
+/** A part that keeps its elements while they look the same: a button that is replaced drops the click on it. */
+export function whenDifferent(part) {
+  let shown = [];
+  return () => {
+    const latest = [part()].flat(Infinity).filter(Boolean);
+    if (latest.length === shown.length && latest.every((each, index) => each.isEqualNode(shown[index]))) return undefined;
+    return (shown = latest);
   };
 }
 

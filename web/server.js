@@ -2,8 +2,8 @@
 
 import { api } from "../../scripts/api.js";
 
-export async function request(method, route) {
-  const response = await api.fetchApi(`/attention_pack/${route}`, { method });
+export async function request(method, route, body) {
+  const response = await api.fetchApi(`/attention_pack/${route}`, { method, body });
   if (response.ok) return response.json();
   const refusal = await response.json().catch(() => ({}));
   throw new Error(refusal.error ?? `ComfyUI answered ${response.status}. Its log says why.`);

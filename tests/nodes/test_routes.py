@@ -60,6 +60,38 @@ def test_restore_takes_a_backend_s_name_and_nothing_else(server, name):
     assert json.loads(body) == {"error": f"There is no such backend. Choose one of: {', '.join(BACKEND_NAMES)}."}
 
 
+@pytest.mark.parametrize(
+    ("node", "inputs", "words"),
+    [
+        ("Selector", {"backend": "sdpa", "cross_backend": "same", "max_error": 0.1, "density": 0}, None),
+        ("Selector", {"backend": "sage"}, "There is no backend 'sage'"),
+        ("Selector", {"start_step": 3, "end_step": 2}, "cover no step"),
+        ("Selector", {"start_step": 3, "end_step": None}, None),
+        ("Selector", {"block_m": 64, "block_n": 0, "warps": 4, "stages": 1, "waves_per_eu": 0}, "also needs block_n"),
+        ("Selector", {"block_m": 64, "block_n": None, "warps": 4, "stages": 1, "waves_per_eu": 0}, None),
+        ("Selector", {"backend": ["1", 0], "start_step": "x", "end_step": {}}, None),
+        ("VAESelector", {"backend": "sage_triton"}, "not at full precision"),
+        ("Benchmark", {"capture": "none", "shapes": "flex"}, "flex"),
+        ("Benchmark", {"capture": "none", "shapes": "flex", "model": None, "positive": None, "latent": None}, None),
+        ("Benchmark", {"capture": "none", "model": None}, "also connect positive and latent"),
+        ("Benchmark", {"backends": "-sdpa"}, "cannot be left out"),
+        ("Capture", {"name": "a/b"}, "cannot name a capture"),
+        ("Capture", {"name": "mine", "calls": "distinct", "steps": "6-4"}, "rising ranges"),
+    ],
+)
+def test_check_names_what_a_run_would_stop_at_and_guesses_no_linked_value(server, node, inputs, words):
+    problem = server.post(f"/attention_pack/check/AttentionPack{node}", inputs)["problem"]
+    assert words in problem if words else problem is None
+
+
+@pytest.mark.parametrize(
+    ("node", "body", "code"),
+    [("KSampler", {}, 404), ("AttentionPackCapture", [1], 400), ("AttentionPackCapture", {"name": "x" * 2**16}, 413)],
+)
+def test_check_refuses_what_is_not_a_node_s_inputs(server, node, body, code):
+    assert refusal(server.post, f"/attention_pack/check/{node}", body)[0] == code
+
+
 @pytest.mark.parametrize("route", ["backends/sdpa/restore", "tune/start", "tune/cancel"])
 def test_following_a_link_changes_nothing(server, route):
     assert refusal(server.get, f"/attention_pack/{route}")[0] in (404, 405)

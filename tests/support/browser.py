@@ -97,7 +97,7 @@ class Frontend:
     def open_template(self, name):
         self.browse_templates()
         self.page.get_by_test_id(f"template-workflow-{name}").click()
-        self._wait_for_workflow(name)
+        self.wait_for_workflow(name)
         expect(self.page.get_by_role("dialog")).to_have_count(0)
 
     def open_small(self, name):
@@ -116,9 +116,9 @@ class Frontend:
 
     def switch_to(self, name):
         self.page.locator(".workflow-tab", has_text=name).click()
-        self._wait_for_workflow(name)
+        self.wait_for_workflow(name)
 
-    def _wait_for_workflow(self, name):
+    def wait_for_workflow(self, name):
         active = "name => app.extensionManager.workflow.activeWorkflow.filename.startsWith(name)"
         self.page.wait_for_function(active, arg=name, polling=250)
 
@@ -216,6 +216,24 @@ class Frontend:
         shown = self.page.locator(".ap-last-run")
         expect(shown).to_be_visible()
         return dict(line.locator("> *").all_inner_texts() for line in shown.locator(".ap-spread").all())
+
+    def on_node(self, kind, body):
+        """Runs JavaScript with `node` as the first node of that type."""
+        return self.page.evaluate(f"kind => {{ const [node] = app.graph.findNodesByType(kind); {body} }}", kind)
+
+    def end_edit(self):
+        """ComfyUI looks for changes whenever a mouse button is let go."""
+        self.settle()
+        self.page.evaluate("() => window.dispatchEvent(new MouseEvent('mouseup'))")
+
+    def settle(self):
+        for _ in range(4):
+            self.page.evaluate("() => new Promise((drawn) => requestAnimationFrame(drawn))")
+
+    def download(self, label):
+        with self.page.expect_download() as download:
+            self.cards.get_by_role("button", name=label, exact=True).dispatch_event("click")
+        return download.value.path().read_text(encoding="utf-8")
 
     @property
     def cards(self):

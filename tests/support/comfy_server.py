@@ -104,7 +104,7 @@ def _free_port():
 
 
 @contextlib.contextmanager
-def start_server(base, environment=None, *, folder=PACK_FOLDER, gpu=False):
+def start_server(base, environment=None, *, folder=PACK_FOLDER, gpu=False, frontend=None):
     """Everything the server writes stays under `base`. A pack that is already in `folder` there is kept."""
     custom_nodes = base / "custom_nodes"
     if not (custom_nodes / folder).exists():
@@ -117,6 +117,7 @@ def start_server(base, environment=None, *, folder=PACK_FOLDER, gpu=False):
     port, home = _free_port(), base / "attention-pack-home"
     command = [sys.executable, str(comfyui_path() / "main.py"), "--listen", "127.0.0.1", "--port", str(port)]
     command += ["--disable-api-nodes", "--base-directory", str(base), "--database-url", "sqlite:///:memory:"]
+    command += ["--front-end-root", str(frontend)] if frontend else []
     variables = {
         **os.environ,
         "ATTENTION_PACK_HOME": str(home),

@@ -1,4 +1,7 @@
 import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -7,11 +10,22 @@ from playwright.sync_api import sync_playwright
 from support.browser import Frontend, launch_chromium
 from support.comfy_server import PACK_FOLDER, start_server
 
+NEWEST_FRONTEND = "comfyui-frontend-package==1.62.3"
+
 
 @pytest.fixture(scope="package")
-def server(tmp_path_factory):
-    """Not the shared one: these tests tune it, and set its backends aside."""
-    with start_server(tmp_path_factory.mktemp("comfyui")) as started:
+def server(request, tmp_path_factory):
+    """Not the shared one: these tests tune it, and set its backends aside.
+
+    It serves the frontend that ComfyUI pins, unless a test or ATTENTION_PACK_FRONTEND asks for "newest".
+    """
+    frontend = None
+    if getattr(request, "param", os.environ.get("ATTENTION_PACK_FRONTEND")) == "newest":
+        folder = tmp_path_factory.mktemp("frontend")
+        install = ["install", "--quiet", "--no-deps", "--target", str(folder), NEWEST_FRONTEND]
+        subprocess.run([sys.executable, "-m", "pip", *install], check=True)
+        frontend = folder / "comfyui_frontend_package" / "static"
+    with start_server(tmp_path_factory.mktemp("comfyui"), frontend=frontend) as started:
         yield started
 
 

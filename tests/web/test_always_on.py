@@ -15,6 +15,7 @@ def open_prompt(frontend, prompt):
         }
     numbered = {ids[name]: node for name, node in prompt.items()}
     frontend.page.evaluate("async prompt => { await app.loadApiJson(prompt, 'whole') }", numbered)
+    frontend.wait_for_workflow("whole")
 
 
 def test_the_panel_turns_it_on_for_a_workflow_with_no_node_of_ours_and_shows_what_ran(frontend, server):

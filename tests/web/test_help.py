@@ -33,6 +33,10 @@ def test_comfyui_shows_each_help_page(frontend):
         frontend.page.get_by_role("button", name="Node Info").click()
         heading = help_page(node).splitlines()[0].removeprefix("# ")
         expect(frontend.page.locator(".node-help-content").get_by_role("heading", name=heading).first).to_be_visible()
+        assert frontend.page.locator(".node-help-content").evaluate("page => page.scrollWidth <= page.clientWidth"), (
+            node
+        )
+        expect(frontend.page.locator(".node-help-content table")).to_have_count(0)  # The panel is too narrow for one.
         frontend.command("Comfy.Canvas.DeleteSelectedItems")
     # ComfyUI asks for a translated page first.
     frontend.console[:] = [(text, url) for text, url in frontend.console if not url.endswith("/en.md")]

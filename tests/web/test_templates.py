@@ -67,13 +67,11 @@ def test_benchmark_without_a_model(frontend):
         frontend.cards.get_by_role("button", name=case["name"], exact=True).click()
         assert_charted(frontend.cards, case)
         expect(frontend.cards.locator(".ap-winner")).to_have_attribute("data-backend", report["winner"])
-    with frontend.page.expect_download() as download:
-        frontend.cards.get_by_role("link", name="JSON").dispatch_event("click")
-    assert json.loads(download.value.path().read_bytes())["cases"] == report["cases"]
+    assert json.loads(frontend.download("JSON"))["cases"] == report["cases"]
     expect(frontend.toasts).to_have_count(0)
 
     saved = frontend.save("measured")
-    assert saved["nodes"][0]["properties"]["attention_pack_benchmark"] == report
+    assert saved["nodes"][0]["properties"]["attention_pack_benchmark"].items() >= report.items()
     frontend.load()
     assert_charted(frontend.cards, report["cases"][0])
 

@@ -40,8 +40,7 @@ def test_markup_from_the_server_or_a_shared_workflow_is_shown_as_text(frontend, 
     for place in (frontend.page.locator(".ap-last-run"), frontend.toasts, frontend.open_panel()):
         expect(place).to_contain_text(MARKUP)
     assert frontend.page.locator(".injected").count() == 0
-    for link in frontend.cards.get_by_role("link").all():
-        assert link.get_attribute("href").startswith("/api/view?")
+    expect(frontend.cards.get_by_role("link")).to_have_count(0)
 
 
 def test_no_script_parses_a_string_as_markup():
