@@ -4,10 +4,29 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import torch
+
 from .call import Call, dtype_name
+from .operands import compact
 
 # How many doublings away a measured shape still speaks for a call.
 LENGTH_REACH, PLANES_REACH = 2, 3
+BIASED = {"key mask": "key bias", "full mask": "pair bias"}
+HIDING = -60_000.0
+SAMPLED_ROWS = 16
+
+
+def masking_by_content(call: Call) -> str:
+    """Tells a bias from a mask that only hides keys, since they have different winners. Waits for the GPU."""
+    mask = call.mask
+    if mask is None or not mask.is_floating_point():
+        return call.masking
+    if not (mask.is_meta or (mask.is_cuda and torch.cuda.is_current_stream_capturing())):
+        sample = compact(mask.detach())[-1, -1]
+        sample = sample[:: max(len(sample) // SAMPLED_ROWS, 1)]
+        if not ((sample != 0) & (sample > HIDING)).any():
+            return call.masking
+    return BIASED[call.masking]
 
 
 class Bucket(NamedTuple):
@@ -29,6 +48,10 @@ class Bucket(NamedTuple):
         batches, heads, queries, head_size = call.query.shape
         dtype = dtype_name(call.query.dtype)
         return cls.around(dtype, head_size, call.masking, batches * heads, queries, call.key.shape[2])
+
+    @classmethod
+    def by_content(cls, call: Call) -> Bucket:
+        return cls.of(call)._replace(masking=masking_by_content(call))
 
     def distance(self, other: Bucket) -> int | None:
         """In doublings; None if it is out of reach."""

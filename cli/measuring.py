@@ -20,7 +20,7 @@ def add_workload_arguments(parser: argparse.ArgumentParser, default_shapes: str)
         action="extend",
         metavar="SHAPE",
         help=f"{', '.join(NAMED_SHAPES)}, all, or {SHAPE_SYNTAX}. Add :bf16 for another dtype, "
-        f"or :pad25 to mask the last 25%% of the keys (default: {default_shapes})",
+        f"or :pad25 to mask the last 25%% of the keys; docs/benchmark.md has more (default: {default_shapes})",
     )
     parser.add_argument(
         "--capture",

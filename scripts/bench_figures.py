@@ -34,6 +34,10 @@ class Case:
     rows: dict[str, dict[str, Any]]  # the correct ones
 
     @property
+    def is_plain(self) -> bool:
+        return not any(map(self.shape.get, ("key_padding", "mask", "peak")))
+
+    @property
     def is_self_attention(self) -> bool:
         return self.shape["queries"] == self.shape["keys"]
 
@@ -77,7 +81,7 @@ def read_report(path: Path) -> tuple[dict[str, str], list[Case]]:
 
 
 def targets(cases: Sequence[Case]) -> Iterator[Target]:
-    plain = [case for case in cases if not case.shape["key_padding"]]
+    plain = [case for case in cases if case.is_plain]
     square = [case for case in plain if case.is_self_attention]
     wan = [case for case in square if case.name.startswith("wan")]
 
@@ -156,7 +160,7 @@ def speed_table(cases: Sequence[Case]) -> list[str]:
 
 
 def chart(title: str, cases: Sequence[Case]) -> str:
-    shown = [case for case in cases if case.is_self_attention and not case.shape["key_padding"]]
+    shown = [case for case in cases if case.is_self_attention and case.is_plain]
     backends = [backend for backend in COLOURS if any(backend in case.rows for case in shown)]
     if not backends:
         sys.exit(f"There is nothing to chart: it takes a self-attention shape and one of {', '.join(COLOURS)}.")

@@ -92,7 +92,7 @@ def _first_to_take(backends: Iterator[Backend], call: Call, hand_set: Tile | Non
 
 def _in_order(call: Call, quantized: bool, may_race: bool) -> Iterator[Backend]:
     """The contenders by the best evidence there is, and then the backends that take anything."""
-    device, bucket = call.query.device, Bucket.of(call)
+    device, bucket = call.query.device, Bucket.by_content(call)
     field = {each.name: each for each in registry.contenders(device, quantized) if quantized or each.is_exact_for(call)}
     host = call.host if call.host and call.host.precision == FULL else None
     if host:

@@ -61,7 +61,9 @@ def from_reports(reports: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     for report in reports:
         for case in report["cases"]:
             shape = case["shape"]
-            masking = "key mask" if shape["key_padding"] else "unmasked"
+            if shape.get("peak"):  # A bucket cannot tell such a call from a plain one.
+                continue
+            masking = shape.get("masking") or ("key mask" if shape["key_padding"] else "unmasked")
             lengths = shape["batch"] * shape["heads"], shape["queries"], shape["keys"]
             bucket = Bucket.around(shape["dtype"], shape["head_size"], masking, *lengths)
             rows = [row for row in case["rows"] if row["status"] == "ok" and row["backend"] in ADAPTER_NAMES]

@@ -35,7 +35,7 @@ def ranking(backends: Sequence[Backend], call: Call) -> list[str]:
     entrants = [backend for backend in backends if takes(backend, call)]
     if len(entrants) < 2:
         return [backend.name for backend in entrants]
-    store, bucket = measurements.raced(call.query.device), Bucket.of(call)
+    store, bucket = measurements.raced(call.query.device), Bucket.by_content(call)
     if (timing := store.entries().get(key := _key(bucket, entrants))) and len(timing.seconds) == len(entrants):
         return timing.fastest_first
     if timing:  # Version 0.1.0 stored it under all who entered.

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from ...attention_backends.bucket import masking_by_content
 from ...attention_backends.call import Call, dtype_name
 from ...attention_backends.operands import compact
 from ...attention_backends.pieces import corner
@@ -85,10 +86,11 @@ def describe(path: Path) -> Workload:
     call = read(path, torch.device("meta"))
     with _opened(path) as file:
         origin = " ".join(file.metadata().get("origin", "")[: 2 * MAX_ORIGIN_LENGTH].split())
-    remark = ", ".join(filter(None, [call.masking * (call.masking != "unmasked"), origin]))
+        masking = masking_by_content(call if call.mask is None else call._replace(mask=file.get_tensor("mask")))
+    remark = ", ".join(filter(None, [masking * (masking != "unmasked"), origin]))
     batch, heads, queries, head_size = call.query.shape
     sizes = batch, heads, queries, call.key.shape[2], head_size
-    return Workload(path.stem, *sizes, dtype_name(call.query.dtype), 0.0, str(path), remark, call.masking)
+    return Workload(path.stem, *sizes, dtype_name(call.query.dtype), 0.0, str(path), remark, masking)
 
 
 def read(path: Path, device: torch.device) -> Call:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from ...system.errors import UserError
-from .workload import DTYPES, Workload
+from .workload import DTYPES, MASKS, Workload
 
 NAMED_SHAPES = {
     shape.name: shape
@@ -28,6 +28,7 @@ NAMED_SHAPES = {
         Workload("h3", 1, 56, 37838, 37838, 128, "bf16"),  # 1344×768, 124 frames: 37296 video, 414 sound, 128 text
         Workload("ltx2", 1, 32, 14080, 14080, 128, "bf16"),  # 1280×704, 121 frames
         Workload("z-image", 1, 30, 4224, 4224, 128, "bf16"),  # 1024²: 4096 image and 128 text tokens
+        Workload("animatediff", 8192, 8, 16, 16, 40, "fp16"),  # the motion module at 512², 16 frames, with CFG
         Workload("vae", 1, 1, 16384, 16384, 512, "bf16"),  # SD's and Flux's, at 1024²
         Workload("vae-2k", 1, 1, 65536, 65536, 512, "bf16"),
         Workload("wan-vae", 1, 1, 14400, 14400, 384, "bf16"),  # Wan 2.1's and Qwen-Image's, one frame of 720p
@@ -39,6 +40,7 @@ MAX_TEXT_LENGTH = 4096
 _DTYPE_SPELLINGS = {torch_name: name for name, torch_name in DTYPES.items()}
 _GIVEN_SHAPE = re.compile(r"[0-9]{1,12}(?:x[0-9]{1,12}){4}")
 _PADDING = re.compile(r"pad([0-9]{1,3})%?")
+_PEAK = re.compile(r"peak([0-9]{1,3})")
 
 
 def split_names(texts: Iterable[str]) -> list[str]:
@@ -73,8 +75,13 @@ def _parse_shape(word: str) -> Workload:
     for option in options:
         if padding := _PADDING.fullmatch(option):
             workload = replace(workload, key_padding=int(padding[1]) / 100)
+        elif peak := _PEAK.fullmatch(option):
+            workload = replace(workload, peak=int(peak[1]))
+        elif option in MASKS:
+            workload = replace(workload, mask=option)
         elif (dtype := _DTYPE_SPELLINGS.get(option, option)) in DTYPES:
             workload = replace(workload, dtype=dtype)
         else:
-            raise UserError(f"{word[:80]!r}: after a colon comes {', '.join(DTYPES)} or a padding like pad25.")
+            options = [*DTYPES, *MASKS]
+            raise UserError(f"{word[:80]!r}: after a colon comes {', '.join(options)}, or the like of pad25 or peak15.")
     return workload

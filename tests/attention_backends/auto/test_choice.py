@@ -107,6 +107,17 @@ def test_the_winner_holds_for_the_bucket_and_after_a_restart(track):
     assert winner(call=normal_call(shape=(1, 2, 70, 64))) == "sdpa_flash"
 
 
+@pytest.mark.parametrize("rows", [1, 48])
+def test_a_bias_does_not_share_its_winner_with_a_mask_that_only_hides(track, rows):
+    hiding = torch.zeros(1, 1, rows, 48, dtype=torch.float16)
+    hiding[..., 40:] = torch.finfo(torch.float16).min
+    assert winner(call=normal_call(mask=hiding == 0)) == "fa2_triton"
+    track.seconds["sdpa_flash"] = 0.0001
+    for mask, expected in ((hiding, "fa2_triton"), (hiding + torch.arange(48).half() / 48, "sdpa_flash")):
+        status.forget()
+        assert winner(call=normal_call(mask=mask)) == expected
+
+
 def test_the_winner_is_stored_before_its_output_is_made(track, pack_home):
     stored = []
     track.faults["fa2_triton"] = lambda out, tile: stored.append(bool(list(pack_home.glob("*/raced.json")))) or out

@@ -2,15 +2,17 @@ import contextlib
 import math
 
 import pytest
+import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
+from attention_pack.attention_backends.bucket import masking_by_content
 from attention_pack.attention_backends.names import BACKEND_NAMES
 from attention_pack.system.errors import UserError
 from attention_pack.tools.benchmark.inputs import call_for
 from attention_pack.tools.benchmark.lineup import entrant, for_random_inputs, parse_backends
 from attention_pack.tools.benchmark.shapes import NAMED_SHAPES, parse_shapes
-from attention_pack.tools.benchmark.workload import MOST_FLOPS
+from attention_pack.tools.benchmark.workload import MASKS, MOST_FLOPS
 
 
 @pytest.mark.parametrize("text", ["1x24x4608x4608x128:bf16", " 1 × 24 × 4608 × 4608 × 128:BFloat16,", "'FLUX'\r\n"])
@@ -28,6 +30,26 @@ def test_padding_hides_the_last_keys(device):
     assert mask.tolist() == [[[[True] * 6 + [False] * 2]]] * 2
 
 
+@pytest.mark.parametrize("option", MASKS)
+def test_each_mask_is_filed_as_auto_files_it(device, option):
+    (shape,) = parse_shapes([f"1x2x18x18x16:{option}"])
+    call = call_for(shape, device)
+    assert masking_by_content(call) == shape.masking == shape.sizes()["masking"]
+    assert call_for(shape, torch.device("meta")).mask.shape == call.mask.shape
+
+
+def test_each_half_of_the_image_sees_the_image_and_its_own_prompt(device):
+    seen = call_for(parse_shapes(["1x1x18x18x16:regions"])[0], device).mask[0, 0].int().tolist()
+    assert (seen[2], seen[17]) == ([1, 0] + [1] * 16, [0, 1] + [1] * 16)
+    assert seen[0] == [1, 0] + [1] * 8 + [0] * 8
+
+
+def test_a_peak_stands_as_high_as_asked(device):
+    query, key, _ = call_for(parse_shapes(["1x1x512x512x128:fp32:peak100"])[0], device).tensors
+    scores = (query @ key.mT)[0, 0] / 128**0.5
+    assert (scores.diagonal().mean() - scores.diagonal(256).mean()).item() == pytest.approx(100, abs=8)
+
+
 @pytest.mark.parametrize(
     ("text", "words"),
     [
@@ -35,6 +57,7 @@ def test_padding_hides_the_last_keys(device):
         ("1x24x4608x128", "BATCHxHEADS"),
         ("1x0x4x4x4", "heads must be from 1"),
         ("flux:int8", "after a colon"),
+        ("flux:pad10:keybias", "not both"),
         ("flux:pad100", "from 0 to 99"),
         ("1x100x9000000x9000000x128", "FLOPs"),
         (" ".join(f"1x1x{n}x1x8" for n in range(1, 70)), "at most 64"),
