@@ -12,7 +12,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from ..kernels import MAX_HEAD_SIZE, config
+from ..kernels import MAX_WIDE_HEAD_SIZE, config
 from ..system import gpu, tritons
 from ..system.command import pack_command
 from ..system.errors import UserError
@@ -55,8 +55,8 @@ def run(args: argparse.Namespace) -> int:
     jobs = default_jobs(MOST_DEFAULT_JOBS) if args.jobs is None else args.jobs
     if not 1 <= jobs <= MOST_JOBS:
         raise UserError(f"--jobs must be from 1 to {MOST_JOBS}, not {jobs}.")
-    if wrong := [size for size in args.head_size or () if not 1 <= size <= MAX_HEAD_SIZE]:
-        raise UserError(f"--head-size must be from 1 to {MAX_HEAD_SIZE}, not {wrong[0]}.")
+    if wrong := [size for size in args.head_size or () if not 1 <= size <= MAX_WIDE_HEAD_SIZE]:
+        raise UserError(f"--head-size must be from 1 to {MAX_WIDE_HEAD_SIZE}, not {wrong[0]}.")
     own_config = config.read(args.config) if args.config else None
     names = [name.strip().lower() for words in args.arch or () for name in words.split(",")]
     gpus = _named_gpus(names or ([own_config.family] if own_config else _local_targets()))
@@ -170,8 +170,9 @@ def _rows(target: Target) -> list[tuple[str, ...]]:
     for outcome in target.outcomes:
         case = outcome.case
         label = (case.kernel, str(case.head_size), f"{case.tile}{' *' * case.first_choice}")
-        tiles.setdefault(label, []).extend(outcome.kernels[-1:])
-        for kernel in outcome.kernels[:-1]:
+        main = 2 if case.is_wide else 1
+        tiles.setdefault(label, []).extend(outcome.kernels[-main:])
+        for kernel in outcome.kernels[:-main]:
             preparation.setdefault(("prepare", "", kernel.name), []).append(kernel)
     return [(*label, *_worst(kernels, target.gpu)) for label, kernels in {**tiles, **preparation}.items()]
 

@@ -13,12 +13,11 @@ from typing import NamedTuple
 from .addressing import Head, block_pointers, live_keys, load_parts, locate_head
 from .dialect import tl, triton
 from .launch import entry_point
-from .masks import MaskRows, load_bias, locate_mask, scheduled_tile
+from .masks import LOG2_E, MaskRows, load_bias, locate_mask, scheduled_tile, tile_biases
 from .narrow import fp16_step
 from .quantize import locate_steps
 from .softmax import (
     FP8_HEADROOM,
-    LOG2_E,
     Queries,
     accumulate,
     empty_sums,
@@ -63,6 +62,7 @@ def attend(
     mask: tl.tensor,
     schedules: tl.tensor,
     live: tl.tensor,
+    biases: tl.tensor,
     overflow: tl.tensor,
     lse: tl.tensor,
     query_b: tl.int64,
@@ -117,7 +117,9 @@ def attend(
     elif key_steps is not None:  # K was narrowed to fp16, and Q follows here
         q, row_scale = narrow_queries(q, row_scale, key_steps + key_plane * (2 * FORM.k_size))
     queries = Queries(q, row_scale)
-    keys = Keys(k_head, v_head, steps, key_descriptor, value_descriptor, batch, key_head)
+    if biases is not None:
+        biases += (batch.to(tl.int64) * schedule_b + head.to(tl.int64) * schedule_h) * FORM.block_n
+    keys = Keys(k_head, v_head, steps, key_descriptor, value_descriptor, batch, key_head, biases)
 
     schedule = None
     if schedules is None:
@@ -181,7 +183,7 @@ def add_clear_tiles(
             _, _, anchor = sums
             anchor, hopeful = probe_anchor(anchor, queries, keys, visits, first_query, VALUES.is_fp16(), FORM)
             sums, done = sweep_clear_tiles(queries, keys, visits.schedule, anchor, hopeful, False, FORM)
-    if VALUES.is_fp8() or VALUES.is_fp16():  # noqa: SIM102
+    if VALUES.is_fp8() or VALUES.is_fp16() or (keys.biases is not None and not FORM.twin_loops):  # noqa: SIM102
         if done < visits.swept:
             _, _, anchor = sums
             sums, done = sweep_clear_tiles(queries, keys, visits.schedule, anchor, visits.swept, True, FORM)
@@ -202,6 +204,7 @@ def probe_anchor(
     # Scores peak on the queries' own keys and on the first ones. bf16 has range enough to look only once,
     # but without a loop here AMD's compiler holds Q twice.
     PROBES: tl.constexpr = 1 + (FORM.block_m + FORM.block_n - 1) // FORM.block_n if FP16 else 1 + FORM.scarce_registers
+    TAKES_BIASES: tl.constexpr = FORM.twin_loops and not FP16  # Else they go with the running maximum.
     lowest = -anchor
     # It also spills if it can unroll this loop, or cannot tell that it runs at least once.
     probes = tl.maximum(tl.minimum(PROBES, visits.tile_count), 1) if FORM.scarce_registers else PROBES
@@ -210,11 +213,16 @@ def probe_anchor(
         tile = scheduled_tile(visits.schedule, tl.where(probe == 0, 0, place))
         k = load_keys(keys.k_head, tile, None, FORM)
         raw, origin, factor = tile_products(queries, k, keys.steps, tile, tile_step(keys.steps, tile), FORM)
+        if keys.biases is not None and TAKES_BIASES:
+            raw = (raw - origin) * factor[:, None] + tile_biases(keys.biases, tile, FORM.block_n)
+            origin, factor = 0.0, 1.0
         anchor = tl.maximum(anchor, (tl.max(raw, 1) - origin) * factor)
         lowest = tl.minimum(lowest, (tl.min(raw, 1) - origin) * factor)
     hopeful = visits.swept
     if FP16:
         hopeful = tl.where(over_rows(anchor - lowest, tl.max, FORM) < FP16_CALM_SPREAD, visits.swept, 0)
+    if keys.biases is not None and not TAKES_BIASES:
+        hopeful = tl.where(tl.load(keys.biases) == 0, hopeful, 0)
     return anchor, hopeful
 
 

@@ -16,7 +16,7 @@ from typing import Any
 from ..system.errors import UserError
 from ..system.gpu import FAMILIES, Gpu
 from ..system.text import read_text
-from . import MAX_HEAD_SIZE, SPARSE_BLOCK
+from . import MAX_HEAD_SIZE, MAX_WIDE_HEAD_SIZE, SPARSE_BLOCK
 from .tile import Tile
 
 if sys.version_info >= (3, 11):
@@ -78,6 +78,10 @@ class Config:
 
 def ladder(family: str, kernel: str, head_size: int, keys: int | None = None) -> tuple[Tile, ...]:
     return load(family).ladder(kernel, head_size, keys)
+
+
+def widest_head(kernel: str) -> int:
+    return MAX_WIDE_HEAD_SIZE if kernel == "fa2" else MAX_HEAD_SIZE
 
 
 def pinned_32x16(gpu: Gpu, head_size: int) -> tuple[Tile, ...]:
@@ -156,7 +160,7 @@ def _parse_rows(tables: list[Any], kernel: str) -> tuple[Row, ...]:
         raise UserError(f'{kernel}: give at least one [[{kernel}]] row, with tiles or with unsupported = "why".')
     rows: list[Row] = []
     for number, table in enumerate(tables, 1):
-        row = _parse_row(table, f"{kernel}[{number}]")
+        row = _parse_row(table, f"{kernel}[{number}]", widest_head(kernel))
         if any(row.reach == earlier.reach for earlier in rows):
             raise UserError(f"{kernel}[{number}].max_head_size: an earlier row covers the same calls. Remove one.")
         if kernel == SPARSE and any(tile.block_m != SPARSE_BLOCK or tile.block_n > SPARSE_BLOCK for tile in row.tiles):
@@ -165,11 +169,11 @@ def _parse_rows(tables: list[Any], kernel: str) -> tuple[Row, ...]:
     return tuple(rows)
 
 
-def _parse_row(table: Any, where: str) -> Row:
+def _parse_row(table: Any, where: str, widest: int) -> Row:
     types = {"max_head_size": int, "max_keys": int, "tiles": list, "unsupported": str}
     _check_table(table, where, types, optional=("max_keys", "tiles", "unsupported"))
-    if not 1 <= table["max_head_size"] <= MAX_HEAD_SIZE:
-        raise UserError(f"{where}.max_head_size: must be from 1 to {MAX_HEAD_SIZE}, not {table['max_head_size']}.")
+    if not 1 <= table["max_head_size"] <= widest:
+        raise UserError(f"{where}.max_head_size: must be from 1 to {widest}, not {table['max_head_size']}.")
     if table.get("max_keys", 1) < 1:
         raise UserError(f"{where}.max_keys: must be at least 1. Leave it out to cover any length.")
     unsupported = table.get("unsupported", "").strip()

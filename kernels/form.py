@@ -42,6 +42,7 @@ class Form(NamedTuple):
     reordered_keys: bool  # The FP8 product wants its keys in an order of its own.
     short_fp8_sums: bool  # The FP8 product adds in few bits.
     tensor_memory: bool
+    twin_loops: bool  # One loop with biases and one without. Pipelined, each would keep its own shared memory.
 
 
 @functools.lru_cache(maxsize=256)
@@ -56,10 +57,11 @@ def form_for(
     over_2gb: bool = False,
 ) -> Form:
     amd, fp8 = gpu.vendor == "amd", kernel == "sage_fp8"
-    threadwise = gpu.family == "rdna2" or gpu.arch.startswith("gfx10")
+    threadwise = has_no_matrix_unit(gpu)
     # A descriptor fills a head up with zeros by itself, which measured faster than a head in two parts.
     in_parts = not uses_descriptors(tile, gpu)
-    halved = _halves_head(tile, gpu, k_size, {"masked": mask_rows > 0, "over_2gb": over_2gb})
+    call_is = {"masked": mask_rows > 0, "same_keys_for_all": mask_rows <= 1, "over_2gb": over_2gb}
+    halved = _halves_head(tile, gpu, k_size, call_is)
     form = Form(
         tile.block_m,
         tile.block_n,
@@ -78,9 +80,14 @@ def form_for(
         reordered_keys=fp8 and not amd,
         short_fp8_sums=fp8 and not amd,
         tensor_memory=gpu.arch.startswith("sm") and 100 <= int(gpu.arch[2:]) < 120,
+        twin_loops=amd and tile.stages == 1,
     )
     # The compiler takes only wrapped fields for shapes, and the interpreter only bare ones.
     return form if INTERPRETING else Form(*map(tl.constexpr, form))
+
+
+def has_no_matrix_unit(gpu: Gpu) -> bool:
+    return gpu.family == "rdna2" or gpu.arch.startswith("gfx10")
 
 
 def uses_descriptors(tile: Tile, gpu: Gpu) -> bool:
@@ -95,9 +102,10 @@ def launch_options(tile: Tile, gpu: Gpu) -> dict[str, Any]:
 def _halves_head(tile: Tile, gpu: Gpu, head_size: int, call_is: dict[str, bool]) -> bool:
     for exception in tomllib.loads((CONFIG_FOLDER / "exceptions.toml").read_text("utf-8"))["exception"]:
         if (
-            gpu.family in exception["families"]
+            (gpu.family in exception["for"] or gpu.arch in exception["for"])
             and call_is[exception["when"]]
-            and head_size <= exception["max_head_size"]
+            and exception.get("min_head_size", 1) <= head_size <= exception["max_head_size"]
+            and tile.warps >= exception.get("min_warps", 1)
         ):
             return exception["halved_head"]
     return tile.halved_head

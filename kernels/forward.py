@@ -7,7 +7,7 @@ import operator
 import torch
 
 from ..system.gpu import Gpu
-from . import masks, replay
+from . import MAX_HEAD_SIZE, WIDE_SPAN, masks, replay
 from .attention import attend
 from .dialect import TensorDescriptor
 from .form import FAMILIES_WITHOUT_BF16_DOT, Form, form_for, launch_options, uses_descriptors
@@ -17,6 +17,7 @@ from .quantize import quantize
 from .tile import Tile
 from .transpose import to_tiles
 from .watchdog import flops_per_launch
+from .wide.forward import attend_wide
 
 ROW_ALIGNMENT = 8  # elements, which is 16 bytes
 LONGEST_ROW_STRIDE = 2**31 // 256 - 256  # Offsets inside a tile are 32-bit.
@@ -66,9 +67,16 @@ def forward(
         mask = None if mask is None else without_bf16(mask)
     if mask is not None:
         mask = masks.readable(mask, key.shape[2], tile)
-    tensors = (aligned(query), aligned(key), aligned(value), mask, overflow, lse)
+    is_wide = max(query.shape[3], value_size) > MAX_HEAD_SIZE
+    query, key, value = (aligned(each, WIDE_SPAN if is_wide else ROW_ALIGNMENT) for each in (query, key, value))
+    tensors = (query, key, value, mask, overflow, lse)
     settings = (kernel, causal, scale, tile, gpu)
-    if not replays or (mask is not None and mask.shape[1:3] != (1, 1)):
+    if is_wide:
+        if kernel != "fa2" or causal or mask is not None or schedules is not None:
+            raise ValueError(f"heads above {MAX_HEAD_SIZE} channels run only on fa2, unmasked")
+        as_fp16 = multiplies_as_fp16(query.dtype, gpu)
+        out = attend_wide(query, key, value, scale, tile, gpu, as_fp16, overflow, lse, launch)
+    elif not replays or (mask is not None and mask.shape[1:3] != (1, 1)):
         out = _launch_kernels(kernel, causal, scale, tile, gpu, *tensors, launch, schedules)
     elif (out := replay.repeat(settings, tensors)) is None:
         out = replay.record(_launch_kernels, settings, tensors)
@@ -99,9 +107,10 @@ def _launch_kernels(
         (batches, heads, query_count, v_size), (query_count * heads * v_size, v_size, heads * v_size, 1)
     )
 
-    live, mask_strides, mask_rows, mask_aligned = None, NO_MASK_STRIDES, 0, False
+    live, biases, mask_strides, mask_rows, mask_aligned = None, None, NO_MASK_STRIDES, 0, False
     if mask is not None:
-        mask_strides, mask_rows, mask_aligned, schedules, live = masks.survey(mask, key_heads, key_count, tile, launch)
+        survey = masks.survey(mask, key_heads, key_count, tile, launch)
+        mask_strides, mask_rows, mask_aligned, schedules, live, biases = survey
     schedule_strides = (0, 0, 0) if schedules is None else masks.broadcast_strides(schedules)[:3]
 
     query_steps = key_steps = value_scales = None
@@ -126,7 +135,7 @@ def _launch_kernels(
     watched = overflow is not None  # Without a flag the kernel gets a stand-in, which saves compiling it twice.
     arguments = (
         query, key, value, out, *descriptors, query_steps, key_steps, value_scales,
-        mask, schedules, live, overflow if watched else out.view(torch.int32), lse,
+        mask, schedules, live, biases, overflow if watched else out.view(torch.int32), lse,
         *query.stride()[:3], *key.stride()[:3], *value.stride()[:3],
         *mask_strides, *schedule_strides, *masks.live_strides(live),
         heads, heads // key_heads, query_count, key_count, 0 if causal else key_count, float(scale), int(watched),
@@ -154,18 +163,19 @@ def without_bf16(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.float() if tensor.dtype == torch.bfloat16 else tensor
 
 
-def aligned(tensor: torch.Tensor) -> torch.Tensor:
+def aligned(tensor: torch.Tensor, size_multiple: int = ROW_ALIGNMENT) -> torch.Tensor:
     """The tensor itself if its rows can be loaded as vectors, as nearly all can. Else a copy, zero-padded."""
     stride_b, stride_h, stride_n, stride_d = tensor.stride()
     size = tensor.shape[3]
     if (
         stride_d == 1
-        and (stride_b | stride_h | stride_n | size) % ROW_ALIGNMENT == 0
+        and (stride_b | stride_h | stride_n) % ROW_ALIGNMENT == 0
+        and size % size_multiple == 0
         and tensor.data_ptr() % 16 == 0
         and stride_n <= LONGEST_ROW_STRIDE
     ):
         return tensor
-    copy = tensor.new_zeros((*tensor.shape[:3], size + -size % ROW_ALIGNMENT))
+    copy = tensor.new_zeros((*tensor.shape[:3], size + -size % size_multiple))
     copy[..., :size] = tensor
     return copy
 

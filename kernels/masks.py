@@ -10,8 +10,10 @@ from .dialect import tl, triton
 from .launch import Launch, entry_point
 from .tile import Tile
 
+LOG2_E = tl.constexpr(1.4426950408889634)
 # A bias this far below its row's largest hides the key. fp16's lowest value, -65504, has to count.
 HIDING_GAP = tl.constexpr(60000.0)
+MILD_BIAS = tl.constexpr(16.0)  # The hot loop adds a bias per key up to this size: its fixed anchor has room for that.
 VECTOR = tl.constexpr(8)
 LONGEST_RUN = tl.constexpr(256)
 SURVEY_ELEMENTS = 4096  # read per step
@@ -75,6 +77,11 @@ def scheduled_tile(schedule: tl.tensor, index: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def tile_biases(biases: tl.tensor, tile: tl.tensor, BLOCK_N: tl.constexpr) -> tl.tensor:
+    return tl.load(biases + (2 + tile) * BLOCK_N + tl.arange(0, BLOCK_N))[None, :]
+
+
+@triton.jit
 def run_length(schedule: tl.tensor, start: tl.tensor, count: tl.tensor) -> tl.tensor:
     """How many of the clear tiles from place `start` on follow each other without a gap."""
     ahead = tl.arange(0, LONGEST_RUN)
@@ -87,6 +94,7 @@ def survey_mask(
     mask: tl.tensor,
     schedules: tl.tensor,
     live: tl.tensor,
+    biases: tl.tensor,
     stride_b: tl.int64,
     stride_h: tl.int64,
     stride_m: tl.int32,
@@ -99,7 +107,11 @@ def survey_mask(
     TILES: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> None:
-    """Write one block of queries' schedule: [clear count, partial count, clear tiles →, ← partial tiles]."""
+    """Write one block of queries' schedule: [clear count, partial count, clear tiles →, ← partial tiles].
+
+    `biases`, for an additive mask that all queries share, gets BLOCK_N numbers for each one of the schedule. The first
+    is the largest mild bias, by size, and the keys' own, in bits, start after two tiles.
+    """
     blocks = tl.cdiv(query_count, ROWS)
     plane = tl.program_id(0) // blocks
     first_query = tl.program_id(0) % blocks * ROWS
@@ -122,12 +134,21 @@ def survey_mask(
 
     clear_count = 0
     partial_count = 0
+    if biases is not None:
+        biases += tl.program_id(0).to(tl.int64) * (tile_count + 2) * BLOCK_N
+        largest = 0.0
     for first_tile in tl.range(0, tile_count, TILES, num_stages=1):
         keys = first_tile * BLOCK_N + tl.arange(0, STEP)
         bias = load_bias(mask_rows, keys, key_count, ALIGNED)
         # Per key, the most demanding row: 0 hidden, 1 seen. And whether any row adds something.
         seen = tl.max(tl.where(bias - top[:, None] < -HIDING_GAP, 0, 1), 0)
-        biased = tl.max(tl.where((bias == 0) & (top[:, None] <= HIDING_GAP), 0, 1), 0)
+        if biases is None:
+            biased = tl.max(tl.where((bias == 0) & (top[:, None] <= HIDING_GAP), 0, 1), 0)
+        else:
+            own = bias.reshape(STEP)
+            biased = tl.where(tl.abs(own) <= MILD_BIAS, 1 - seen, 1)
+            largest = tl.maximum(largest, tl.max(tl.where(biased == 0, tl.abs(own), 0.0), 0))
+            tl.store(biases + 2 * BLOCK_N + keys, own * LOG2_E, mask=keys < key_count)
         # Blocks of queries share these flags and only ever raise them, so they need no atomics.
         tl.store(live + keys, seen.to(tl.int8), mask=(keys < key_count) & ((seen != 0) | (ROWS == 1)))
 
@@ -140,6 +161,8 @@ def survey_mask(
         partial_count += tl.sum(partial, 0)
     tl.store(schedule, clear_count)
     tl.store(schedule + 1, partial_count)
+    if biases is not None:
+        tl.store(biases, largest)
 
 
 class Survey(NamedTuple):
@@ -148,6 +171,7 @@ class Survey(NamedTuple):
     aligned: bool
     schedules: torch.Tensor  # [mask batches, mask heads, query blocks, 2 + key tiles]
     live: torch.Tensor  # [mask batches, 1 or key heads, keys]
+    biases: torch.Tensor | None
 
 
 def broadcast_strides(tensor: torch.Tensor) -> tuple[int, ...]:
@@ -176,17 +200,19 @@ def survey(mask: torch.Tensor, key_heads: int, key_count: int, tile: Tile, launc
     blocks = -(-query_count // rows)
     schedules = mask.new_empty((batches, heads, blocks, 2 + -(-key_count // tile.block_n)), dtype=torch.int32)
     live = (mask.new_zeros if rows > 1 else mask.new_empty)((batches, heads, key_count), dtype=torch.int8)
+    has_biases = rows == 1 and mask.is_floating_point()
+    biases = mask.new_empty(schedules.numel() * tile.block_n, dtype=torch.float32) if has_biases else None
     tiles = max(SURVEY_ELEMENTS // (rows * tile.block_n), 1)
     launch(
         survey_mask,
         (batches * heads * blocks, 1, 1),
-        (mask, schedules, live, *strides, heads, query_count, key_count),
+        (mask, schedules, live, biases, *strides, heads, query_count, key_count),
         {"ROWS": rows, "BLOCK_N": tile.block_n, "TILES": tiles, "ALIGNED": aligned},
         {"num_warps": 8},
     )
     if heads > key_heads:  # A key lives if any head of its group sees it.
         live = live.unflatten(1, (key_heads, -1)).amax(2)
-    return Survey(strides, rows, aligned, schedules, live)
+    return Survey(strides, rows, aligned, schedules, live, biases)
 
 
 def schedules_of(seen: torch.Tensor, key_count: int, tile: Tile) -> torch.Tensor:

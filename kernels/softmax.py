@@ -8,7 +8,6 @@ from .dialect import tl, triton
 from .narrow import in_operand_order, rounded_to
 from .quantize import Steps, load_own_steps
 
-LOG2_E = tl.constexpr(1.4426950408889634)
 # An integer sum that starts at the bits of 1.5 · 2^23 is that float plus the sum, with no conversion.
 ORIGIN = tl.constexpr(12582912.0)
 ORIGIN_BITS = tl.constexpr(0x4B400000)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from .addressing import Head, load_block, load_parts
 from .dialect import tl, triton
-from .masks import run_length, scheduled_tile
+from .masks import run_length, scheduled_tile, tile_biases
 from .softmax import (
     FP8_HEADROOM,
     Queries,
@@ -35,6 +35,7 @@ class Keys(NamedTuple):
     v_descriptor: tl.tensor = None
     batch: tl.tensor = None
     head: tl.tensor = None
+    biases: tl.tensor = None  # None, or what a mask adds to each key's scores
 
 
 @triton.jit
@@ -92,6 +93,7 @@ def sweep_run(
     keys: Keys,
     ONLINE: tl.constexpr,
     FORM: tl.constexpr,
+    BIASED: tl.constexpr = False,
 ) -> tl.tuple:
     """Add neighbouring tiles to the sums. Only ONLINE moves the anchor."""
     VALUES: tl.constexpr = keys.v_head.start.dtype.element_ty
@@ -100,6 +102,9 @@ def sweep_run(
     acc, total, anchor = sums
     # Each step is loaded a tile early. Triton would otherwise stage it in shared memory, behind a barrier.
     next_step = tile_step(keys.steps, first_tile)
+    EARLY_BIAS: tl.constexpr = BIASED and not FORM.twin_loops  # and so would a pipelined loop its biases
+    if EARLY_BIAS:
+        next_bias = tile_biases(keys.biases, first_tile, FORM.block_n)
     if LAGGED:
         weights = tl.zeros([FORM.block_m, FORM.block_n], tl.float32)
     for index in range(first_tile, end_tile):
@@ -108,7 +113,15 @@ def sweep_run(
         next_step = tile_step(keys.steps, tl.minimum(tile + 1, end_tile - 1))
         raw, origin, factor = tile_products(queries, load_clear_keys(keys, tile, FORM), keys.steps, tile, step, FORM)
         decay = None
-        if ONLINE:
+        if BIASED:
+            if EARLY_BIAS:
+                bias = next_bias
+                next_bias = tile_biases(keys.biases, tl.minimum(tile + 1, end_tile - 1), FORM.block_n)
+            else:
+                bias = tile_biases(keys.biases, tile, FORM.block_n)
+            if ONLINE:
+                anchor, decay = raise_anchor(anchor, tl.max((raw - origin) * factor[:, None] + bias, 1))
+        elif ONLINE:
             peak = tl.max(raw, 1)
             anchor, decay = raise_anchor(anchor, (peak - origin) * factor)
         shift = anchor
@@ -121,7 +134,10 @@ def sweep_run(
         v = load_clear_values(keys, tile, FORM)
         if LAGGED:
             acc = accumulate(acc, None, weights, v, VALUES, FORM)
-        weights, total = weigh(total, decay, raw * factor[:, None] - shift[:, None], VALUES, FORM)
+        exponents = raw * factor[:, None] - shift[:, None]
+        if BIASED:
+            exponents += bias
+        weights, total = weigh(total, decay, exponents, VALUES, FORM)
         if not LAGGED:
             acc = accumulate(acc, decay, weights, v, VALUES, FORM)
     if LAGGED:
@@ -151,7 +167,14 @@ def sweep_clear_tiles(
         while start < count:
             first = scheduled_tile(schedule, start)
             length = run_length(schedule, start, count)
-            sums = sweep_run(sums, first, first + length, queries, keys, ONLINE, FORM)
+            if keys.biases is None:
+                sums = sweep_run(sums, first, first + length, queries, keys, ONLINE, FORM)
+            elif not FORM.twin_loops or (keys.v_head.start.dtype.element_ty.is_fp16() and not ONLINE):
+                sums = sweep_run(sums, first, first + length, queries, keys, ONLINE, FORM, ONLINE)
+            else:  # One of the two loops is empty: mere padding is spared the biases.
+                middle = tl.where(tl.load(keys.biases) == 0, first + length, first)
+                sums = sweep_run(sums, first, middle, queries, keys, ONLINE, FORM)
+                sums = sweep_run(sums, middle, first + length, queries, keys, ONLINE, FORM, True)
             start += length
     acc, total, anchor = sums
 

@@ -31,7 +31,8 @@ def _if_known(inputs: Inputs, kind: type | tuple[type, ...], check: Callable[...
 
 def _selector(inputs: Inputs) -> None:
     _if_known(inputs, str, check_name, "backend")
-    _if_known(inputs, str, lambda name: name == selector.SAME_BACKEND or check_name(name), "cross_backend")
+    if inputs.get("cross_backend") != selector.SAME_BACKEND:
+        _if_known(inputs, str, check_name, "cross_backend")
     _if_known(inputs, int, selector.hand_set_tile, *selector.TILE_TOOLTIPS)
     _if_known(inputs, (int, float), lambda error, share: check_sparsity(error, share or None), "max_error", "density")
     _if_known(inputs, int, lambda start, end: Selection("auto", None, start, end), "start_step", "end_step")

@@ -9,6 +9,7 @@ import torch
 from ..addressing import Head, block_pointers, locate_head
 from ..dialect import tl, triton
 from ..launch import Launch, entry_point
+from ..masks import LOG2_E
 from ..quantize import (
     MINUS_ONE_BITS,
     SLAB,
@@ -22,7 +23,6 @@ from ..quantize import (
     slab_places,
     store_int8,
 )
-from ..softmax import LOG2_E
 from ..tile import Tile
 from ..transpose import store_tiled
 from .grouping import BLOCK, TINY, gather_rows

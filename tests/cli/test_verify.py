@@ -16,10 +16,10 @@ SAMPLE = ROOT / "tests" / "kernels" / "samples" / "config_v1.toml"
 def test_a_shipped_config_is_compiled_with_no_gpu(capsys):
     assert main(["verify", "--arch", "GFX1100", "--kernel", "fa2", "sage_fp8", "--head-size", "64", "--quick"]) == 0
     out, err = capsys.readouterr()
-    assert re.search(r"fa2 +64 +128x32, 8 warps.* \* +4 +\d+ of 64 +\d+ +0 +\d+ +v_wmma_f32_16x16x16_bf16 v_wmma", out)
+    assert re.search(r"fa2 +64 +128x32, 8 warps.* \* +5 +\d+ of 64 +\d+ +0 +\d+ +v_wmma_f32_16x16x16_bf16 v_wmma", out)
     assert "sage_fp8 is unsupported: RDNA3 has no FP8" in out
-    assert out.endswith("6 calls compiled and none run: no faults.\n")
-    assert "6/6" in err
+    assert out.endswith("7 calls compiled and none run: no faults.\n")
+    assert "7/7" in err
 
 
 def test_a_fault_in_a_users_config_fails_the_command(tmp_path, capsys):
@@ -54,7 +54,7 @@ def test_a_target_of_no_family_is_tried_once(capsys, arch, code, says):
         ([], "There is no GPU here"),
         (["--arch", "7900xtx"], "'7900xtx' is not a GPU target"),
         (["--arch", "gfx1100", "--jobs", "0"], "--jobs must be from 1"),
-        (["--arch", "gfx1100", "--head-size", "512"], "--head-size must be from 1 to 256"),
+        (["--arch", "gfx1100", "--head-size", "2048"], "--head-size must be from 1 to 1024"),
         (["--config", "missing.toml"], "missing.toml does not exist"),
         (["--config", str(SAMPLE), "--arch", "sm89"], "the file is for rdna3, but sm89 is ada"),
     ],

@@ -23,9 +23,10 @@ def test_there_is_one_file_for_each_family():
 def test_each_head_size_has_tiles_or_a_reason(family):
     shipped = config.load(family)
     assert any(word in shipped.evidence.lower() for word in ("measured", "emulated", "compile-checked"))
-    assert shipped.ladder("fa2", MAX_HEAD_SIZE)
+    assert shipped.row("fa2", MAX_HEAD_SIZE).max_head_size == MAX_HEAD_SIZE
+    assert shipped.ladder("fa2", 1024)
     for kernel in config.KERNELS:
-        assert max(row.reach for row in shipped.kernels[kernel]) == (MAX_HEAD_SIZE, float("inf"))
+        assert max(row.reach for row in shipped.kernels[kernel]) == (config.widest_head(kernel), float("inf"))
     assert any(row.tiles for row in shipped.kernels["sage_fp8"]) == (family in WITH_FP8)
 
 
@@ -97,7 +98,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, line_end
         ("warps = 4, ", "", "fa2[2].tiles[1].warps: missing"),
         ("max_keys = 256\n", "", "fa2[2].max_head_size: an earlier row covers the same calls"),
         ("max_keys = 256", "max_keys = 0", "fa2[1].max_keys: must be at least 1"),
-        ("max_head_size = 128", "max_head_size = 512", "fa2[3].max_head_size: must be from 1 to 256"),
+        ("max_head_size = 128", "max_head_size = 2048", "fa2[3].max_head_size: must be from 1 to 1024"),
         ('"too slow there"', '" "', "fa2[3].tiles: give either at least one tile"),
         ("[[sage]]", "[sage]", "sage: must be rows headed [[sage]]"),
         ("[[sage]]", "[[sgae]]", "sgae: unknown key. Did you mean 'sage'?"),

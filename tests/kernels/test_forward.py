@@ -158,8 +158,9 @@ def test_nan_in_an_input_raises_the_flag(device, kernel, operand):
 
 
 @pytest.mark.gpu
-@every_kernel
-@pytest.mark.parametrize("size", [40, 64, 80, 128, 160, 256])
+@pytest.mark.parametrize(
+    ("kernel", "size"), [*((kernel, size) for kernel in KERNELS for size in (40, 64, 80, 128, 160, 256)), ("fa2", 512)]
+)
 def test_every_tile_of_this_gpus_ladders(device, kernel, size):
     gpu = detect(device)
     tiles = {tile for keys in (1, None) for tile in config.ladder(gpu.family, kernel, size, keys)}

@@ -87,6 +87,29 @@ def test_hidden_tiles_are_never_scheduled(device):
     assert schedule[-1] == 3
 
 
+def test_a_mild_bias_per_key_leaves_its_tile_clear(device):
+    bias = torch.linspace(-16, 16, 400, device=device).view(1, 1, 1, -1)
+    bias[..., 70], bias[..., 128:192] = -17, -torch.inf
+    survey = masks.survey(bias, 1, 400, Tile(64, 64, 4, 1), on_device)
+    assert survey.schedules.flatten().tolist()[:6] == [4, 2, 0, 3, 4, 5]
+    assert survey.biases[0] > 0
+    assert masks.survey(additive(bias > 0), 1, 400, Tile(64, 64, 4, 1), on_device).biases[0] == 0
+
+
+@every_kernel
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_bias_per_key_that_differs_by_batch_and_head(device, kernel, dtype):
+    q, k, v = normal(device, 30, 530, batches=2, dtype=dtype)
+    bias = torch.randn(2, 2, 1, 530, generator=torch.Generator().manual_seed(0)).to(device, dtype)
+    bias[0, 1] = 0
+    bias[1, 0, :, :200] -= 12
+    bias[1, 1] += 12
+    bias[..., 260:330] = -torch.inf
+    lse = q.new_empty(q.shape[:3], dtype=torch.float32)
+    assert relative_error(run(kernel, q, k, v, bias, lse=lse), reference(q, k, v, bias)) < TOLERANCE[kernel]
+    torch.testing.assert_close(lse, (q.float() @ k.float().mT / 8 + bias).logsumexp(3), atol=0.05, rtol=0)
+
+
 @every_kernel
 @pytest.mark.parametrize("keys", [448, 420])
 def test_a_schedule_of_tiles_needs_no_mask(device, kernel, keys):

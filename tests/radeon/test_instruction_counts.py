@@ -40,6 +40,16 @@ def test_fa2_does_both_products_on_matrix_instructions_with_bf16(compiling, arch
     assert cost.multiply_adds == 2 * 64 * PAIRS
 
 
+@pytest.mark.parametrize("arch", ["gfx1030", "gfx1100", "gfx1201"])
+def test_a_mild_bias_per_key_takes_the_hot_loop(compiling, arch):
+    tile = ladder(named(arch).family, "sage", 128)[0]
+    none, mild, large = (
+        compiling(loop_cost, arch, "sage", tile, 128, torch.bfloat16, bias=bias).other for bias in (0.0, 1.0, 20.0)
+    )
+    print(f"\n{arch}: {none:.0f} other instructions with no bias, {mild:.0f} with a mild one, {large:.0f} with a large")
+    assert none < mild < large
+
+
 @pytest.mark.parametrize(("kernel", "copier"), [("fa2", "transpose_rows"), ("sage_fp8", "narrow_rows")])
 def test_v_is_transposed_with_wide_stores(compiling, kernel, copier):
     x = torch.randn(1, 1, 64, 128, generator=torch.Generator().manual_seed(0)).half()

@@ -88,6 +88,13 @@ def test_an_additive_mask_with_the_lowest_number(attend, arch):
 
 
 @on_each_radeon
+def test_a_bias_per_key(attend, arch):
+    q, k, v = normal(BF16, 128)
+    bias = torch.randn(1, 1, 1, 117, generator=torch.Generator().manual_seed(0)).to(BF16)
+    assert_right(attend(arch, "sage", q, k, v, bias), reference(q, k, v, bias), "sage", BF16)
+
+
+@on_each_radeon
 def test_a_ragged_boolean_mask_with_an_empty_row(attend, arch):
     q, k, v = normal(FP16, 64)
     mask = torch.rand(1, 1, 37, 117, generator=torch.Generator().manual_seed(0)) > 0.3

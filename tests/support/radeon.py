@@ -6,6 +6,7 @@ Call these through the `compiling` fixture: the tests' own process interprets Tr
 import re
 from collections import Counter
 from dataclasses import dataclass, field
+from unittest import mock
 
 import torch
 
@@ -75,6 +76,24 @@ def sparse_attention(arch, tile, q, k, v, pattern=None, **settings):
     ), radeon.launches
 
 
+def wide_attention(arch, tile, q, k, v):
+    """In rectangles so small that a few hundred keys carry their sums from one launch to the next."""
+    with mock.patch("attention_pack.kernels.wide.forward.LONGEST_SIDE", 256):
+        return attention(arch, "fa2", tile, q, k, v)
+
+
+def wide_loop_cost(arch, tile):
+    """What two more spans of keys cost both kernels at head size 512, as (matrix, other) instructions."""
+    x = torch.randn(1, 1, 384, 512, generator=torch.Generator().manual_seed(0)).half()
+    fewer, more = (
+        sum((each.issued for each in attention(arch, "fa2", tile, x[:, :, : tile.block_m], k, k).launches), Counter())
+        for k in (x[:, :, :128], x)
+    )
+    extra = more - fewer
+    matrix = sum(count for opcode, count in extra.items() if opcode[:6] in MULTIPLY_ADDS)
+    return [count * PAIRS / (tile.block_m * 256) for count in (matrix, extra.total() - matrix)]
+
+
 def attention_on_far_rows(arch, kernel, tile, q, k, v):
     """The same, on views of one fused tensor that spans over 2^31 elements. Its untouched pages cost no memory."""
     torch.use_deterministic_algorithms(False)
@@ -125,10 +144,11 @@ class LoopCost:
         return self.matrix + self.other
 
 
-def loop_cost(arch, kernel, tile, head_size, dtype, sharp=False):
+def loop_cost(arch, kernel, tile, head_size, dtype, sharp=False, bias=None):
     """What more keys cost: the difference of two runs, which leaves out all before and after the loop.
 
     `sharp` scores span too much for a fixed anchor in fp16, so they take the loop with the running maximum.
+    `bias` is what an additive mask adds to every key.
     """
     generator = torch.Generator().manual_seed(0)
     queries = tile.block_m
@@ -138,6 +158,8 @@ def loop_cost(arch, kernel, tile, head_size, dtype, sharp=False):
 
     def counts(keys):
         inputs = q * (8 if sharp else 1), k[:, :, :keys], v[:, :, :keys]
+        if bias is not None:
+            inputs += (torch.full((1, 1, 1, keys), bias, dtype=dtype),)
         result = sageattention(arch, *inputs) if kernel == "sageattention" else attention(arch, kernel, tile, *inputs)
         return result.launches[-1].issued + result.launches[-1].traffic
 

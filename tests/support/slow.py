@@ -6,7 +6,7 @@ import re
 SLOW_FIXTURES = {"browser", "build", "comfy_server", "compiling", "plant", "repository", "server", "worker"}
 SLOW = [
     # Many launches under Triton's interpreter
-    r"kernels/test_(accuracy|forward|masks)\.py",
+    r"kernels/test_(accuracy|forward|masks|wide)\.py",
     r"attention_backends/test_(opinfo|trained_model)\.py",
     r"attention_backends/guard/.*no_false_alarm_on_the_hard_inputs",
     r"nodes/test_benchmark\.py::test_a_model_is_sampled",
@@ -27,6 +27,7 @@ QUICK = [
     r"kernels/test_forward\.py::test_(head_sizes\[(40|128)-|a_head_is_split|views|nan_in_an_input.*fa2)",
     r"kernels/test_accuracy\.py::.*\[outlier keys\]",
     r"kernels/test_masks\.py::test_(a_fully_masked_row|hidden_tiles)",
+    r"kernels/test_wide\.py::test_the_backend_takes",
     r"radeon/test_kernels\.py::test_ragged_lengths\[fa2-dtype0-64-gfx1100\]",
     r"cli/test_bench\.py::test_with_nothing_installed",
     r"install/test_wheel\.py::test_(?!an_install)",

@@ -14,7 +14,7 @@ import torch
 from ...attention_backends import tuned_tiles
 from ...attention_backends.auto import measurements
 from ...attention_backends.bundled import config_family
-from ...kernels import MAX_HEAD_SIZE, config
+from ...kernels import config
 from ...kernels.config import Config, Row
 from ...system.command import pack_command
 from ...system.errors import UserError
@@ -113,6 +113,6 @@ def _rows(device: torch.device, kernel: str) -> tuple[Row, ...]:
         cells = [row(head_size, keys) for keys in lengths]
         return [[*same][-1] for _, same in itertools.groupby(cells, lambda cell: (cell.tiles, cell.unsupported))]
 
-    bands = [by_length(size) for size in sorted(head_sizes) if 1 <= size <= MAX_HEAD_SIZE]
+    bands = [by_length(size) for size in sorted(head_sizes) if 1 <= size <= config.widest_head(kernel)]
     alike = itertools.groupby(bands, lambda band: [(each.max_keys, each.tiles, each.unsupported) for each in band])
     return tuple(each for _, same in alike for each in [*same][-1])

@@ -10,7 +10,7 @@ import torch
 
 from ...attention_backends import tuned_tiles
 from ...attention_backends.bundled import config_family
-from ...kernels import MAX_HEAD_SIZE, config
+from ...kernels import config
 from ...kernels.tile import Tile
 from ...kernels.watchdog import flops_per_launch
 from ...system.gpu import Gpu
@@ -47,7 +47,7 @@ def plan_searches(
     """The first workload of each class stands for it."""
     chosen: dict[tuple[int, int | None], Workload] = {}
     for workload in workloads:
-        if workload.head_size <= MAX_HEAD_SIZE and (workload.dtype != "fp32" or not machine.has_gpu):
+        if workload.dtype != "fp32" or not machine.has_gpu:
             chosen.setdefault((workload.head_size, _max_keys(workload)), workload)
     searches = []
     for workload in chosen.values():

@@ -6,13 +6,14 @@ import itertools
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
+from ...kernels import MAX_HEAD_SIZE
 from ...kernels.config import ALL_KERNELS, SPARSE, Config, Row, Unsupported, pinned_32x16
 from ...kernels.tile import Tile
 from ...system.gpu import RADEON_FAMILIES, Gpu
 
 DTYPES = ("fp16", "bf16")
-# One bool per key; an additive matrix; and a bool matrix whose rows cannot be loaded as vectors.
-MASKS = ("none", "padding", "additive", "ragged")
+# One bool per key; an additive matrix; a bool matrix whose rows cannot be loaded as vectors; and a bias per key.
+MASKS = ("none", "padding", "additive", "ragged", "bias")
 MODEL_HEAD_SIZES = (40, 64, 80, 96, 128, 160, 256)
 USUAL_KEYS = 4096
 SPILL_FREE_HEAD_SIZE = 128
@@ -30,8 +31,13 @@ class Case:
     over_2gb: bool = False  # AMD's backend compiles other addressing for such tensors
     last_only: bool = False  # Of a sparse call's many kernels, compile only the one with the exact loop.
 
+    @property
+    def is_wide(self) -> bool:
+        return self.head_size > MAX_HEAD_SIZE
+
     def must_not_spill(self, gpu: Gpu) -> bool:
-        return self.first_choice and gpu.family in RADEON_FAMILIES and self.head_size <= SPILL_FREE_HEAD_SIZE
+        has_room = self.head_size <= SPILL_FREE_HEAD_SIZE or self.is_wide
+        return self.first_choice and gpu.family in RADEON_FAMILIES and has_room
 
     def __str__(self) -> str:
         size = ", over 2 GB" if self.over_2gb else ""
@@ -47,12 +53,14 @@ def plan_cases(
 ) -> list[Case]:
     """Every tile in every dtype and kind of mask. With `quick`, the tiles share out those variants among them."""
     variants = [(dtype, mask) for mask in MASKS for dtype in DTYPES]
-    # Successive turns differ in both dtype and mask, and eight of them cover every pair.
-    turns = itertools.cycle(variants[index] for index in (0, 5, 2, 7, 4, 1, 6, 3))
+    # Successive turns differ in both dtype and mask, and ten of them cover every pair.
+    turns = itertools.cycle(variants[index] for index in (0, 5, 2, 7, 8, 1, 4, 3, 6, 9))
     cases = []
     for case, widest in _tiles(gpu, config, kernels, head_sizes):
         if case.kernel == SPARSE:
             cases += _sparse_cases(case, widest, quick)
+        elif case.is_wide:  # It takes no mask.
+            cases += [replace(case, dtype=dtype) for dtype in (DTYPES[1:] if quick else DTYPES)]
         elif not quick:
             cases += [replace(case, dtype=dtype, mask=mask) for dtype, mask in variants]
             if case.first_choice and gpu.vendor == "amd":

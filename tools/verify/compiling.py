@@ -20,8 +20,8 @@ from .resources import Resources, inspect
 # One target for each way that a family's members compile or differ in shared memory. gfx908 is in no family.
 TARGETS = {
     "rdna2": ("gfx1030",),
-    "rdna3": ("gfx1100",),
-    "rdna3_5": ("gfx1151",),
+    "rdna3": ("gfx1100", "gfx1103"),
+    "rdna3_5": ("gfx1151", "gfx1150"),
     "rdna4": ("gfx1201",),
     "cdna": ("gfx90a", "gfx942", "gfx950"),
     "turing": ("sm75", "sm70"),
@@ -104,6 +104,7 @@ def compile_case(arch: str, tile: dict[str, Any], **fields: Any) -> list[dict[st
             "none": None,
             "padding": torch.empty(batches, 1, 1, keys, dtype=torch.bool),
             "additive": torch.empty(1, 1, keys, keys, dtype=dtype),
+            "bias": torch.empty(batches, 1, 1, keys, dtype=dtype),
             "ragged": torch.empty(1, 1, keys, keys, dtype=torch.bool),
         }[case.mask]
         overflow = torch.empty(1, dtype=torch.int32)

@@ -38,7 +38,9 @@ def test_the_plan_leaves_out_no_shipped_tile(family):
         full, quick = plan_cases(gpu, shipped), plan_cases(gpu, shipped, quick=True)
         sparse = {rung for rung in rungs if rung[0] == config.SPARSE}  # Its masks reach only the kernels that prepare.
         planned = {((case.kernel, case.head_size, case.tile), case.dtype, case.mask) for case in full}
-        assert planned >= set(itertools.product(rungs - sparse, DTYPES, MASKS))
+        wide = {rung for rung in rungs if rung[1] > 256}
+        assert planned >= set(itertools.product(rungs - sparse - wide, DTYPES, MASKS))
+        assert planned >= set(itertools.product(wide, DTYPES, ["none"]))
         assert planned >= {(rung, *variant) for rung in sparse for variant in (("bf16", "none"), ("fp16", "padding"))}
         assert {(case.kernel, case.head_size, case.tile) for case in quick} >= rungs - sparse
         assert any(case.kernel == config.SPARSE for case in quick) == bool(sparse)
