@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any
 
 import torch
@@ -22,6 +23,10 @@ from .outside import describe_error
 
 # The interpreter runs any tile and FP8 too, and takes its time per step, so it gets a config with large tiles.
 INTERPRETER_FAMILY = "ada"
+# Up to so many keys, quantising Q costs more than it saves. Hopper's is measured, and the Radeons' are from
+# instruction counts: without a matrix unit, INT8 always pays.
+FEW_KEYS, FEW_KEYS_BY_FAMILY = 128, {"hopper": 512, "rdna2": 0}
+MANY_QUERIES = 16_384  # over all heads. A smaller call costs little either way, and runs as it was asked to.
 
 
 @functools.cache
@@ -100,6 +105,16 @@ class Bundled(Backend):
 
     def build(self) -> str:
         return f"Attention Pack {__version__}"
+
+
+class Quantised(Bundled):
+    def hands_over(self, call: Call) -> tuple[str, str] | None:
+        device, queries = call.query.device, math.prod(call.query.shape[:3])
+        if queries < MANY_QUERIES or (gpu := _gpu(device)).vendor == "none":
+            return None
+        if call.key.shape[2] > FEW_KEYS_BY_FAMILY.get(gpu.family, FEW_KEYS) or self.why_unavailable(device):
+            return None
+        return None if self.refusals(call) else ("fa2_triton", "runs calls with few keys unquantised")
 
 
 _gpu = functools.cache(detect)

@@ -1,10 +1,10 @@
 """Our SageAttention kernel."""
 
 from ..backend import INT8
-from ..bundled import Bundled
+from ..bundled import Quantised
 
 
-class SageTriton(Bundled):
+class SageTriton(Quantised):
     name = "sage_triton"
     description = "The pack's SageAttention kernel, with INT8 Q·K"
     precision = INT8

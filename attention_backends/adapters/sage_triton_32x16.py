@@ -7,13 +7,16 @@ import torch
 from ...kernels import config
 from ...kernels.tile import Tile
 from ...system.gpu import detect
+from ..backend import INT8
+from ..bundled import Bundled
 from ..call import Call
-from .sage_triton import SageTriton
 
 
-class SageTriton32x16(SageTriton):
+class SageTriton32x16(Bundled):
     name = "sage_triton_32x16"
     description = "The pack's SageAttention kernel, pinned to the 32×16 tile"
+    precision = INT8
+    kernel = "sage"
 
     def ladder(self, device: torch.device, head_size: int, keys: int | None = None) -> tuple[Tile, ...]:
         return config.pinned_32x16(detect(device), head_size)
