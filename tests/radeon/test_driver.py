@@ -53,6 +53,13 @@ def test_each_card_gets_its_own_code_and_streams(compiling, card):
     assert [one.launches[-1].stream for one in made] == [0, 1, 2]
 
 
+def test_a_wide_head(compiling):
+    calls = [normal_call(shape=(1, 1, 37, 384), keys=KEYS)]
+    (one,) = made = compiling(radeon_driver.make_calls, "fa2", calls)
+    assert_right("fa2", made, calls)
+    assert [launch.name for launch in one.launches] == ["weigh_keys", "add_values"]
+
+
 def test_a_refused_launch_raises_and_leaves_no_error_for_torch_to_find(compiling):
     message, left, out = compiling(radeon_driver.refused_launch)
     assert (message, left) == ("HIP error 400 in the launch of ramp: the emulated Radeon failed", 0)
