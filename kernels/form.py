@@ -61,7 +61,7 @@ def form_for(
     # A descriptor fills a head up with zeros by itself, which measured faster than a head in two parts.
     in_parts = not uses_descriptors(tile, gpu)
     call_is = {"masked": mask_rows > 0, "same_keys_for_all": mask_rows <= 1, "over_2gb": over_2gb}
-    halved = _halves_head(tile, gpu, k_size, call_is)
+    halved = _with_exceptions("halved_head", tile.halved_head, tile, gpu, k_size, call_is)
     form = Form(
         tile.block_m,
         tile.block_n,
@@ -99,13 +99,19 @@ def launch_options(tile: Tile, gpu: Gpu) -> dict[str, Any]:
     return {"num_warps": tile.warps, "num_stages": tile.stages, **hint}
 
 
-def _halves_head(tile: Tile, gpu: Gpu, head_size: int, call_is: dict[str, bool]) -> bool:
+@functools.lru_cache(maxsize=256)
+def has_bias_loop(kernel: str, tile: Tile, gpu: Gpu, head_size: int, in_fp16: bool) -> bool:
+    return _with_exceptions("bias_loop", True, tile, gpu, head_size, {"fa2_in_fp16": kernel == "fa2" and in_fp16})
+
+
+def _with_exceptions(setting: str, usual: bool, tile: Tile, gpu: Gpu, head_size: int, call_is: dict[str, bool]) -> bool:
     for exception in tomllib.loads((CONFIG_FOLDER / "exceptions.toml").read_text("utf-8"))["exception"]:
         if (
-            (gpu.family in exception["for"] or gpu.arch in exception["for"])
+            setting in exception
+            and (gpu.family in exception["for"] or gpu.arch in exception["for"])
             and call_is[exception["when"]]
             and exception.get("min_head_size", 1) <= head_size <= exception["max_head_size"]
             and tile.warps >= exception.get("min_warps", 1)
         ):
-            return exception["halved_head"]
-    return tile.halved_head
+            return exception[setting]
+    return usual

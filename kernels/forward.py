@@ -10,7 +10,7 @@ from ..system.gpu import Gpu
 from . import MAX_HEAD_SIZE, WIDE_SPAN, masks, replay
 from .attention import attend
 from .dialect import TensorDescriptor
-from .form import FAMILIES_WITHOUT_BF16_DOT, Form, form_for, launch_options, uses_descriptors
+from .form import FAMILIES_WITHOUT_BF16_DOT, Form, form_for, has_bias_loop, launch_options, uses_descriptors
 from .launch import INTERPRETING, Launch, on_device
 from .narrow import narrow
 from .quantize import quantize
@@ -109,7 +109,8 @@ def _launch_kernels(
 
     live, biases, mask_strides, mask_rows, mask_aligned = None, None, NO_MASK_STRIDES, 0, False
     if mask is not None:
-        survey = masks.survey(mask, key_heads, key_count, tile, launch)
+        bias_loop = has_bias_loop(kernel, tile, gpu, k_size, query.dtype != torch.bfloat16)
+        survey = masks.survey(mask, key_heads, key_count, tile, launch, bias_loop)
         mask_strides, mask_rows, mask_aligned, schedules, live, biases = survey
     schedule_strides = (0, 0, 0) if schedules is None else masks.broadcast_strides(schedules)[:3]
 

@@ -14,12 +14,26 @@ def interpret(kernel: Any, grid: Sequence[int], arguments: Sequence[Any], consta
     import numpy
     from triton.runtime import interpreter
 
+    builder = interpreter.interpreter_builder
     with (
         _one_at_a_time,
         mock.patch.object(interpreter, "_patch_lang", _mended(interpreter._patch_lang, interpreter.tl.tensor)),
+        mock.patch.object(builder, "binary_op", _with_boolean_comparisons(builder.binary_op, interpreter.tl.int1)),
         numpy.errstate(all="ignore"),  # The kernels overflow on purpose, and look for it afterwards.
     ):
         kernel[grid](*arguments, **constants)
+
+
+def _with_boolean_comparisons(binary_op: Callable[..., Any], int1: Any) -> Callable[..., Any]:
+    """Triton gives a comparison its operands' type, and from 3.9 on then refuses a mask made from that of a scalar."""
+
+    def typed(*operands: Any) -> Any:
+        result = binary_op(*operands)
+        if result.data.dtype == bool:
+            result.dtype = int1
+        return result
+
+    return typed
 
 
 def _mended(patch_language: Callable[[Any], Any], tensor: type) -> Callable[[Any], Any]:

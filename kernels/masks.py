@@ -191,7 +191,9 @@ def readable(mask: torch.Tensor, key_count: int, tile: Tile) -> torch.Tensor:
     return mask
 
 
-def survey(mask: torch.Tensor, key_heads: int, key_count: int, tile: Tile, launch: Launch) -> Survey:
+def survey(
+    mask: torch.Tensor, key_heads: int, key_count: int, tile: Tile, launch: Launch, bias_loop: bool = True
+) -> Survey:
     batches, heads, query_count, _ = mask.shape
     strides = broadcast_strides(mask)
     rows = tile.block_m if query_count > 1 else 1
@@ -200,7 +202,7 @@ def survey(mask: torch.Tensor, key_heads: int, key_count: int, tile: Tile, launc
     blocks = -(-query_count // rows)
     schedules = mask.new_empty((batches, heads, blocks, 2 + -(-key_count // tile.block_n)), dtype=torch.int32)
     live = (mask.new_zeros if rows > 1 else mask.new_empty)((batches, heads, key_count), dtype=torch.int8)
-    has_biases = rows == 1 and mask.is_floating_point()
+    has_biases = bias_loop and rows == 1 and mask.is_floating_point()
     biases = mask.new_empty(schedules.numel() * tile.block_n, dtype=torch.float32) if has_biases else None
     tiles = max(SURVEY_ELEMENTS // (rows * tile.block_n), 1)
     launch(

@@ -102,7 +102,7 @@ def sweep_run(
     acc, total, anchor = sums
     # Each step is loaded a tile early. Triton would otherwise stage it in shared memory, behind a barrier.
     next_step = tile_step(keys.steps, first_tile)
-    EARLY_BIAS: tl.constexpr = BIASED and not FORM.twin_loops  # and so would a pipelined loop its biases
+    EARLY_BIAS: tl.constexpr = BIASED and not FORM.scarce_registers  # So are biases, where there is room.
     if EARLY_BIAS:
         next_bias = tile_biases(keys.biases, first_tile, FORM.block_n)
     if LAGGED:

@@ -94,6 +94,12 @@ def test_a_bias_per_key(attend, arch):
     assert_right(attend(arch, "sage", q, k, v, bias), reference(q, k, v, bias), "sage", BF16)
 
 
+def test_a_bias_per_key_on_a_chip_that_has_no_registers_for_its_loop(attend):
+    q, k, v = normal(FP16, 128)
+    bias = torch.randn(1, 1, 1, 117, generator=torch.Generator().manual_seed(0)).half()
+    assert_right(attend("gfx1103", "fa2", q, k, v, bias), reference(q, k, v, bias), "fa2", FP16)
+
+
 @on_each_radeon
 def test_a_ragged_boolean_mask_with_an_empty_row(attend, arch):
     q, k, v = normal(FP16, 64)
