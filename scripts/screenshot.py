@@ -16,14 +16,19 @@ PAGE = {"viewport": {"width": 1000, "height": 1500}, "device_scale_factor": 1.5}
 LEFT, TOP, WIDTH = 160, 200, 600  # of the node's body, clear of ComfyUI's toolbars
 BORDER, TITLE = 24, 36
 
-PLACE_NODE = """([report, left, top, width]) => {
+PLACE_NODE = """([left, top, width]) => {
     const node = LiteGraph.createNode("AttentionPackBenchmark");
     const { x, y } = app.canvas.canvas.getBoundingClientRect();
     node.pos = [left - x, top - y];
-    node.properties.attention_pack_benchmark = report;
     node.setSize([width, node.size[1]]);
     app.graph.add(node);
     app.canvas.ds.reset();
+}"""
+# After the inputs are set, or the chart would be marked as out of date.
+SHOW_REPORT = """report => {
+    const [node] = app.graph.findNodesByType("AttentionPackBenchmark");
+    node.properties.attention_pack_benchmark = report;
+    node.onConnectionsChange();
 }"""
 
 
@@ -63,11 +68,12 @@ def main() -> None:
 def show(frontend: Any, report: dict[str, Any], look: tuple[str, bool], shape: str) -> Any:
     names = [case["name"] for case in report["cases"]]
     frontend.look(*look)
-    frontend.page.evaluate(PLACE_NODE, [report, LEFT, TOP, WIDTH])
+    frontend.page.evaluate(PLACE_NODE, [LEFT, TOP, WIDTH])
     if report["kind"] == "shapes":
         frontend.set_inputs("AttentionPackBenchmark", shapes=", ".join(names))
     backends = ", ".join(sorted(row["backend"] for row in report["cases"][0]["rows"]))
     frontend.set_inputs("AttentionPackBenchmark", backends=backends, lowest_precision=report["lowest_precision"])
+    frontend.page.evaluate(SHOW_REPORT, report)
     frontend.cards.locator(".ap-chart").wait_for()
     if len(names) > 1:
         tab = frontend.cards.get_by_role("button", name=shape, exact=True)
