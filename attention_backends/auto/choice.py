@@ -93,7 +93,9 @@ def _first_to_take(backends: Iterator[Backend], call: Call, hand_set: Tile | Non
 def _in_order(call: Call, quantized: bool, may_race: bool) -> Iterator[Backend]:
     """The contenders by the best evidence there is, and then the backends that take anything."""
     device, bucket = call.query.device, Bucket.by_content(call)
-    field = {each.name: each for each in registry.contenders(device, quantized) if quantized or each.is_exact_for(call)}
+    # One that would hand the call over is slower on it, and the tuner's time for it is really the other's.
+    contenders = (each for each in registry.contenders(device, quantized) if not each.hands_over(call))
+    field = {each.name: each for each in contenders if quantized or each.is_exact_for(call)}
     host = call.host if call.host and call.host.precision == FULL else None
     if host:
         field[host.name] = host

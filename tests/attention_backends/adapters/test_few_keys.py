@@ -2,7 +2,9 @@ import pytest
 import torch
 
 from attention_pack.attention_backends import bundled
+from attention_pack.attention_backends.auto import measurements
 from attention_pack.attention_backends.auto.choice import choose
+from attention_pack.attention_backends.bucket import Bucket
 from attention_pack.attention_backends.call import Call
 from attention_pack.attention_backends.plan import Request
 from attention_pack.system.gpu import named
@@ -26,3 +28,14 @@ def test_few_keys_run_unquantised_where_that_is_faster(monkeypatch, device, back
     plan = choose(Request(backend, strict=True), Call(query, key, key))
     assert (plan.backend.name, plan.fell_back) == (served_by, False)
     assert ("unquantised, on fa2_triton" in plan.note) == (served_by != backend)
+
+
+@pytest.mark.parametrize(("keys", "winner"), [(77, "fa2_triton"), (129, "sage_triton")])
+def test_auto_does_not_go_by_a_time_that_was_really_fa2s(monkeypatch, device, keys, winner):
+    """The tuner times each backend by name, and so with its handing over."""
+    monkeypatch.setattr(bundled, "_gpu", lambda device: named("gfx1201"))
+    monkeypatch.setattr(bundled.Bundled, "competes", lambda *_: True)
+    query, key = (torch.empty(2, 10, count, 64, dtype=torch.float16, device=device) for count in (4096, keys))
+    call = Call(query, key, key)
+    measurements.save_tuned(query.device, Bucket.of(call), {"sage_triton": 1.0, "fa2_triton": 1.01})
+    assert choose(Request("auto_quantized"), call).backend.name == winner
