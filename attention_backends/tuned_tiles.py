@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..kernels import MAX_HEAD_SIZE, config
+from ..kernels import config, is_wide
 from ..kernels.tile import Tile
 from ..system import state
 from ..system.gpu import detect
@@ -28,7 +28,7 @@ class TunedTile(NamedTuple):
 
     def covers(self, kernel: str, head_size: int, keys: float) -> bool:
         fits = self.max_head_size // 2 < head_size <= self.max_head_size
-        is_as_wide = (head_size > MAX_HEAD_SIZE) == (self.max_head_size > MAX_HEAD_SIZE)  # Other kernels run those.
+        is_as_wide = is_wide(head_size) == is_wide(self.max_head_size)  # Other kernels run those.
         return kernel == self.kernel and fits and is_as_wide and keys <= (self.max_keys or math.inf)
 
 

@@ -5,3 +5,7 @@ MAX_HEAD_SIZE = 256
 MAX_WIDE_HEAD_SIZE = 1024  # of `fa2`, which runs larger heads than the above on the kernels in `wide`
 WIDE_SPAN = 128  # There, so many keys share a peak, and so many channels of V a program.
 SPARSE_BLOCK = 64  # rows. With 128, the test bed's clips lose 2 dB at the same density.
+
+
+def is_wide(*head_sizes: int) -> bool:
+    return max(head_sizes) > MAX_HEAD_SIZE

@@ -7,7 +7,7 @@ import operator
 import torch
 
 from ..system.gpu import Gpu
-from . import MAX_HEAD_SIZE, WIDE_SPAN, masks, replay
+from . import MAX_HEAD_SIZE, WIDE_SPAN, is_wide, masks, replay
 from .attention import attend
 from .dialect import TensorDescriptor
 from .form import FAMILIES_WITHOUT_BF16_DOT, Form, form_for, has_bias_loop, launch_options, uses_descriptors
@@ -67,11 +67,11 @@ def forward(
         mask = None if mask is None else without_bf16(mask)
     if mask is not None:
         mask = masks.readable(mask, key.shape[2], tile)
-    is_wide = max(query.shape[3], value_size) > MAX_HEAD_SIZE
-    query, key, value = (aligned(each, WIDE_SPAN if is_wide else ROW_ALIGNMENT) for each in (query, key, value))
+    wide = is_wide(query.shape[3], value_size)
+    query, key, value = (aligned(each, WIDE_SPAN if wide else ROW_ALIGNMENT) for each in (query, key, value))
     tensors = (query, key, value, mask, overflow, lse)
     settings = (kernel, causal, scale, tile, gpu)
-    if is_wide:
+    if wide:
         if kernel != "fa2" or causal or mask is not None or schedules is not None:
             raise ValueError(f"heads above {MAX_HEAD_SIZE} channels run only on fa2, unmasked")
         as_fp16 = multiplies_as_fp16(query.dtype, gpu)

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from ...kernels import MAX_HEAD_SIZE, MAX_WIDE_HEAD_SIZE
+from ...kernels import MAX_HEAD_SIZE, MAX_WIDE_HEAD_SIZE, is_wide
 from ..bundled import Bundled
 from ..call import Call
 
@@ -14,9 +14,9 @@ class Fa2Triton(Bundled):
     limits = replace(Bundled.limits, max_head_size=MAX_WIDE_HEAD_SIZE)
 
     def refusals(self, call: Call) -> list[str]:
-        is_wide = max(call.query.shape[3], call.value.shape[3]) > MAX_HEAD_SIZE
+        wide = is_wide(call.query.shape[3], call.value.shape[3])
         words = f"above head size {MAX_HEAD_SIZE} it takes no mask and has no causal attention"
-        return super().refusals(call) + [words] * (is_wide and call.masking != "unmasked")
+        return super().refusals(call) + [words] * (wide and call.masking != "unmasked")
 
 
 BACKEND = Fa2Triton()

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ...kernels import MAX_HEAD_SIZE, WIDE_SPAN
+from ...kernels import WIDE_SPAN, is_wide
 from ...kernels.tile import CHOICES, FAMILIES_WITH_DESCRIPTORS, Tile
 from ...system.gpu import Gpu
 
@@ -69,7 +69,7 @@ def _settings(ladder: Sequence[Tile], gpu: Gpu) -> list[Tile]:
 
 
 def _is_plausible(tile: Tile, gpu: Gpu, head_size: int) -> bool:
-    if head_size > MAX_HEAD_SIZE:
+    if is_wide(head_size):
         head_size = WIDE_SPAN
     fits_registers = tile.block_m * (tile.block_n + head_size) <= tile.warps * MOST_VALUES_PER_WARP
     # Each stage holds a tile of K and of V, at one byte a number at the least.

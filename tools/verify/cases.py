@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
-from ...kernels import MAX_HEAD_SIZE
+from ...kernels import is_wide
 from ...kernels.config import ALL_KERNELS, SPARSE, Config, Row, Unsupported, pinned_32x16
 from ...kernels.tile import Tile
 from ...system.gpu import RADEON_FAMILIES, Gpu
@@ -33,7 +33,7 @@ class Case:
 
     @property
     def is_wide(self) -> bool:
-        return self.head_size > MAX_HEAD_SIZE
+        return is_wide(self.head_size)
 
     def must_not_spill(self, gpu: Gpu) -> bool:
         has_room = self.head_size <= SPILL_FREE_HEAD_SIZE or self.is_wide
