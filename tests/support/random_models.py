@@ -1,5 +1,6 @@
 """ComfyUI's own model classes at any size, filled with random weights, so that sampling needs no checkpoint."""
 
+import contextlib
 from dataclasses import dataclass, field
 
 import torch
@@ -58,6 +59,16 @@ def flux_config(**size):
     }
 
 
+@contextlib.contextmanager
+def empty_is_nan():
+    """Build under this, so that `fill_randomly` can tell which buffers wait for a checkpoint."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
 def fill_randomly(module, device, seed=0):
     generator = torch.Generator(device).manual_seed(seed)
     for name, weight in module.named_parameters():
@@ -66,8 +77,8 @@ def fill_randomly(module, device, seed=0):
             weight.data.normal_(0, gain * weight[0].numel() ** -0.5, generator=generator)
         else:
             weight.data.fill_(0 if name.endswith("bias") else gain)
-    for name, buffer in module.named_buffers():
-        if name.endswith("pos_embed") or ".rope." in name:  # These too come from the checkpoint.
+    for buffer in module.buffers():
+        if buffer.isnan().any():
             buffer.data.uniform_(0, 1, generator=generator)
     return module
 
@@ -85,7 +96,8 @@ def build(recipe, dtype):
     config = getattr(comfy.supported_models, recipe.family)(recipe.config)
     config.unet_config.update(recipe.config)  # The class lays its own head count over ours.
     config.set_inference_dtype(dtype, None)
-    model = config.get_model({}, device=device)
+    with empty_is_nan():
+        model = config.get_model({}, device=device)
     fill_randomly(model.diffusion_model, device)
     patcher = comfy.model_patcher.ModelPatcher(model, load_device=device, offload_device=device)
     if isinstance(recipe.latent, list):
