@@ -45,6 +45,12 @@ def pack_home(tmp_path_factory, monkeypatch):
     return home
 
 
+@pytest.fixture(autouse=True)
+def _seeded():
+    """A test that draws without a generator gets the same numbers in every run, whatever ran before it."""
+    torch.manual_seed(0)
+
+
 @pytest.fixture
 def device():
     """Where the bundled kernels run: the GPU if there is one, else the CPU under Triton's interpreter."""
