@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import torch
 
+from ..kernels import HIDING_GAP
 from .call import Call, dtype_name
 from .operands import compact
 
 # How many doublings away a measured shape still speaks for a call.
 LENGTH_REACH, PLANES_REACH = 2, 3
 BIASED = {"key mask": "key bias", "full mask": "pair bias"}
-HIDING = -60_000.0
 SAMPLED_ROWS = 16
 
 
@@ -24,7 +24,7 @@ def masking_by_content(call: Call) -> str:
     if not (mask.is_meta or (mask.is_cuda and torch.cuda.is_current_stream_capturing())):
         sample = compact(mask.detach())[-1, -1]
         sample = sample[:: max(len(sample) // SAMPLED_ROWS, 1)]
-        if not ((sample != 0) & (sample > HIDING)).any():
+        if not ((sample != 0) & (sample > -HIDING_GAP)).any():
             return call.masking
     return BIASED[call.masking]
 

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import torch
 
+from . import HIDING_GAP
 from .dialect import tl, triton
 from .launch import Launch, entry_point
 from .tile import Tile
 
 LOG2_E = tl.constexpr(1.4426950408889634)
-# A bias this far below its row's largest hides the key. fp16's lowest value, -65504, has to count.
-HIDING_GAP = tl.constexpr(60000.0)
+GAP = tl.constexpr(HIDING_GAP)
 MILD_BIAS = tl.constexpr(16.0)  # The hot loop adds a bias per key up to this size: its fixed anchor has room for that.
 VECTOR = tl.constexpr(8)
 LONGEST_RUN = tl.constexpr(256)
@@ -141,9 +141,9 @@ def survey_mask(
         keys = first_tile * BLOCK_N + tl.arange(0, STEP)
         bias = load_bias(mask_rows, keys, key_count, ALIGNED)
         # Per key, the most demanding row: 0 hidden, 1 seen. And whether any row adds something.
-        seen = tl.max(tl.where(bias - top[:, None] < -HIDING_GAP, 0, 1), 0)
+        seen = tl.max(tl.where(bias - top[:, None] < -GAP, 0, 1), 0)
         if biases is None:
-            biased = tl.max(tl.where((bias == 0) & (top[:, None] <= HIDING_GAP), 0, 1), 0)
+            biased = tl.max(tl.where((bias == 0) & (top[:, None] <= GAP), 0, 1), 0)
         else:
             own = bias.reshape(STEP)
             biased = tl.where(tl.abs(own) <= MILD_BIAS, 1 - seen, 1)

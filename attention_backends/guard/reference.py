@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ...kernels import HIDING_GAP
 from ..backend import Tolerance
 from ..call import Call
 
@@ -17,7 +18,6 @@ KEYS_PER_STEP = 8192  # Only this much of each head's K or V is ever held in flo
 # Heads are taken together, to save launches: as many as have this many keys, or else this part of them all.
 KEYS_PER_GROUP, MOST_GROUPS = 1 << 15, 8
 ROUNDING_ALLOWANCE = 2.0
-HIDING_GAP = 60000.0  # as in the kernels: a bias this far below its row's largest hides the key
 SWAMPING_BIAS = -1e3  # A row that is below this throughout loses its scores to rounding, differently in each kernel.
 
 

@@ -10,11 +10,11 @@ from typing import NamedTuple
 import torch
 
 from ...system.gpu import Gpu
+from .. import HIDING_GAP
 from ..dialect import triton
 from ..form import form_for
 from ..forward import aligned, multiplies_as_fp16, without_bf16
 from ..launch import INTERPRETING, Launch, on_device
-from ..masks import HIDING_GAP
 from ..narrow import narrow
 from ..quantize import gather_statistics, int8_shape
 from ..tile import Tile
@@ -128,7 +128,7 @@ def _key_bias(mask: torch.Tensor) -> torch.Tensor:
     mask = mask[:, :, 0]
     bias = torch.where(mask, 0.0, -torch.inf).float() if mask.dtype == torch.bool else mask.float()
     bias = bias - bias.amax(2, keepdim=True)
-    return torch.where(bias >= -HIDING_GAP.value, bias / math.log(2), DEAD.value).contiguous()
+    return torch.where(bias >= -HIDING_GAP, bias / math.log(2), DEAD.value).contiguous()
 
 
 def _orders(
