@@ -24,7 +24,6 @@ def hook():
 def test_a_pipeline_whose_unet_calls_sdpa_itself(hook, tap, device):
     from diffusers import DDIMPipeline, DDIMScheduler, UNet2DModel
 
-    torch.manual_seed(0)
     blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"], "block_out_channels": [32]}
     pipeline = DDIMPipeline(UNet2DModel(8, **blocks, attention_head_dim=32), DDIMScheduler()).to(device)
 

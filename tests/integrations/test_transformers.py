@@ -36,7 +36,6 @@ def test_a_trained_model_gives_the_same_answer_on_a_padded_batch(set_backend, ta
 def test_a_decoder_with_grouped_heads_stays_causal_through_its_cache(set_backend, padding, tap, device):
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    torch.manual_seed(0)
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
     model = LlamaForCausalLM(LlamaConfig(vocab_size=50, num_hidden_layers=2, initializer_range=0.2, **sizes))
     model, tokens = model.to(device).eval(), torch.randint(3, 50, (1, 9), device=device)

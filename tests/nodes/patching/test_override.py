@@ -20,7 +20,6 @@ CLOSE = 2e-3
 
 @pytest.fixture
 def tensors(device):
-    torch.manual_seed(0)
     return [torch.randn(BATCH, length, HEADS * SIZE, device=device).half() for length in (QUERIES, KEYS, KEYS)]
 
 
@@ -49,7 +48,6 @@ def test_layouts(tensors, skip_reshape, skip_output_reshape):
 
 
 def test_views_into_a_fused_projection(device):
-    torch.manual_seed(0)
     inputs = torch.randn(BATCH, QUERIES, 3 * HEADS * SIZE, device=device).half().chunk(3, dim=-1)
     assert relative_error(selected("fa2_triton", *inputs, HEADS), reference(*inputs, HEADS)) < CLOSE
 
