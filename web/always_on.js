@@ -16,6 +16,7 @@ const PARTS = new Map([
 
 let state = null;
 let latestReading = 0;
+let runSinceAsking = null; // A run's events can overtake the answer to a reading.
 
 // The menu is made once: replaced, it would close under the pointer.
 const menu = element("select.ap-select", { ariaLabel: "Backend for every workflow", onchange: () => choose(menu.value) });
@@ -36,10 +37,11 @@ export const alwaysOnSetting = {
 
 export async function refreshAlwaysOn() {
   const reading = ++latestReading;
+  runSinceAsking = null;
   try {
     const latest = await request("GET", "always_on");
     if (reading < latestReading) return;
-    state = latest;
+    state = { ...latest, last_run: runSinceAsking ?? latest.last_run };
     fill(menu, [OFF, ...state.choices].map((name) => element("option", { value: name }, name)));
     drawAlwaysOn();
   } catch (error) {
@@ -48,6 +50,7 @@ export async function refreshAlwaysOn() {
 }
 
 export function showAlwaysOnRun(run) {
+  runSinceAsking = run;
   if (!state) return;
   state.last_run = run;
   drawAlwaysOn();

@@ -8,6 +8,7 @@ import { inputProblem } from "./input_problem.js";
 import { addDisplay, whenChanged } from "./node_display.js";
 import { everyNode } from "./node_inputs.js";
 import { didNotRunAgain, resultOf } from "./run_results.js";
+import { oneAtATime } from "./server.js";
 
 const WIDTH = 340;
 const BENCHMARK = "AttentionPackBenchmark";
@@ -24,7 +25,7 @@ export function addCaptures(first, second) {
 }
 
 /** Only the benchmark's list is read again: refreshing every node's takes seconds. */
-export async function listNewCaptures() {
+export const listNewCaptures = oneAtATime(async () => {
   const response = await api.fetchApi(`/object_info/${BENCHMARK}`);
   const { options } = (await response.json())[BENCHMARK].input.required.capture[1];
   const definition = globalThis.LiteGraph.registered_node_types[BENCHMARK].nodeData;
@@ -32,7 +33,7 @@ export async function listNewCaptures() {
   for (const node of everyNode(app.graph.rootGraph).filter(({ type }) => type === BENCHMARK)) {
     node.widgets.find(({ name }) => name === "capture").options.values = options;
   }
-}
+});
 
 function view(result) {
   if (!result) return note("What a run saves appears here.");

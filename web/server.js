@@ -9,6 +9,16 @@ export async function request(method, route, body) {
   throw new Error(refusal.error ?? `ComfyUI answered ${response.status}. Its log says why.`);
 }
 
+/** Makes each call of `ask` wait for the one before, so that an old answer cannot arrive after a newer one. */
+export function oneAtATime(ask) {
+  let previous = Promise.resolve();
+  return (...args) => {
+    const answer = previous.then(() => ask(...args));
+    previous = answer.catch(() => {});
+    return answer;
+  };
+}
+
 /** `status` is null until it has first been read, and `error` says why the last reading failed. */
 export const machine = { status: null, error: null };
 

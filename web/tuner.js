@@ -2,7 +2,7 @@
 
 import { bar, button, element, fill, fold, markedLine, note } from "./dom.js";
 import * as format from "./format.js";
-import { refreshMachine, request } from "./server.js";
+import { oneAtATime, refreshMachine, request } from "./server.js";
 import { toast } from "./toasts.js";
 
 const POLL_MS = 1000;
@@ -13,6 +13,7 @@ const ENDINGS = {
   failed: { tone: "bad", severity: "error", title: "Tuning failed" },
 };
 
+const ask = oneAtATime(request);
 let job = { state: "idle" };
 let nextPoll;
 
@@ -24,7 +25,7 @@ draw();
 
 export async function followTuner() {
   try {
-    update(await request("GET", "tune"));
+    update(await ask("GET", "tune"));
   } catch {
     // ComfyUI itself tells the user if it has lost its server.
     clearTimeout(nextPoll);
@@ -34,7 +35,7 @@ export async function followTuner() {
 
 async function send(route) {
   try {
-    update(await request("POST", route));
+    update(await ask("POST", route));
   } catch (error) {
     toast("warn", "Attention Pack tuner", error.message);
   }

@@ -1,8 +1,10 @@
 """Drives ComfyUI's real frontend in Chromium."""
 
+import contextlib
 import os
 import re
 import shutil
+import time
 import uuid
 from urllib.parse import urlsplit
 
@@ -206,6 +208,23 @@ class Frontend:
             route.fulfill(json=status)
 
         self.page.route("**/attention_pack/status", answer)
+
+    @contextlib.contextmanager
+    def late_answer(self, route, answer):
+        """The next request to `route` gets `answer`, but only as the block ends. Yields a wait for that request."""
+        held = []
+        self.page.route(f"**{route}", lambda request: held.append(request), times=1)
+
+        def wait_until_asked():
+            deadline = time.monotonic() + TIMEOUT_MS / 1000
+            while not held:
+                assert time.monotonic() < deadline, f"The page never asked for {route}"
+                self.settle()
+
+        yield wait_until_asked
+        with self.page.expect_request_finished(lambda request: request == held[0].request):
+            held[0].fulfill(json=answer)
+        self.settle()
 
     def open_panel(self):
         self.command("Workspace.ToggleSidebarTab.attention-pack")
