@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 from playwright.sync_api import expect
 
-from .comfy_server import PACK_FOLDER
+from .comfy_server import PACK_FOLDER, PROMPT_SECONDS
 
 BROWSERS = ("chromium", "chromium-browser", "google-chrome", "chrome", "msedge")
 QUIET_FLAGS = [
@@ -187,7 +187,8 @@ class Frontend:
 
     def outputs(self):
         """Waits until the workflow has succeeded."""
-        kind, detail = self.page.wait_for_function("() => window.runEnding", polling=250).json_value()
+        ending = self.page.wait_for_function("() => window.runEnding", polling=250, timeout=PROMPT_SECONDS * 1000)
+        kind, detail = ending.json_value()
         assert kind == "execution_success", detail
         return self.server.get(f"/history/{detail['prompt_id']}")[detail["prompt_id"]]["outputs"]
 
