@@ -3,10 +3,10 @@
 
 import { app } from "../../scripts/app.js";
 import { pathOf, queuedInputs, workflowIdOf } from "./jobs.js";
+import { oneAtATime } from "./server.js";
 import { tabList } from "./tab_list.js";
 
 const results = tabList("attention_pack.results.v1", 50);
-let arrivals = Promise.resolve();
 let cached = { ids: [] }; // the nodes that the latest job took from ComfyUI's cache
 
 /**
@@ -52,13 +52,13 @@ export function didNotRunAgain(node) {
   return cached.ended && wasCached(node) && entryOf(node)?.jobId !== cached.jobId;
 }
 
+const keepOnceKnown = oneAtATime(async (lookUp, keep) => {
+  const workflowId = await lookUp;
+  if (workflowId) keep(workflowId); // Otherwise a script queued it, and its node ids are not ours.
+});
+
 function inTurn(jobId, keep) {
-  const lookUp = workflowIdOf(jobId);
-  arrivals = arrivals.then(async () => {
-    const workflowId = await lookUp;
-    if (workflowId) keep(workflowId); // Otherwise a script queued it, and its node ids are not ours.
-  });
-  return arrivals;
+  return keepOnceKnown(workflowIdOf(jobId), keep);
 }
 
 function entryOf(node) {
