@@ -14,6 +14,7 @@ from .form import FAMILIES_WITHOUT_BF16_DOT, Form, form_for, has_bias_loop, laun
 from .launch import INTERPRETING, Launch, on_device
 from .narrow import narrow
 from .quantize import quantize
+from .survey import survey
 from .tile import Tile
 from .transpose import to_tiles
 from .watchdog import flops_per_launch
@@ -110,8 +111,8 @@ def _launch_kernels(
     live, biases, mask_strides, mask_rows, mask_aligned = None, None, NO_MASK_STRIDES, 0, False
     if mask is not None:
         bias_loop = has_bias_loop(kernel, tile, gpu, k_size, query.dtype != torch.bfloat16)
-        survey = masks.survey(mask, key_heads, key_count, tile, launch, bias_loop)
-        mask_strides, mask_rows, mask_aligned, schedules, live, biases = survey
+        found = survey(mask, key_heads, key_count, tile, launch, bias_loop)
+        mask_strides, mask_rows, mask_aligned, schedules, live, biases = found
     schedule_strides = (0, 0, 0) if schedules is None else masks.broadcast_strides(schedules)[:3]
 
     query_steps = key_steps = value_scales = None

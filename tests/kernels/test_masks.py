@@ -1,10 +1,12 @@
 import itertools
+import random
 
 import pytest
 import torch
 
 from attention_pack.kernels import masks
 from attention_pack.kernels.launch import on_device
+from attention_pack.kernels.survey import survey
 from attention_pack.kernels.tile import Tile
 from support.hard_inputs import reference, relative_error
 from support.kernel_calls import KERNELS, TOLERANCE, normal, run
@@ -82,7 +84,7 @@ def test_a_row_of_the_lowest_float_averages_the_values(device, kernel, dtype):
 
 def test_hidden_tiles_are_never_scheduled(device):
     keep = key_padding(device, 640, slice(64, 200), slice(512, 576))
-    schedule = masks.survey(keep.to(torch.int8), 1, 640, Tile(64, 64, 4, 1), on_device).schedules.flatten().tolist()
+    schedule = survey(keep.to(torch.int8), 1, 640, Tile(64, 64, 4, 1), on_device).schedules.flatten().tolist()
     assert schedule[:5] == [3, 1, 1, 2, 8]
     assert schedule[-1] == 3
 
@@ -90,10 +92,10 @@ def test_hidden_tiles_are_never_scheduled(device):
 def test_a_mild_bias_per_key_leaves_its_tile_clear(device):
     bias = torch.linspace(-16, 16, 400, device=device).view(1, 1, 1, -1)
     bias[..., 70], bias[..., 128:192] = -17, -torch.inf
-    survey = masks.survey(bias, 1, 400, Tile(64, 64, 4, 1), on_device)
-    assert survey.schedules.flatten().tolist()[:6] == [4, 2, 0, 3, 4, 5]
-    assert survey.biases[0] > 0
-    assert masks.survey(additive(bias > 0), 1, 400, Tile(64, 64, 4, 1), on_device).biases[0] == 0
+    found = survey(bias, 1, 400, Tile(64, 64, 4, 1), on_device)
+    assert found.schedules.flatten().tolist()[:6] == [4, 2, 0, 3, 4, 5]
+    assert found.biases[0] > 0
+    assert survey(additive(bias > 0), 1, 400, Tile(64, 64, 4, 1), on_device).biases[0] == 0
 
 
 @every_kernel
@@ -119,3 +121,23 @@ def test_a_schedule_of_tiles_needs_no_mask(device, kernel, keys):
     out = run(kernel, *inputs, tile=tile, schedules=masks.schedules_of(seen, keys, tile))
     mask = seen.repeat_interleave(64, 2).repeat_interleave(64, 3)[:, :, :100, :keys]
     assert relative_error(out, reference(*inputs, mask)) < TOLERANCE[kernel]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_mask_of_pairs_is_sorted_by_every_row_of_a_block(device, seed):
+    chance = random.Random(seed)
+    tile = Tile(chance.choice((16, 32)), 16, 4, 1)
+    queries, keys = chance.randint(2, 70), chance.choice((40, 1027, 2200))  # past a strip's step, and a list's
+    generator = torch.Generator().manual_seed(seed)
+    coarse = torch.rand(2, 1, -(-queries // tile.block_m), -(-keys // 16), generator=generator) > 0.5
+    keep = coarse.repeat_interleave(tile.block_m, 2).repeat_interleave(16, 3)[:, :, :queries, :keys]
+    keep = keep ^ (torch.rand(keep.shape, generator=generator) < 0.002)
+    found = survey((additive(keep) if seed % 2 else keep.to(torch.int8)).to(device), 1, keys, tile, on_device)
+
+    assert torch.equal(found.live.cpu().bool(), keep.any(2))
+    for plane, schedules in zip(keep[:, 0], found.schedules[:, 0].tolist(), strict=True):
+        for block, (clear_count, partial_count, *listed) in zip(plane.split(tile.block_m), schedules, strict=True):
+            tiles = list(enumerate(block.split(16, 1)))
+            clear = [n for n, part in tiles if part.all() and part.shape[1] == 16]
+            assert listed[:clear_count] == clear
+            assert listed[::-1][:partial_count] == [n for n, part in tiles if part.any() and n not in clear]
