@@ -26,6 +26,7 @@ INTERPRETER_FAMILY = "ada"
 # Up to so many keys, quantising Q costs more than it saves. Hopper's is measured, and the Radeons' are from
 # instruction counts: without a matrix unit, INT8 always pays.
 FEW_KEYS, FEW_KEYS_BY_FAMILY = 128, {"hopper": 512, "rdna2": 0}
+BIASED_KEYS = 4096  # A call with biases takes the tiles for so many keys. Those for video have no registers to spare.
 MANY_QUERIES = 16_384  # over all heads. A smaller call costs little either way, and runs as it was asked to.
 
 
@@ -49,6 +50,10 @@ def interpreting() -> bool:
 
 def config_family(gpu: Gpu) -> str:
     return INTERPRETER_FAMILY if gpu.vendor == "none" else gpu.family
+
+
+def is_many_short(call: Call) -> bool:
+    return config.is_short(call.query.shape[2], call.key.shape[2]) and math.prod(call.query.shape[:3]) >= MANY_QUERIES
 
 
 class Bundled(Backend):
@@ -83,8 +88,11 @@ class Bundled(Backend):
             raise
 
     def tiles(self, call: Call, hand_set: Tile | None = None) -> tuple[Tile, ...]:
+        keys = call.key.shape[2]
+        if call.mask is not None and (call.mask.is_floating_point() or call.mask.shape[2] > 1):
+            keys = min(keys, BIASED_KEYS)
         try:
-            tiles = self.ladder(call.query.device, max(call.query.shape[3], call.value.shape[3]), call.key.shape[2])
+            tiles = self.ladder(call.query.device, max(call.query.shape[3], call.value.shape[3]), keys)
         except config.Unsupported as error:
             raise Unsupported(str(error)) from None
         return tuple(dict.fromkeys((hand_set, *tiles) if hand_set else tiles))
@@ -112,7 +120,8 @@ class Quantised(Bundled):
         device, queries = call.query.device, math.prod(call.query.shape[:3])
         if queries < MANY_QUERIES or (gpu := _gpu(device)).vendor == "none":
             return None
-        if call.key.shape[2] > FEW_KEYS_BY_FAMILY.get(gpu.family, FEW_KEYS) or self.why_unavailable(device):
+        few_keys = call.key.shape[2] <= FEW_KEYS_BY_FAMILY.get(gpu.family, FEW_KEYS) or is_many_short(call)
+        if not few_keys or self.why_unavailable(device):
             return None
         return None if self.refusals(call) else ("fa2_triton", "runs calls with few keys unquantised")
 

@@ -3,7 +3,7 @@
 A program owns BLOCK_M queries of one head. It sums exp2(score - anchor) · V over tiles of BLOCK_N keys, and
 divides by the summed weights. Any anchor gives the same quotient while nothing overflows. So clear tiles, those
 with nothing masked, use one anchor fixed by a probe: no running maximum, and no rescaling. The other tiles take
-the online softmax, and so do all of them if the fixed anchor did overflow.
+the online softmax, and so do the remaining clear ones once the fixed anchor has overflowed.
 """
 
 from __future__ import annotations
@@ -11,31 +11,18 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from .addressing import Head, block_pointers, live_keys, load_parts, locate_head
+from .anchor import Debt
 from .dialect import tl, triton
+from .keys import Keys, load_keys, load_values
 from .launch import entry_point
-from .masks import LOG2_E, MaskRows, load_bias, locate_mask, scheduled_tile, tile_biases
+from .masks import LOG2_E, MaskRows, load_bias, locate_mask, scheduled_tile
 from .narrow import fp16_step
 from .quantize import locate_steps
-from .softmax import (
-    FP8_HEADROOM,
-    Queries,
-    accumulate,
-    empty_sums,
-    not_finite,
-    over_rows,
-    raise_anchor,
-    row_totals,
-    tile_products,
-    tile_scores,
-    tile_step,
-    weigh,
-)
-from .sweep import Keys, load_keys, load_values, sweep_clear_tiles
+from .softmax import FP8_HEADROOM, Queries, accumulate, not_finite, raise_anchor, row_totals, tile_scores, weigh
+from .sweep import Addends, sweep_clear_tiles
 
 LOWEST_BIAS = tl.constexpr(-2e38)  # still finite when multiplied by log2(e), which finfo.min is not
-# fp16 weights overflow 16 bits above the anchor. Where probed scores span more than this, a fixed one is not tried.
-FP16_CALM_SPREAD = tl.constexpr(24.0)
-FEWEST_CLEAR_TILES = tl.constexpr(3)  # Fewer do not repay the probe.
+FEWEST_CLEAR_TILES = tl.constexpr(3)  # Fewer do not repay the start of the hot loop.
 
 
 class Visits(NamedTuple):
@@ -43,7 +30,6 @@ class Visits(NamedTuple):
 
     schedule: tl.tensor  # None: index and tile are the same
     listed_clear: tl.tensor
-    swept: tl.tensor  # how many of the clear ones are worth the hot loop
     end: tl.tensor
     tile_count: tl.tensor
 
@@ -88,6 +74,7 @@ def attend(
     query_count: tl.int32,
     key_count: tl.int32,
     lookahead: tl.int32,
+    stretch: tl.int32,
     scale: tl.float32,
     watched: tl.int32,
     first_program: tl.int32,
@@ -112,14 +99,12 @@ def attend(
     row_scale = tl.full([FORM.block_m], LOG2_E, tl.float32) * scale
     steps = None
     if query_steps is not None:  # INT8
-        row_scale *= tl.load(query_steps + plane.to(tl.int64) * query_count + rows, rows < query_count, 0.0)
+        row_scale *= load_row_steps(query_steps + plane.to(tl.int64) * query_count, first_query, query_count, FORM)
         steps = locate_steps(key_steps, key_plane, tile_count, FORM.block_n)
     elif key_steps is not None:  # K was narrowed to fp16, and Q follows here
         q, row_scale = narrow_queries(q, row_scale, key_steps + key_plane * (2 * FORM.k_size))
     queries = Queries(q, row_scale)
-    if biases is not None:
-        biases += (batch.to(tl.int64) * schedule_b + head.to(tl.int64) * schedule_h) * FORM.block_n
-    keys = Keys(k_head, v_head, steps, key_descriptor, value_descriptor, batch, key_head, biases)
+    keys = Keys(k_head, v_head, steps, key_descriptor, value_descriptor, batch, key_head)
 
     schedule = None
     if schedules is None:
@@ -134,17 +119,25 @@ def attend(
         swept = tl.where(lookahead > 0, listed_clear, 0)
     if live is not None:
         live += batch.to(tl.int64) * live_b + key_head.to(tl.int64) * live_h
-    visits = Visits(schedule, listed_clear, tl.where(swept < FEWEST_CLEAR_TILES, 0, swept), end, tile_count)
+    swept = tl.where(swept < FEWEST_CLEAR_TILES, 0, swept)
+    visits = Visits(schedule, listed_clear, end, tile_count)
 
-    sums, done = add_clear_tiles(queries, keys, visits, first_query, FORM)
-    mask_rows = None
-    if mask is not None:
-        mask_rows = locate_mask(
-            mask, mask_b, mask_h, mask_m, mask_n, batch, head, first_query, query_count,
-            FORM.mask_rows, FORM.mask_aligned,
-        )  # fmt: skip
+    mask_place = (mask, mask_b, mask_h, mask_m, mask_n, batch, head, first_query, query_count)
+    addends, biased = Addends(None, None), None
+    if biases is not None:
+        biases += (batch.to(tl.int64) * schedule_b + head.to(tl.int64) * schedule_h) * FORM.block_n
+        addends, biased = Addends(biases, None), None if FORM.scarce_registers else tl.load(biases) != 0
+    elif schedule is not None and FORM.pair_stages:
+        addends = Addends(None, locate_mask(*mask_place, FORM.mask_rows, FORM.mask_aligned))
+        biased = tl.load(schedule + 2 + tile_count) != 0
+    # The loop is compiled twice, so that a mask that only hides keys is spared the biases.
+    if biased is None or biased:
+        sums, debt = sweep_clear_tiles(queries, keys, schedule, swept, first_query, stretch, addends, FORM)
+    else:
+        sums, debt = sweep_clear_tiles(queries, keys, schedule, swept, first_query, stretch, Addends(None, None), FORM)
+    mask_rows = None if mask is None else locate_mask(*mask_place, FORM.mask_rows, FORM.mask_aligned)
     last_keys = tl.minimum(rows + lookahead, key_count - 1)
-    sums = add_other_tiles(sums, done, queries, keys, visits, mask_rows, live, last_keys, key_count, FORM)
+    sums = add_other_tiles(sums, debt, queries, keys, visits, mask_rows, live, last_keys, key_count, FORM)
     acc, total, anchor = sums
     if lse is not None:
         store_lse(lse + plane.to(tl.int64) * query_count + rows, rows < query_count, total, anchor, scale, keys)
@@ -154,6 +147,17 @@ def attend(
     out_head = Head(out + (batch.to(tl.int64) * query_count * heads + head) * FORM.v_size, heads * FORM.v_size)
     spoiled = store_quotient(out_head, first_query, rows < query_count, acc, total, value_scales, keys, FORM)
     tl.store(overflow + rows * 0, 1, mask=(spoiled != 0) & (rows < query_count) & (watched != 0))
+
+
+@triton.jit
+def load_row_steps(steps: tl.tensor, first_query: tl.tensor, query_count: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+    HEIGHT: tl.constexpr = FORM.block_m // 2 if FORM.halved_steps else FORM.block_m
+    rows = first_query + tl.arange(0, HEIGHT)
+    loaded = tl.load(steps + rows, rows < query_count, 0.0)
+    if FORM.halved_steps:
+        rest = tl.load(steps + HEIGHT + rows, HEIGHT + rows < query_count, 0.0)
+        loaded = tl.join(loaded, rest).T.reshape(FORM.block_m)
+    return loaded
 
 
 @triton.jit
@@ -171,65 +175,9 @@ def narrow_queries(q: tl.tuple, row_scale: tl.tensor, key_step: tl.tensor) -> tl
 
 
 @triton.jit
-def add_clear_tiles(
-    queries: Queries, keys: Keys, visits: Visits, first_query: tl.tensor, FORM: tl.constexpr
-) -> tl.tuple:
-    """The sums, and how many visits they hold."""
-    VALUES: tl.constexpr = keys.v_head.start.dtype.element_ty
-    sums = empty_sums(FORM)
-    done = 0
-    if not VALUES.is_fp8():  # noqa: SIM102 (decided at compile time). FP8 has no range to spare for a fixed anchor.
-        if visits.swept > 0:
-            _, _, anchor = sums
-            anchor, hopeful = probe_anchor(anchor, queries, keys, visits, first_query, VALUES.is_fp16(), FORM)
-            sums, done = sweep_clear_tiles(queries, keys, visits.schedule, anchor, hopeful, False, FORM)
-    if VALUES.is_fp8() or VALUES.is_fp16() or (keys.biases is not None and not FORM.twin_loops):  # noqa: SIM102
-        if done < visits.swept:
-            _, _, anchor = sums
-            sums, done = sweep_clear_tiles(queries, keys, visits.schedule, anchor, visits.swept, True, FORM)
-    return sums, done
-
-
-@triton.jit
-def probe_anchor(
-    anchor: tl.tensor,
-    queries: Queries,
-    keys: Keys,
-    visits: Visits,
-    first_query: tl.tensor,
-    FP16: tl.constexpr,
-    FORM: tl.constexpr,
-) -> tl.tuple:
-    """Each row's highest score in a few tiles, and how many tiles are worth trying with that as the anchor."""
-    # Scores peak on the queries' own keys and on the first ones. bf16 has range enough to look only once,
-    # but without a loop here AMD's compiler holds Q twice.
-    PROBES: tl.constexpr = 1 + (FORM.block_m + FORM.block_n - 1) // FORM.block_n if FP16 else 1 + FORM.scarce_registers
-    TAKES_BIASES: tl.constexpr = FORM.twin_loops and not FP16  # Else they go with the running maximum.
-    lowest = -anchor
-    # It also spills if it can unroll this loop, or cannot tell that it runs at least once.
-    probes = tl.maximum(tl.minimum(PROBES, visits.tile_count), 1) if FORM.scarce_registers else PROBES
-    for probe in tl.range(0, probes, num_stages=1, disable_licm=FORM.scarce_registers):
-        place = tl.minimum(first_query // FORM.block_n + probe - 1, visits.swept - 1)
-        tile = scheduled_tile(visits.schedule, tl.where(probe == 0, 0, place))
-        k = load_keys(keys.k_head, tile, None, FORM)
-        raw, origin, factor = tile_products(queries, k, keys.steps, tile, tile_step(keys.steps, tile), FORM)
-        if keys.biases is not None and TAKES_BIASES:
-            raw = (raw - origin) * factor[:, None] + tile_biases(keys.biases, tile, FORM.block_n)
-            origin, factor = 0.0, 1.0
-        anchor = tl.maximum(anchor, (tl.max(raw, 1) - origin) * factor)
-        lowest = tl.minimum(lowest, (tl.min(raw, 1) - origin) * factor)
-    hopeful = visits.swept
-    if FP16:
-        hopeful = tl.where(over_rows(anchor - lowest, tl.max, FORM) < FP16_CALM_SPREAD, visits.swept, 0)
-    if keys.biases is not None and not TAKES_BIASES:
-        hopeful = tl.where(tl.load(keys.biases) == 0, hopeful, 0)
-    return anchor, hopeful
-
-
-@triton.jit
 def add_other_tiles(
     sums: tl.tuple,
-    done: tl.tensor,
+    debt: Debt,
     queries: Queries,
     keys: Keys,
     visits: Visits,
@@ -239,11 +187,15 @@ def add_other_tiles(
     key_count: tl.tensor,
     FORM: tl.constexpr,
 ) -> tl.tuple:
-    """The online softmax, with masking, over all visits after the first `done`."""
+    """The online softmax, with masking, over what the sums are owed and all later visits."""
     VALUES: tl.constexpr = keys.v_head.start.dtype.element_ty
     acc, total, anchor = sums
-    for index in tl.range(done, visits.end, num_stages=1, disable_licm=FORM.scarce_registers):
+    first = debt.done - (debt.end - debt.start)
+    # Whatever is hoisted out of this loop takes registers from the hot one.
+    for index in tl.range(first, visits.end, num_stages=1, disable_licm=True):
         tile = scheduled_tile(None, index)
+        repays = tile < debt.done
+        tile = tl.where(repays, tile - debt.done + debt.end, tile)
         if visits.schedule is not None:  # It lists these from its end backwards.
             backwards = visits.tile_count - 1 + visits.listed_clear - tile
             tile = scheduled_tile(visits.schedule, tl.where(tile < visits.listed_clear, tile, backwards))
@@ -256,7 +208,7 @@ def add_other_tiles(
             # V must not reuse K's shared memory: CUDA 12.8's ptxas can then leave V's address register unset.
             v = load_values(keys.v_head, tile, wanted, FORM)
         scores = tile_scores(queries, k, keys.steps, tile, FORM)
-        seen = columns[None, :] <= last_keys[:, None]
+        seen = columns[None, :] <= tl.where(debt.rows | (repays == 0), last_keys, -1)[:, None]
         if mask_rows is not None:
             if not FORM.scarce_registers:
                 bias = load_bias(mask_rows, columns, key_count, FORM.mask_aligned)

@@ -29,6 +29,7 @@ KERNELS = ("fa2", "sage", "sage_fp8")
 SPARSE = "sparse"  # A config need not have this kernel, and the tuner leaves it alone.
 ALL_KERNELS = (*KERNELS, SPARSE)
 CONFIG_FOLDER = Path(__file__).resolve().parent / "configs"
+SHORT_SEQUENCE = 32  # tokens
 MAX_FILE_BYTES = 256 * 1024
 
 _TILE_FIELDS = {field.name: field for field in dataclasses.fields(Tile)}
@@ -82,6 +83,17 @@ def ladder(family: str, kernel: str, head_size: int, keys: int | None = None) ->
 
 def widest_head(kernel: str) -> int:
     return MAX_WIDE_HEAD_SIZE if kernel == "fa2" else MAX_HEAD_SIZE
+
+
+def is_short(queries: int, keys: int) -> bool:
+    return max(queries, keys) <= SHORT_SEQUENCE
+
+
+def short_tile(gpu: Gpu, head_size: int) -> Tile:
+    """`fa2`'s tile for many short sequences, as in a motion module. Any tile of a ladder would be mostly padding."""
+    if head_size <= (64 if gpu.vendor == "amd" else 160):
+        return Tile(16, 16, warps=1, stages=1)
+    return Tile(16, 16, warps=2 if head_size <= 96 else 4, stages=1, halved_head=gpu.vendor == "amd")
 
 
 def pinned_32x16(gpu: Gpu, head_size: int) -> tuple[Tile, ...]:

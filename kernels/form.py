@@ -34,15 +34,18 @@ class Form(NamedTuple):
     lagged: bool
     mask_rows: int
     mask_aligned: bool
+    pair_stages: int  # of the hot loop for a mask of pairs; 0 is none
 
     scarce_registers: bool  # Load late, hoist nothing and unroll nothing, or the hot loop spills.
     slow_rounding: bool  # Rounding to bf16 takes five instructions and to FP8 forty, so bits are moved instead.
     threadwise_products: bool  # No matrix unit: each thread multiplies a few queries by a few keys.
-    column_totals: bool  # A row of scores spans the warps, and summing it would take four barriers.
+    total_columns: int  # A row's total is kept in so many parts, which no threads must share; 0 is whole.
     reordered_keys: bool  # The FP8 product wants its keys in an order of its own.
     short_fp8_sums: bool  # The FP8 product adds in few bits.
     tensor_memory: bool
-    twin_loops: bool  # One loop with biases and one without. Pipelined, each would keep its own shared memory.
+    sums_from_zero: bool  # If a warp's second product starts from another number, ptxas 12.9 waits for each in turn.
+    halved_steps: bool  # A load that fills the threads keeps its layout, which the hot loop would convert at each tile.
+    flushes_fp16: bool  # Products take subnormal fp16 as 0, so weights must stay near 1.
 
 
 @functools.lru_cache(maxsize=256)
@@ -73,14 +76,17 @@ def form_for(
         lagged=tile.lagged,
         mask_rows=mask_rows,
         mask_aligned=mask_aligned,
+        pair_stages=pair_stages(tile, gpu) if mask_rows > 1 else 0,
         scarce_registers=amd,
         slow_rounding=amd,
         threadwise_products=threadwise,
-        column_totals=threadwise or (tile.block_n == 16 and not amd),
+        total_columns=_total_columns(tile, gpu),
         reordered_keys=fp8 and not amd,
         short_fp8_sums=fp8 and not amd,
         tensor_memory=gpu.arch.startswith("sm") and 100 <= int(gpu.arch[2:]) < 120,
-        twin_loops=amd and tile.stages == 1,
+        halved_steps=not amd and tile.block_m >= 32 * tile.warps,
+        sums_from_zero=gpu.family == "hopper" and tile.block_m > 16 * tile.warps,
+        flushes_fp16=gpu.arch == "gfx90a",
     )
     # The compiler takes only wrapped fields for shapes, and the interpreter only bare ones.
     return form if INTERPRETING else Form(*map(tl.constexpr, form))
@@ -88,6 +94,17 @@ def form_for(
 
 def has_no_matrix_unit(gpu: Gpu) -> bool:
     return gpu.family == "rdna2" or gpu.arch.startswith("gfx10")
+
+
+def _total_columns(tile: Tile, gpu: Gpu) -> int:
+    if has_no_matrix_unit(gpu) or (tile.block_n == 16 and gpu.vendor != "amd"):
+        return tile.block_n  # A row of scores spans the warps, and summing it would take four barriers.
+    return 8 if gpu.family == "hopper" else 0
+
+
+def pair_stages(tile: Tile, gpu: Gpu) -> int:
+    """Only Hopper has the shared memory to pipeline a mask without losing a program per multiprocessor."""
+    return 2 if gpu.family == "hopper" and tile.stages > 1 else 0
 
 
 def uses_descriptors(tile: Tile, gpu: Gpu) -> bool:

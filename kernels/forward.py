@@ -2,15 +2,24 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 
 import torch
 
 from ..system.gpu import Gpu
-from . import MAX_HEAD_SIZE, WIDE_SPAN, is_wide, masks, replay
+from . import MAX_HEAD_SIZE, WIDE_SPAN, is_wide, masks, replay, shared_masks
 from .attention import attend
 from .dialect import TensorDescriptor
-from .form import FAMILIES_WITHOUT_BF16_DOT, Form, form_for, has_bias_loop, launch_options, uses_descriptors
+from .form import (
+    FAMILIES_WITHOUT_BF16_DOT,
+    Form,
+    form_for,
+    has_bias_loop,
+    launch_options,
+    pair_stages,
+    uses_descriptors,
+)
 from .launch import INTERPRETING, Launch, on_device
 from .narrow import narrow
 from .quantize import quantize
@@ -22,6 +31,8 @@ from .wide.forward import attend_wide
 
 ROW_ALIGNMENT = 8  # elements, which is 16 bytes
 LONGEST_ROW_STRIDE = 2**31 // 256 - 256  # Offsets inside a tile are 32-bit.
+SHORTEST_STRETCH, SHORTEST_FP16_STRETCH = 768, 1536  # keys. In fp16 most looks also shrink the sums.
+MOST_STRETCHES = 16
 NO_MASK_STRIDES: tuple[int, ...] = (0,) * 4
 
 
@@ -111,7 +122,9 @@ def _launch_kernels(
     live, biases, mask_strides, mask_rows, mask_aligned = None, None, NO_MASK_STRIDES, 0, False
     if mask is not None:
         bias_loop = has_bias_loop(kernel, tile, gpu, k_size, query.dtype != torch.bfloat16)
-        found = survey(mask, key_heads, key_count, tile, launch, bias_loop)
+        settings = (key_heads, key_count, tile, launch, bias_loop, pair_stages(tile, gpu) > 0)
+        make, shared = functools.partial(survey, mask, *settings), shared_masks.current.masks
+        found = shared.survey(mask, settings, make) if shared and mask.shape[2] > 1 else make()
         mask_strides, mask_rows, mask_aligned, schedules, live, biases = found
     schedule_strides = (0, 0, 0) if schedules is None else masks.broadcast_strides(schedules)[:3]
 
@@ -140,12 +153,19 @@ def _launch_kernels(
         mask, schedules, live, biases, overflow if watched else out.view(torch.int32), lse,
         *query.stride()[:3], *key.stride()[:3], *value.stride()[:3],
         *mask_strides, *schedule_strides, *masks.live_strides(live),
-        heads, heads // key_heads, query_count, key_count, 0 if causal else key_count, float(scale), int(watched),
+        heads, heads // key_heads, query_count, key_count, 0 if causal else key_count,
+        stretch_of(key_count, tile, value.dtype == torch.float16), float(scale), int(watched),
     )  # fmt: skip
     programs = batches * heads * -(-query_count // tile.block_m)
     for first, count in launch_shares(programs, 2 * tile.block_m * key_count * (k_size + v_size), gpu):
         launch(attend, (count, 1, 1), (*arguments, first), {"FORM": form}, launch_options(tile, gpu))
     return out
+
+
+def stretch_of(key_count: int, tile: Tile, in_fp16: bool) -> int:
+    """Tiles between two looks at the totals. Each look costs a little on any input, and an overflow one stretch."""
+    stretches = min(max(key_count // (SHORTEST_FP16_STRETCH if in_fp16 else SHORTEST_STRETCH), 1), MOST_STRETCHES)
+    return -(-key_count // (stretches * tile.block_n))
 
 
 def launch_shares(programs: int, flops_per_program: int, gpu: Gpu) -> list[tuple[int, int]]:

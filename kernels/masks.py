@@ -77,6 +77,18 @@ def tile_biases(biases: tl.tensor, tile: tl.tensor, BLOCK_N: tl.constexpr) -> tl
 
 
 @triton.jit
+def pair_biases(mask_rows: MaskRows, tile: tl.tensor, BLOCK_N: tl.constexpr, ALIGNED: tl.constexpr) -> tl.tensor:
+    """`load_bias` for a whole tile."""
+    corner, row_offsets, stride_n = mask_rows
+    keys = tl.arange(0, BLOCK_N)
+    if ALIGNED:
+        entries = tl.load(corner + tile * BLOCK_N + (row_offsets[:, None] + keys[None, :]))
+    else:
+        entries = tl.load(corner + tile * BLOCK_N * stride_n + (row_offsets[:, None] + keys[None, :] * stride_n))
+    return tl.where(entries != 0, 0.0, float("-inf")) if corner.dtype.element_ty.is_int() else entries.to(tl.float32)
+
+
+@triton.jit
 def run_length(schedule: tl.tensor, start: tl.tensor, count: tl.tensor) -> tl.tensor:
     """How many of the clear tiles from place `start` on follow each other without a gap."""
     ahead = tl.arange(0, LONGEST_RUN)

@@ -5,13 +5,14 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from .dialect import tl, triton
-from .narrow import in_operand_order, rounded_to
+from .narrow import INTERPRETED, in_operand_order, rounded_to
 from .quantize import Steps, load_own_steps
 
 # An integer sum that starts at the bits of 1.5 · 2^23 is that float plus the sum, with no conversion.
 ORIGIN = tl.constexpr(12582912.0)
 ORIGIN_BITS = tl.constexpr(0x4B400000)
 FP8_HEADROOM = tl.constexpr(8.0)  # Weights reach 2^8 and not 1, or FP8 would flush the small ones.
+NO_ANCHOR = tl.constexpr(-3.4e38)  # Below every score but finite, so that a fully masked row gives 0 and not NaN.
 
 
 class Queries(NamedTuple):
@@ -45,14 +46,22 @@ def tile_step(steps: Steps, tile: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def laid_out_like(scores: tl.tensor, bits_before_branch: tl.tensor) -> tl.tensor:
+    # This changes no bit, and LLVM drops it. But Triton lays out both products alike only if it finds a path
+    # from one to the other that avoids every branch.
+    return (scores.to(tl.int32, bitcast=True) | ((bits_before_branch << 1) & 1)).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def tile_products(
     queries: Queries, k: tl.tuple, steps: Steps, tile: tl.tensor, step: tl.tensor, FORM: tl.constexpr
 ) -> tl.tuple:
     """Q·K as (raw, origin, factor). The scores, in bits, are (raw - origin) · factor, which one FMA can apply."""
     if steps is not None:  # INT8
-        sums = multiply_parts(queries.parts, k, tl.full([FORM.block_m, FORM.block_n], ORIGIN_BITS, tl.int32), FORM)
-        raw = sums.to(tl.float32, bitcast=True)
-        origin = tl.full([], ORIGIN, tl.float32)
+        start = tl.full([FORM.block_m, FORM.block_n], 0 if FORM.sums_from_zero else ORIGIN_BITS, tl.int32)
+        sums = multiply_parts(queries.parts, k, start, FORM)
+        raw = sums.to(tl.float32, bitcast=not FORM.sums_from_zero)
+        origin = tl.full([], 0.0 if FORM.sums_from_zero else ORIGIN, tl.float32)
         # Keys of very different sizes were each given their own step. Without a matrix unit, a thread has so few
         # scores that a step per key costs it less than the choice.
         ALWAYS_OWN: tl.constexpr = FORM.threadwise_products or len(steps) == 1
@@ -64,9 +73,7 @@ def tile_products(
             raw = (raw - origin) * own_steps[None, :]
             origin = tl.zeros([], tl.float32)
             step = tl.full([], 1.0, tl.float32)
-        # This changes no bit, and LLVM drops it. But Triton lays out both products alike only if it finds a path
-        # from one to the other that avoids the branch.
-        raw = (raw.to(tl.int32, bitcast=True) | ((sums << 1) & 1)).to(tl.float32, bitcast=True)
+        raw = laid_out_like(raw, sums)
         factor = queries.scale * step
     else:
         raw = multiply_parts(queries.parts, k, tl.zeros([FORM.block_m, FORM.block_n], tl.float32), FORM)
@@ -79,6 +86,11 @@ def tile_products(
 def tile_scores(queries: Queries, k: tl.tuple, steps: Steps, tile: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
     raw, origin, factor = tile_products(queries, k, steps, tile, tile_step(steps, tile), FORM)
     return (raw - origin) * factor[:, None]
+
+
+@triton.jit
+def tile_peak(raw: tl.tensor, origin: tl.tensor, factor: tl.tensor, bias: tl.tensor) -> tl.tensor:
+    return (tl.max(raw, 1) - origin) * factor if bias is None else tl.max((raw - origin) * factor[:, None] + bias, 1)
 
 
 @triton.jit
@@ -99,11 +111,15 @@ def weigh(
     """One tile's weights, to be multiplied as DTYPE, and the total with them. `decay` shrinks it first, or is None."""
     weights = tl.exp2(exponents)
     if decay is not None:
-        total *= decay[:, None] if FORM.column_totals else decay
+        total *= decay[:, None] if FORM.total_columns else decay
     counted = weights
     if FORM.slow_rounding and DTYPE.is_bf16():  # as `accumulate` will cut them
         counted = (weights.to(tl.int32, bitcast=True) & -0x10000).to(tl.float32, bitcast=True)
-    return weights, total + (counted if FORM.column_totals else tl.sum(counted, 1))
+    if FORM.total_columns == 0:
+        counted = tl.sum(counted, 1)
+    elif FORM.total_columns < FORM.block_n:
+        counted = tl.sum(counted.reshape(FORM.block_m, FORM.block_n // FORM.total_columns, FORM.total_columns), 1)
+    return weights, total + counted
 
 
 @triton.jit
@@ -139,9 +155,8 @@ def empty_sums(FORM: tl.constexpr) -> tl.tuple:
     acc: tl.tuple = (tl.zeros([FORM.block_m, FORM.v_main], tl.float32),)
     if FORM.v_tail:
         acc += (tl.zeros([FORM.block_m, FORM.v_tail], tl.float32),)
-    total = tl.zeros([FORM.block_m, FORM.block_n] if FORM.column_totals else [FORM.block_m], tl.float32)
-    # The anchor starts below every score but stays finite, so that a fully masked row gives 0 and not NaN.
-    return acc, total, tl.full([FORM.block_m], -3.4e38, tl.float32)
+    total = tl.zeros([FORM.block_m, FORM.total_columns] if FORM.total_columns else [FORM.block_m], tl.float32)
+    return acc, total, tl.full([FORM.block_m], NO_ANCHOR, tl.float32)
 
 
 @triton.jit
@@ -151,8 +166,13 @@ def row_totals(total: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def over_rows(values: tl.tensor, REDUCE: tl.constexpr, FORM: tl.constexpr) -> tl.tensor:
+    """Reduces an int32 per row to one for the program."""
     # Triton 3.6 crashes where a result from tensor memory is reduced to a scalar, so there it keeps a dimension.
-    return REDUCE(values[None, :], 1).item() if FORM.tensor_memory else REDUCE(values, 0)
+    result = REDUCE(values[None, :], 1).item() if FORM.tensor_memory else REDUCE(values, 0)
+    if FORM.threadwise_products and FORM.scarce_registers and not INTERPRETED:
+        # All lanes agree, and RDNA2's compiler must be told, or each branch on this costs it twenty instructions.
+        result = tl.inline_asm_elementwise("v_readfirstlane_b32 $0, $1", "=s,v", [result], tl.int32, False, 1)
+    return result
 
 
 @triton.jit

@@ -1,6 +1,7 @@
 """Reads a mask ahead of attention: which key tiles to skip, which need no masking, and which keys are dead.
 
-Each block of queries gets a schedule: [clear count, partial count, clear tiles →, ← partial tiles].
+Each block of queries gets a schedule: [clear count, partial count, clear tiles →, ← partial tiles]. For a
+mask of pairs one more number follows: whether the hot loop must add the mask to the clear tiles.
 """
 
 from __future__ import annotations
@@ -16,12 +17,13 @@ from .masks import LOG2_E, VECTOR, MaskRows, broadcast_strides, load_bias, locat
 from .tile import Tile
 
 GAP = tl.constexpr(HIDING_GAP)
-MILD_BIAS = tl.constexpr(16.0)  # The hot loop adds a bias per key up to this size: its fixed anchor has room for that.
+MILD_BIAS = tl.constexpr(16384.0)  # The hot loops add a bias up to this size. A larger one could overflow in bits.
 # A mask of pairs is read in thin strips of queries. In whole blocks, Flux's would be too few programs to fill a GPU.
 STRIP = tl.constexpr(8)
 STRIP_STEP = tl.constexpr(1024)  # keys read at a time
 ROW_STEP = tl.constexpr(4096)  # the same, of a single row
 LIST_STEP = tl.constexpr(128)  # tiles listed at a time
+ALTERED_ONE_IN = tl.constexpr(4)  # With more altered tiles than that, adding the mask to all is the quicker way.
 
 
 @triton.jit
@@ -143,7 +145,9 @@ def mark_tiles(
     )  # fmt: skip
     top = row_tops(mask_rows, key_count, STRIP_STEP, ALIGNED)
     tile_count = tl.cdiv(key_count, BLOCK_N)
-    marks += (plane.to(tl.int64) * tl.cdiv(query_count, block_m) + first_query // block_m) * (2 * tile_count)
+    marks += (plane.to(tl.int64) * tl.cdiv(query_count, block_m) + first_query // block_m) * (2 * tile_count + 1)
+    if tl.max(tl.abs(top)) > MILD_BIAS:
+        tl.store(marks + 2 * tile_count, 1)
     live += plane.to(tl.int64) * key_count
     for first_key in tl.range(0, key_count, STRIP_STEP, num_stages=1):
         keys = first_key + tl.arange(0, STRIP_STEP)
@@ -157,18 +161,43 @@ def mark_tiles(
 
 
 @entry_point
-def list_marked_tiles(marks: tl.tensor, schedules: tl.tensor, tile_count: tl.int32) -> None:
-    """Write one block of queries' schedule."""
-    marks += tl.program_id(0).to(tl.int64) * (2 * tile_count)
-    schedule = schedules + tl.program_id(0).to(tl.int64) * (tile_count + 2)
+def list_marked_tiles(
+    marks: tl.tensor,
+    live: tl.tensor,
+    schedules: tl.tensor,
+    blocks: tl.int32,
+    key_count: tl.int32,
+    pair_loop: tl.int32,
+    BLOCK_N: tl.constexpr,
+) -> None:
+    """Write one block of queries' schedule. Where most of its tiles are altered, all without a dead key are clear."""
+    tile_count = tl.cdiv(key_count, BLOCK_N)
+    marks += tl.program_id(0).to(tl.int64) * (2 * tile_count + 1)
+    live += (tl.program_id(0) // blocks).to(tl.int64) * key_count
+    schedule = schedules + tl.program_id(0).to(tl.int64) * (tile_count + 3)
+    lead = tl.zeros([], tl.int32)
+    for first_tile in tl.range(0, tile_count, LIST_STEP, num_stages=1):
+        _, seen, altered = load_marks(marks, first_tile, tile_count)
+        lead += tl.sum(seen * (altered * ALTERED_ONE_IN - 1), 0)
+    biased = (pair_loop != 0) & (lead > 0) & (tl.load(marks + 2 * tile_count) == 0)
+
     counts = (tl.zeros([], tl.int32), tl.zeros([], tl.int32))
     for first_tile in tl.range(0, tile_count, LIST_STEP, num_stages=1):
-        tiles = first_tile + tl.arange(0, LIST_STEP)
-        seen = tl.load(marks + tiles, tiles < tile_count, 0).to(tl.int32)
-        altered = tl.load(marks + tile_count + tiles, tiles < tile_count, 0).to(tl.int32)
+        tiles, seen, altered = load_marks(marks, first_tile, tile_count)
+        if biased:
+            keys = first_tile * BLOCK_N + tl.arange(0, LIST_STEP * BLOCK_N)
+            altered = any_in_tile(1 - tl.load(live + keys, keys < key_count, 0).to(tl.int32), BLOCK_N)
         counts = list_tiles(schedule, tile_count, counts, tiles, seen, altered)
     tl.store(schedule, counts[0])
     tl.store(schedule + 1, counts[1])
+    tl.store(schedule + 2 + tile_count, biased.to(tl.int32))
+
+
+@triton.jit
+def load_marks(marks: tl.tensor, first_tile: tl.tensor, tile_count: tl.tensor) -> tl.tuple:
+    tiles = first_tile + tl.arange(0, LIST_STEP)
+    seen = tl.load(marks + tiles, tiles < tile_count, 0).to(tl.int32)
+    return tiles, seen, tl.load(marks + tile_count + tiles, tiles < tile_count, 0).to(tl.int32)
 
 
 class Survey(NamedTuple):
@@ -181,12 +210,18 @@ class Survey(NamedTuple):
 
 
 def survey(
-    mask: torch.Tensor, key_heads: int, key_count: int, tile: Tile, launch: Launch, bias_loop: bool = True
+    mask: torch.Tensor,
+    key_heads: int,
+    key_count: int,
+    tile: Tile,
+    launch: Launch,
+    bias_loop: bool = True,
+    pair_loop: bool = False,
 ) -> Survey:
     if mask.shape[2] == 1:
         found = _survey_keys(mask, key_count, tile, launch, bias_loop)
     else:
-        found = _survey_pairs(mask, key_count, tile, launch)
+        found = _survey_pairs(mask, key_count, tile, launch, pair_loop)
     if mask.shape[1] > key_heads:  # A key lives if any head of its group sees it.
         return found._replace(live=found.live.unflatten(1, (key_heads, -1)).amax(2))
     return found
@@ -204,14 +239,14 @@ def _survey_keys(mask: torch.Tensor, key_count: int, tile: Tile, launch: Launch,
     return Survey(strides, 1, False, schedules, live, biases)
 
 
-def _survey_pairs(mask: torch.Tensor, key_count: int, tile: Tile, launch: Launch) -> Survey:
+def _survey_pairs(mask: torch.Tensor, key_count: int, tile: Tile, launch: Launch, pair_loop: bool) -> Survey:
     batches, heads, query_count, _ = mask.shape
     strides = broadcast_strides(mask)
     aligned = strides[3] == 1 and not any(n % VECTOR.value for n in (*strides[:3], key_count))
     blocks, tile_count = -(-query_count // tile.block_m), -(-key_count // tile.block_n)
-    marks = mask.new_zeros((batches, heads, blocks, 2, tile_count), dtype=torch.int8)
+    marks = mask.new_zeros((batches, heads, blocks, 2 * tile_count + 1), dtype=torch.int8)
     live = mask.new_zeros((batches, heads, key_count), dtype=torch.int8)
-    schedules = mask.new_empty((batches, heads, blocks, 2 + tile_count), dtype=torch.int32)
+    schedules = mask.new_zeros((batches, heads, blocks, 3 + tile_count), dtype=torch.int32)
     launch(
         mark_tiles,
         (batches * heads * -(-query_count // STRIP.value), 1, 1),
@@ -219,5 +254,6 @@ def _survey_pairs(mask: torch.Tensor, key_count: int, tile: Tile, launch: Launch
         {"BLOCK_N": tile.block_n, "ALIGNED": aligned},
         {"num_warps": 4 if aligned else 8},
     )
-    launch(list_marked_tiles, (batches * heads * blocks, 1, 1), (marks, schedules, tile_count), {}, {"num_warps": 1})
+    arguments = (marks, live, schedules, blocks, key_count, int(pair_loop))
+    launch(list_marked_tiles, (batches * heads * blocks, 1, 1), arguments, {"BLOCK_N": tile.block_n}, {"num_warps": 4})
     return Survey(strides, tile.block_m, aligned, schedules, live, None)

@@ -1,149 +1,118 @@
-"""The hot loop, over the tiles of keys in which nothing is masked.
+"""The hot loop, over the tiles of keys that need no masking.
 
-Measured on an H200, none of these is faster: warp specialisation, exp2 as a polynomial, row sums on the tensor cores.
+Measured on Hopper, none of these is faster: warp specialisation, exp2 as a polynomial, row sums on the tensor cores,
+Q in registers, and leaving the loop for each look.
 """
 
 from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from .addressing import Head, load_block, load_parts
+from .anchor import Lookout, last_look, look, move_anchor, probe
 from .dialect import tl, triton
-from .masks import run_length, scheduled_tile, tile_biases
+from .keys import Keys, load_clear_keys, load_clear_values
+from .masks import LOG2_E, pair_biases, run_length, scheduled_tile, tile_biases
 from .softmax import (
     FP8_HEADROOM,
     Queries,
     accumulate,
     empty_sums,
-    not_finite,
-    over_rows,
+    laid_out_like,
     raise_anchor,
-    row_totals,
+    tile_peak,
     tile_products,
     tile_step,
     weigh,
 )
 
 
-class Keys(NamedTuple):
-    """Where one head's keys and values are."""
+class Addends(NamedTuple):
+    """What a mask adds to the scores of clear tiles. At most one of them is not None."""
 
-    k_head: Head
-    v_head: Head
-    steps: Any  # Steps or OwnSteps; None unless K is INT8
-    k_descriptor: tl.tensor = None  # None, or a faster way to whole tiles, by `batch` and `head`
-    v_descriptor: tl.tensor = None
-    batch: tl.tensor = None
-    head: tl.tensor = None
-    biases: tl.tensor = None  # None, or what a mask adds to each key's scores
+    per_key: tl.tensor
+    per_pair: Any  # MaskRows
 
 
-@triton.jit
-def load_keys(head: Head, tile: tl.tensor, wanted: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
-    """A tile of K, transposed."""
-    return load_parts(head, tile * FORM.block_n, wanted, FORM.block_n, FORM.k_size, FORM.k_main, FORM.k_tail, True)
+class Run(NamedTuple):
+    """Neighbouring tiles, at least one."""
 
-
-@triton.jit
-def load_values(head: Head, tile: tl.tensor, wanted: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
-    KEYS: tl.constexpr = FORM.block_n
-    first_key = tile * KEYS
-    if FORM.v_tiled:  # stored transposed, with dead keys already zero
-        columns = Head(head.start + first_key.to(tl.int64) * FORM.v_size, KEYS)
-        top = tl.zeros([], tl.int32)
-        in_head = tl.arange(0, FORM.v_main) < FORM.v_size
-        v: tl.tuple = (load_block(columns, top, in_head, FORM.v_main, 0, KEYS, KEYS, FLIP=True),)
-        if FORM.v_tail:
-            in_tail = FORM.v_main + tl.arange(0, FORM.v_tail) < FORM.v_size
-            v += (load_block(columns, top + FORM.v_main, in_tail, FORM.v_tail, 0, KEYS, KEYS, FLIP=True),)
-    else:
-        v = load_parts(head, first_key, wanted, KEYS, FORM.v_size, FORM.v_main, FORM.v_tail)
-    return v
-
-
-@triton.jit
-def load_clear_keys(keys: Keys, tile: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
-    if keys.k_descriptor is None:
-        k = load_keys(keys.k_head, tile, None, FORM)
-    else:
-        block = keys.k_descriptor.load([keys.batch, keys.head, tile * FORM.block_n, 0])
-        k = (block.reshape(FORM.block_n, FORM.k_main).T,)
-    return k
-
-
-@triton.jit
-def load_clear_values(keys: Keys, tile: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
-    if keys.v_descriptor is None:
-        v = load_values(keys.v_head, tile, None, FORM)
-    elif FORM.v_tiled:
-        block = keys.v_descriptor.load([keys.batch, keys.head, tile * FORM.v_size, 0])
-        v = (block.reshape(FORM.v_main, FORM.block_n).T,)
-    else:
-        block = keys.v_descriptor.load([keys.batch, keys.head, tile * FORM.block_n, 0])
-        v = (block.reshape(FORM.block_n, FORM.v_main),)
-    return v
+    first_visit: tl.tensor
+    first_tile: tl.tensor
+    end_tile: tl.tensor
 
 
 @triton.jit
 def sweep_run(
     sums: tl.tuple,
-    first_tile: tl.tensor,
-    end_tile: tl.tensor,
+    lookout: Lookout,
+    stretch: tl.tensor,
+    run: Run,
     queries: Queries,
     keys: Keys,
+    addends: Addends,
     ONLINE: tl.constexpr,
     FORM: tl.constexpr,
-    BIASED: tl.constexpr = False,
 ) -> tl.tuple:
-    """Add neighbouring tiles to the sums. Only ONLINE moves the anchor."""
+    """Add a run to the sums. ONLINE raises the anchor at each tile, and needs no lookout."""
     VALUES: tl.constexpr = keys.v_head.start.dtype.element_ty
     # Each tile's weights are multiplied a turn late, so that the product runs beside the next tile's exp2.
-    LAGGED: tl.constexpr = FORM.lagged and not ONLINE
+    LAGGED: tl.constexpr = FORM.lagged and not ONLINE and (addends.per_key is None or FORM.block_n <= 64)
     acc, total, anchor = sums
+    first_visit, first_tile, end_tile = run
+    tl.assume(first_tile < end_tile)  # With a way round the loop, ptxas waits for each of Hopper's products in turn.
     # Each step is loaded a tile early. Triton would otherwise stage it in shared memory, behind a barrier.
     next_step = tile_step(keys.steps, first_tile)
-    EARLY_BIAS: tl.constexpr = BIASED and not FORM.scarce_registers  # So are biases, where there is room.
-    if EARLY_BIAS:
-        next_bias = tile_biases(keys.biases, first_tile, FORM.block_n)
-    if LAGGED:
-        weights = tl.zeros([FORM.block_m, FORM.block_n], tl.float32)
-    for index in range(first_tile, end_tile):
+    EARLY_BIAS: tl.constexpr = addends.per_key is not None and not FORM.scarce_registers  # So are biases, given room.
+    next_bias = tile_biases(addends.per_key, first_tile, FORM.block_n) if EARLY_BIAS else None
+    has_biases = None if addends.per_key is None else tl.load(addends.per_key) != 0
+    pending: tl.tuple = (tl.zeros([FORM.block_m, FORM.block_n], tl.float32),) if LAGGED else ()
+    for index in tl.range(first_tile, end_tile, num_stages=None if addends.per_pair is None else FORM.pair_stages):
         tile = tl.cast(index, tl.int32)
+        following = tl.minimum(tile + 1, end_tile - 1)
         step = next_step
-        next_step = tile_step(keys.steps, tl.minimum(tile + 1, end_tile - 1))
+        next_step = tile_step(keys.steps, following)
         raw, origin, factor = tile_products(queries, load_clear_keys(keys, tile, FORM), keys.steps, tile, step, FORM)
+        bias = next_bias
+        if addends.per_pair is not None:
+            bias = pair_biases(addends.per_pair, tile, FORM.block_n, FORM.mask_aligned) * LOG2_E
+        elif addends.per_key is not None and not EARLY_BIAS:
+            products = raw.to(tl.int32, bitcast=True)
+            if has_biases:
+                raw = (raw - origin) * factor[:, None] + tile_biases(addends.per_key, tile, FORM.block_n)
+                origin, factor = tl.zeros_like(origin), tl.full(factor.shape, 1.0, tl.float32)
+            raw = laid_out_like(raw, products)
+
         decay = None
-        if BIASED:
-            if EARLY_BIAS:
-                bias = next_bias
-                next_bias = tile_biases(keys.biases, tl.minimum(tile + 1, end_tile - 1), FORM.block_n)
-            else:
-                bias = tile_biases(keys.biases, tile, FORM.block_n)
-            if ONLINE:
-                anchor, decay = raise_anchor(anchor, tl.max((raw - origin) * factor[:, None] + bias, 1))
-        elif ONLINE:
-            peak = tl.max(raw, 1)
-            anchor, decay = raise_anchor(anchor, (peak - origin) * factor)
-        shift = anchor
-        if keys.steps is not None:
-            shift += origin * factor
-        if VALUES.is_fp8():
-            shift -= FP8_HEADROOM
+        if ONLINE:
+            anchor, decay = raise_anchor(anchor, tile_peak(raw, origin, factor, bias))
+        elif tile - first_tile + first_visit >= lookout.due:
+            held = acc + pending
+            if lookout.online == 0:
+                held, total, anchor, lookout = look(held, total, anchor, lookout.due, stretch, VALUES, FORM)
+            if lookout.online:
+                held, total, anchor = move_anchor(held, total, anchor, tile_peak(raw, origin, factor, bias))
+            acc, pending = held[: len(acc)], held[len(acc) :]
+
+        shift = anchor - FP8_HEADROOM if VALUES.is_fp8() else anchor
+        v = load_clear_values(keys, tl.maximum(tile - 1, first_tile) if LAGGED else tile, FORM)
         if LAGGED:
-            tile = tl.maximum(tile - 1, first_tile)
-        v = load_clear_values(keys, tile, FORM)
-        if LAGGED:
-            acc = accumulate(acc, None, weights, v, VALUES, FORM)
-        exponents = raw * factor[:, None] - shift[:, None]
-        if BIASED:
-            exponents += bias
+            acc = accumulate(acc, None, pending[0], v, VALUES, FORM)
+        if ONLINE and bias is not None:  # The peak was taken from these scores, so they cost nothing.
+            exponents = ((raw - origin) * factor[:, None] + bias) - shift[:, None]
+        else:
+            if keys.steps is not None and not (FORM.sums_from_zero or FORM.threadwise_products):  # Else origin is 0.
+                shift += origin * factor
+            exponents = tl.fma(raw, factor[:, None], -shift[:, None] if bias is None else bias - shift[:, None])
+        if EARLY_BIAS:
+            next_bias = tile_biases(addends.per_key, following, FORM.block_n)
         weights, total = weigh(total, decay, exponents, VALUES, FORM)
-        if not LAGGED:
+        if LAGGED:
+            pending = (weights,)
+        else:
             acc = accumulate(acc, decay, weights, v, VALUES, FORM)
     if LAGGED:
-        v = load_clear_values(keys, tl.maximum(end_tile - 1, first_tile), FORM)
-        acc = accumulate(acc, None, weights, v, VALUES, FORM)
-    return acc, total, anchor
+        acc = accumulate(acc, None, pending[0], load_clear_values(keys, end_tile - 1, FORM), VALUES, FORM)
+    return (acc, total, anchor), lookout
 
 
 @triton.jit
@@ -151,36 +120,33 @@ def sweep_clear_tiles(
     queries: Queries,
     keys: Keys,
     schedule: tl.tensor,
-    anchor: tl.tensor,
     count: tl.tensor,
-    ONLINE: tl.constexpr,
+    first_query: tl.tensor,
+    stretch: tl.tensor,
+    addends: Addends,
     FORM: tl.constexpr,
 ) -> tl.tuple:
-    """Returns the sums, and how many tiles they hold: `count`, or 0 after an overflow."""
-    acc, total, _ = empty_sums(FORM)
+    """The sums of the first `count` visits, and their debt."""
+    VALUES: tl.constexpr = keys.v_head.start.dtype.element_ty
+    # FP8 has no range to spare for a fixed anchor, and a mask of pairs may hide all that one is taken from.
+    ONLINE: tl.constexpr = VALUES.is_fp8() or addends.per_pair is not None or (VALUES.is_fp16() and FORM.flushes_fp16)
+    acc, total, anchor = empty_sums(FORM)
+    online = tl.full([], ONLINE, tl.int1)
+    if not ONLINE:  # noqa: SIM102 (decided at compile time)
+        if count > 0:
+            anchor, online = probe(anchor, queries, keys, schedule, count, first_query, addends.per_key, FORM)
     sums = (acc, total, anchor)
+    lookout = Lookout(tl.where(online, 0, stretch), tl.zeros([FORM.block_m], tl.int1), online)
     start = tl.zeros([], tl.int32)
     if schedule is None:
-        sums = sweep_run(sums, start, count, queries, keys, ONLINE, FORM)
+        if count > 0:
+            run = Run(start, start, count)
+            sums, lookout = sweep_run(sums, lookout, stretch, run, queries, keys, addends, ONLINE, FORM)
     else:
         # Run by run, since looking up each tile would halve the loads that are in flight.
         while start < count:
-            first = scheduled_tile(schedule, start)
-            length = run_length(schedule, start, count)
-            if keys.biases is None:
-                sums = sweep_run(sums, first, first + length, queries, keys, ONLINE, FORM)
-            elif not FORM.twin_loops or (keys.v_head.start.dtype.element_ty.is_fp16() and not ONLINE):
-                sums = sweep_run(sums, first, first + length, queries, keys, ONLINE, FORM, ONLINE)
-            else:  # One of the two loops is empty: mere padding is spared the biases.
-                middle = tl.where(tl.load(keys.biases) == 0, first + length, first)
-                sums = sweep_run(sums, first, middle, queries, keys, ONLINE, FORM)
-                sums = sweep_run(sums, middle, first + length, queries, keys, ONLINE, FORM, True)
+            first, length = scheduled_tile(schedule, start), run_length(schedule, start, count)
+            run = Run(start, first, first + length)
+            sums, lookout = sweep_run(sums, lookout, stretch, run, queries, keys, addends, ONLINE, FORM)
             start += length
-    acc, total, anchor = sums
-
-    # The anchor's own key weighs 1, unless scores are so large that the fused rounding above lost it.
-    witness = row_totals(total) + not_finite(acc[0])
-    if over_rows(((witness > 0.25) & (witness < 1e30)).to(tl.int32), tl.min, FORM) == 0:
-        acc, total, anchor = empty_sums(FORM)
-        count = 0
-    return (acc, total, anchor), count
+    return last_look(sums, lookout, stretch, count, VALUES, FORM)

@@ -2,8 +2,10 @@
 
 from dataclasses import replace
 
-from ...kernels import MAX_HEAD_SIZE, MAX_WIDE_HEAD_SIZE, is_wide
-from ..bundled import Bundled
+from ...kernels import MAX_HEAD_SIZE, MAX_WIDE_HEAD_SIZE, config, is_wide
+from ...kernels.tile import Tile
+from ...system.gpu import detect
+from ..bundled import Bundled, is_many_short
 from ..call import Call
 
 
@@ -17,6 +19,12 @@ class Fa2Triton(Bundled):
         wide = is_wide(call.query.shape[3], call.value.shape[3])
         words = f"above head size {MAX_HEAD_SIZE} it takes no mask and has no causal attention"
         return super().refusals(call) + [words] * (wide and call.masking != "unmasked")
+
+    def tiles(self, call: Call, hand_set: Tile | None = None) -> tuple[Tile, ...]:
+        tiles, head_size = super().tiles(call, hand_set), max(call.query.shape[3], call.value.shape[3])
+        if hand_set or is_wide(head_size) or not is_many_short(call):
+            return tiles
+        return tuple(dict.fromkeys((config.short_tile(detect(call.query.device), head_size), *tiles)))
 
 
 BACKEND = Fa2Triton()

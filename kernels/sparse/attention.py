@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 
 from ..dialect import tl, triton
+from ..keys import Keys
 from ..launch import entry_point
 from ..softmax import (
     Queries,
@@ -13,7 +14,6 @@ from ..softmax import (
     over_rows,
     row_totals,
 )
-from ..sweep import Keys
 from .grouping import BLOCK
 from .packing import DEAD
 from .selection import Rated, Selection

@@ -14,9 +14,9 @@ from ..addressing import Head, load_parts
 from ..dialect import tl, triton
 from ..form import uses_descriptors
 from ..forward import describe_tiles
+from ..keys import Keys
 from ..launch import entry_point
 from ..softmax import ORIGIN, ORIGIN_BITS, Queries, multiply_parts
-from ..sweep import Keys
 from .grouping import BLOCK
 from .packing import DEAD, PackedKeys, PackedQueries
 from .tiles import Launcher, add_mass, columns_of, load_queries, locate_keys, locate_means, scores_of, table_width

@@ -11,9 +11,9 @@ import torch
 
 from ..addressing import Head
 from ..dialect import tl, triton
+from ..keys import Keys
 from ..launch import entry_point
 from ..softmax import Queries, empty_sums, row_totals
-from ..sweep import Keys
 from .grouping import BLOCK, gather_rows
 from .packing import DEAD
 from .selection import Rated

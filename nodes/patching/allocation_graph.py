@@ -12,6 +12,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+from ...kernels.shared_masks import sharing
 from .swaps import Swap
 
 
@@ -36,7 +37,8 @@ def paused() -> Iterator[None]:
     graph.pause()
     _state.held = True
     try:
-        yield
+        with sharing(None):
+            yield
     finally:
         _state.held = False
         graph.resume()

@@ -8,6 +8,7 @@ from attention_pack.kernels import masks
 from attention_pack.kernels.launch import on_device
 from attention_pack.kernels.survey import survey
 from attention_pack.kernels.tile import Tile
+from attention_pack.system.gpu import detect, named
 from support.hard_inputs import reference, relative_error
 from support.kernel_calls import KERNELS, TOLERANCE, normal, run
 
@@ -90,8 +91,8 @@ def test_hidden_tiles_are_never_scheduled(device):
 
 
 def test_a_mild_bias_per_key_leaves_its_tile_clear(device):
-    bias = torch.linspace(-16, 16, 400, device=device).view(1, 1, 1, -1)
-    bias[..., 70], bias[..., 128:192] = -17, -torch.inf
+    bias = torch.linspace(-16_000, 16_000, 400, device=device).view(1, 1, 1, -1)
+    bias[..., 70], bias[..., 128:192] = -17_000, -torch.inf
     found = survey(bias, 1, 400, Tile(64, 64, 4, 1), on_device)
     assert found.schedules.flatten().tolist()[:6] == [4, 2, 0, 3, 4, 5]
     assert found.biases[0] > 0
@@ -136,8 +137,43 @@ def test_a_mask_of_pairs_is_sorted_by_every_row_of_a_block(device, seed):
 
     assert torch.equal(found.live.cpu().bool(), keep.any(2))
     for plane, schedules in zip(keep[:, 0], found.schedules[:, 0].tolist(), strict=True):
-        for block, (clear_count, partial_count, *listed) in zip(plane.split(tile.block_m), schedules, strict=True):
+        for block, (clear_count, partial_count, *listed, _) in zip(plane.split(tile.block_m), schedules, strict=True):
             tiles = list(enumerate(block.split(16, 1)))
             clear = [n for n, part in tiles if part.all() and part.shape[1] == 16]
             assert listed[:clear_count] == clear
             assert listed[::-1][:partial_count] == [n for n, part in tiles if part.any() and n not in clear]
+
+
+PIPELINED = Tile(64, 64, warps=4, stages=2)
+
+
+def on_hopper(device):
+    return detect(device) if device.type == "cuda" else named("sm90")
+
+
+@every_kernel
+@pytest.mark.parametrize("keys", [512, 509])
+@pytest.mark.parametrize("kind", ["bias", "lowest", "boolean"])
+def test_a_mask_that_alters_every_tile(device, kernel, keys, kind):
+    q, k, v = normal(device, 150, keys, heads=1)
+    keep = (torch.rand(1, 1, 150, keys) > 0.3).to(device)
+    keep[..., 7, :] = keep[..., 9, :300] = keep[..., 200] = False  # a blind row, a late one and a dead key
+    mask = keep if kind == "boolean" else additive(keep) + torch.randn(keep.shape).to(q)
+    if kind == "lowest":
+        mask = mask.float().clamp(min=torch.finfo(torch.float32).min)
+        mask[..., 7, :] = mask[..., 100, :] = torch.finfo(torch.float32).min
+        mask[..., 200] = -torch.inf
+    expected = reference(q, k, v, mask).nan_to_num()
+    k[:, :, 200] = v[:, :, 200] = torch.nan
+    out = run(kernel, q, k, v, mask, tile=PIPELINED, gpu=on_hopper(device))
+    assert relative_error(out, expected) < TOLERANCE[kernel]
+    assert out[:, :, 7].any() == (kind == "lowest")
+
+
+def test_the_hot_loop_takes_a_block_whose_tiles_are_mostly_altered(device):
+    bias = torch.zeros(1, 1, 192, 640, device=device)
+    bias[..., :128, :] = torch.randn(128, 640)
+    bias[..., 70, :] = -1e9  # too low to be turned into bits
+    bias[..., 130] = -torch.inf
+    schedules = survey(bias, 1, 640, PIPELINED, on_device, pair_loop=True).schedules[0, 0].tolist()
+    assert [(each[0], each[1], each[-1]) for each in schedules] == [(9, 1, 1), (0, 10, 0), (9, 1, 0)]

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from attention_pack.kernels.config import ladder, pinned_32x16
+from attention_pack.kernels.config import ladder, pinned_32x16, short_tile
+from attention_pack.kernels.forward import SHORTEST_FP16_STRETCH
 from attention_pack.system.gpu import named
 from support import radeon
 from support.emulator.assembly import EmulationError
@@ -136,6 +137,21 @@ def test_a_late_key_that_overflows_the_fixed_anchor(attend, arch, dtype):
     q, k, v = normal(dtype, 64, queries=16, keys=230)
     k[:, :, 200] = q[:, :, 0] * 20
     assert_right(attend(arch, "fa2", q, k, v), reference(q, k, v), "fa2", dtype)
+
+
+@on_each_radeon
+def test_an_overflow_in_a_later_stretch(attend, arch):
+    q, k, v = normal(FP16, 16, queries=16, keys=2 * SHORTEST_FP16_STRETCH + 5)
+    k[:, :, 2000] = q[:, :, 0] * 8
+    assert_right(attend(arch, "fa2", q, k, v), reference(q, k, v), "fa2", FP16)
+
+
+@on_each_radeon
+@pytest.mark.parametrize(("head_size", "frames"), [(40, 16), (80, 24), (160, 32)])
+def test_short_sequences(compiling, arch, head_size, frames):
+    q, k, v = normal(FP16, head_size, queries=frames, keys=frames, heads=2, key_heads=2)
+    result = compiling(radeon.attention, arch, "fa2", short_tile(named(arch), head_size), q, k, v)
+    assert_right(result, reference(q, k, v), "fa2", FP16)
 
 
 @on_each_radeon

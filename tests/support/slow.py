@@ -6,7 +6,7 @@ import re
 SLOW_FIXTURES = {"browser", "build", "comfy_server", "compiling", "plant", "repository", "server", "worker"}
 SLOW = [
     # Many launches under Triton's interpreter
-    r"kernels/test_(accuracy|forward|masks|wide)\.py",
+    r"kernels/test_(accuracy|anchor|forward|masks|wide)\.py",
     r"attention_backends/test_(opinfo|trained_model)\.py",
     r"attention_backends/guard/.*no_false_alarm_on_the_hard_inputs",
     r"nodes/test_benchmark\.py::test_a_model_is_sampled",

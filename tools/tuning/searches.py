@@ -47,7 +47,8 @@ def plan_searches(
     """The first workload of each class stands for it."""
     chosen: dict[tuple[int, int | None], Workload] = {}
     for workload in workloads:
-        if workload.dtype != "fp32" or not machine.has_gpu:
+        is_short = config.is_short(workload.queries, workload.keys)  # Such calls have a tile of their own.
+        if not (workload.dtype == "fp32" or is_short) or not machine.has_gpu:
             chosen.setdefault((workload.head_size, _max_keys(workload)), workload)
     searches = []
     for workload in chosen.values():

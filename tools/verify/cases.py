@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
 from ...kernels import is_wide
-from ...kernels.config import ALL_KERNELS, SPARSE, Config, Row, Unsupported, pinned_32x16
+from ...kernels.config import ALL_KERNELS, SHORT_SEQUENCE, SPARSE, Config, Row, Unsupported, pinned_32x16, short_tile
 from ...kernels.tile import Tile
 from ...system.gpu import RADEON_FAMILIES, Gpu
 
@@ -15,6 +15,7 @@ DTYPES = ("fp16", "bf16")
 # One bool per key; an additive matrix; a bool matrix whose rows cannot be loaded as vectors; and a bias per key.
 MASKS = ("none", "padding", "additive", "ragged", "bias")
 MODEL_HEAD_SIZES = (40, 64, 80, 96, 128, 160, 256)
+MOTION_HEAD_SIZES = (40, 80, 160)
 USUAL_KEYS = 4096
 SPILL_FREE_HEAD_SIZE = 128
 
@@ -68,6 +69,9 @@ def plan_cases(
         elif widest:
             repeats = len(MASKS) if case.must_not_spill(gpu) else 1
             cases += [replace(case, dtype=dtype, mask=mask) for dtype, mask in itertools.islice(turns, repeats)]
+    if "fa2" in kernels and not head_sizes:
+        sizes = MOTION_HEAD_SIZES[:1] if quick else MOTION_HEAD_SIZES
+        cases += [Case("fa2", size, SHORT_SEQUENCE, short_tile(gpu, size), first_choice=True) for size in sizes]
     return cases
 
 

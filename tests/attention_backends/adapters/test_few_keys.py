@@ -39,3 +39,12 @@ def test_auto_does_not_go_by_a_time_that_was_really_fa2s(monkeypatch, device, ke
     call = Call(query, key, key)
     measurements.save_tuned(query.device, Bucket.of(call), {"sage_triton": 1.0, "fa2_triton": 1.01})
     assert choose(Request("auto_quantized"), call).backend.name == winner
+
+
+@pytest.mark.parametrize(("backend", "arch"), [("fa2_triton", "sm90"), ("sage_triton", "gfx1030")])
+@pytest.mark.parametrize(("frames", "is_short"), [(16, True), (32, True), (33, False)])
+def test_many_short_sequences_get_a_tile_of_their_size(monkeypatch, device, backend, arch, frames, is_short):
+    monkeypatch.setattr(bundled, "_gpu", lambda device: named(arch))
+    tokens = torch.empty(128, 8, frames, 40, dtype=torch.float16, device=device)
+    plan = choose(Request(backend, strict=True), Call(tokens, tokens, tokens))
+    assert (plan.backend.name, plan.tile.block_m == 16) == ("fa2_triton" if is_short else backend, is_short)

@@ -1,0 +1,3 @@
+from support.compiling import compiling
+
+__all__ = ["compiling"]

@@ -1,0 +1,19 @@
+"""What the compilers make of the attention kernel. Runs in a child, through the `compiling` fixture."""
+
+import torch
+
+from attention_pack.kernels.config import ladder
+from attention_pack.kernels.forward import forward
+from attention_pack.kernels.target import Compiler
+from attention_pack.system.gpu import named
+from attention_pack.tools.benchmark.inputs import call_for
+from attention_pack.tools.benchmark.shapes import parse_shapes
+
+
+def listing(arch, kernel, shape, stage):
+    """Of the first choice for one of the benchmark's shapes. `stage` is a key of Triton's `asm`."""
+    gpu, (workload,) = named(arch), parse_shapes([shape])
+    call, compiler = call_for(workload, torch.device("meta")), Compiler(gpu)
+    tile = ladder(gpu.family, kernel, workload.head_size, workload.keys)[0]
+    forward(kernel, *call.tensors, call.mask, False, 1.0, tile, gpu, launch=compiler)
+    return compiler.kernels[-1].asm[stage]
