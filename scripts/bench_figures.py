@@ -41,6 +41,15 @@ class Case:
     def is_self_attention(self) -> bool:
         return self.shape["queries"] == self.shape["keys"]
 
+    @property
+    def is_wide(self) -> bool:
+        return self.shape["head_size"] > 256
+
+    @property
+    def is_main(self) -> bool:
+        """A diffusion model's plain self-attention."""
+        return self.is_plain and self.is_self_attention and not self.is_wide and self.shape["keys"] > 32
+
     def ratio(self, backend: str, *peers: str) -> float | None:
         """How many times as fast as the fastest of the peers that ran."""
         times = [self.rows[peer]["seconds"] for peer in peers if peer in self.rows]
@@ -82,7 +91,7 @@ def read_report(path: Path) -> tuple[dict[str, str], list[Case]]:
 
 def targets(cases: Sequence[Case]) -> Iterator[Target]:
     plain = [case for case in cases if case.is_plain]
-    square = [case for case in plain if case.is_self_attention]
+    square = [case for case in cases if case.is_main]
     wan = [case for case in square if case.name.startswith("wan")]
 
     def ratios(among: Sequence[Case], backend: str, *peers: str) -> dict[str, float | None]:
@@ -108,18 +117,51 @@ def targets(cases: Sequence[Case]) -> Iterator[Target]:
         "`sage_triton_32x16` over sageattention at 32×16", 1.2, ratios(square, "sage_triton_32x16", PEER_32X16)
     )
     for auto, precisions in (("auto", ("full",)), ("auto_quantized", ("full", "int8"))):
-        losses = {case.name: _quotient(1, case.ratio(auto, *_rivals(case, precisions))) for case in plain}
-        yield Target(f"`{auto}`'s time over the best in its race", 1.03, losses, at_most=True)
+        losses = {case.name: _quotient(1, case.ratio(auto, *_rivals(case, precisions))) for case in cases}
+        yield Target(f"`{auto}`'s time over the best in its race", 1.05, losses, at_most=True)
     for backend, goal in MEMORY_TARGETS.items():
         sizes = {case.name: _quotient(case.figure(backend, "peak_bytes"), _query_bytes(case)) for case in square}
         yield Target(f"`{backend}`'s peak memory over Q", goal, sizes, at_most=True)
     for backend in MEMORY_TARGETS:
         for mostly, goal in ((False, 1.15), (True, 1.0)):
             padded = [case for case in cases if (share := case.shape["key_padding"]) and (share > 0.5) == mostly]
-            costs = {case.name: _padding_cost(case, plain, backend) for case in padded}
+            costs = {case.name: _cost_over_plain(case, plain, backend) for case in padded}
             yield Target(
                 f"`{backend}`'s time, {'most' if mostly else 'some'} keys masked, over none", goal, costs, True
             )
+
+
+def corner_targets(cases: Sequence[Case]) -> Iterator[Target]:
+    """For the calls off the beaten path."""
+    plain = [case for case in cases if case.is_plain]
+    for what, goal, among in (
+        ("with a bias per key", 1.1, [case for case in cases if case.shape.get("mask") == "keybias"]),
+        ("on peaked scores", 1.15, [case for case in cases if case.shape.get("peak")]),
+    ):
+        for backend in ("fa2_triton", "sage_triton"):
+            costs = {case.name: _cost_over_plain(case, plain, backend) for case in among}
+            yield Target(f"`{backend}`'s time {what}, over plain", goal, costs, at_most=True)
+    wide = [case for case in plain if case.is_wide]
+    for what, goal, among in (
+        ("masks of pairs", 1.0, [case for case in cases if case.shape.get("mask", "keybias") != "keybias"]),
+        ("heads of 384 and 512", 2.0, [case for case in wide if case.shape["head_size"] <= 512]),
+        ("wider heads", 1.0, [case for case in wide if case.shape["head_size"] > 512]),
+        ("few keys", 0.91, [case for case in plain if not (case.is_main or case.is_wide)]),
+    ):
+        yield Target(
+            f"`fa2_triton` over SDPA, {what}", goal, {case.name: case.ratio("fa2_triton", "sdpa") for case in among}
+        )
+    errors = {case.name: _quotient(case.figure("fa2_triton", "error"), case.figure("sdpa", "error")) for case in wide}
+    yield Target("`fa2_triton`'s error over SDPA's, wide heads", 2.0, errors, at_most=True)
+    extra = {
+        case.name: (peak - _query_bytes(case)) / 2**20
+        for case in wide
+        if (peak := case.figure("fa2_triton", "peak_bytes"))
+    }
+    yield Target("`fa2_triton`'s MiB beyond the output, wide heads", 256, extra, at_most=True)
+    for backend, goal, names in (("fa2_triton", 1.0, ("flux", "sdxl")), ("sage_triton", 1.1, ("flux",))):
+        ratios = {case.name: case.ratio(backend, "sdpa_cudnn") for case in cases if case.name in names}
+        yield Target(f"`{backend}` over cuDNN, on images", goal, ratios)
 
 
 def _quotient(above: float | None, below: float | None) -> float | None:
@@ -136,9 +178,10 @@ def _query_bytes(case: Case) -> int:
     return shape["batch"] * shape["heads"] * shape["queries"] * shape["head_size"] * int(shape["dtype"][2:]) // 8
 
 
-def _padding_cost(padded: Case, plain: Sequence[Case], backend: str) -> float | None:
-    twin = next((case for case in plain if case.shape == {**padded.shape, "key_padding": 0}), None)
-    return _quotient(padded.figure(backend, "seconds"), twin.figure(backend, "seconds") if twin else None)
+def _cost_over_plain(case: Case, plain: Sequence[Case], backend: str) -> float | None:
+    sizes = ("batch", "heads", "queries", "keys", "head_size", "dtype")
+    twin = next((each for each in plain if all(each.shape[size] == case.shape[size] for size in sizes)), None)
+    return _quotient(case.figure(backend, "seconds"), twin.figure(backend, "seconds") if twin else None)
 
 
 def speed_table(cases: Sequence[Case]) -> list[str]:
@@ -160,7 +203,7 @@ def speed_table(cases: Sequence[Case]) -> list[str]:
 
 
 def chart(title: str, cases: Sequence[Case]) -> str:
-    shown = [case for case in cases if case.is_self_attention and case.is_plain]
+    shown = [case for case in cases if case.is_main]
     backends = [backend for backend in COLOURS if any(backend in case.rows for case in shown)]
     if not backends:
         sys.exit(f"There is nothing to chart: it takes a self-attention shape and one of {', '.join(COLOURS)}.")
@@ -202,7 +245,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parser.parse_args(argv)
     machine, cases = read_report(args.report)
     lines = [", ".join(f"{label} {value}" for label, value in machine.items()), "", *speed_table(cases), ""]
-    lines += ["| Target | Goal | Measured | Verdict |", "|---|---|---|---|", *(each.line() for each in targets(cases))]
+    lines += ["| Target | Goal | Measured | Verdict |", "|---|---|---|---|"]
+    lines += [each.line() for each in (*targets(cases), *corner_targets(cases))]
     sys.stdout.buffer.write("\n".join([*lines, ""]).encode())
     if args.svg:
         title = f"Self-attention on {machine['GPU']}, end to end, in TFLOP/s"

@@ -44,6 +44,7 @@ from test_bed import model as test_bed  # isort: skip
 DEVICE = torch.device("cuda", 0)
 CAREFUL = "sparse_triton@0.1"
 OURS = ("sage_triton", "sparse_triton", CAREFUL, "sparse_triton@10%")
+DENSE = ("fa2_triton", "sage_triton_fp8", "comfy_kitchen", "sageattention")  # for docs/performance.md
 SHAPES = {"480p": (test_bed.WAN_480P, 12), "720p": ((21, 90, 160), 40)}  # the latent, and Wan's heads
 STEPS, SEEDS, CAPTURED_STEPS = 20, (0, 1), (4, 10, 17)
 WAN_14B = {"dim": 5120, "ffn_dim": 13824, "num_heads": 40, "num_layers": 40, "text_dim": 4096}
@@ -87,7 +88,8 @@ def on_test_bed(model: Any) -> None:
         clips = {seed: test_bed.sample(exact, size, STEPS, seed) for seed in SEEDS[: 2 if shape == "480p" else 1]}
         stacked = stack(calls[shape], heads)
         print(f"\n{shape}: name, PSNR, ms a call in a run, ms a call alone, peak memory in Q")
-        for name in (*OURS, *peers()):
+        dense = [name for name in DENSE if shape == "480p" and not BACKENDS[name].why_unavailable(DEVICE)]
+        for name in (*dense, *OURS, *peers()):
             reports: list[dict[str, Any]] = []
             patched = selected(model, name, reports)
             psnr = [test_bed.psnr(test_bed.sample(patched, size, STEPS, seed), clip) for seed, clip in clips.items()]

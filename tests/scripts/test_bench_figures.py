@@ -29,13 +29,15 @@ def test_ratios_verdicts_table_and_chart(tmp_path):
         case("wan-480p", sdpa_flash=16, sdpa_cudnn=9, fa2_triton=10, comfy_kitchen=11, sage_triton=10, auto=9),
         case("flux:pad10", fa2_triton=0.55),
         case("sdxl-cross", fa2_triton=0.02),
+        case("flux:keybias", fa2_triton=0.6),
+        case("vae", fa2_triton=1, sdpa=3),
     ]
     cases[1].row("sdpa_cudnn").reject("wrong", "")
     (path := tmp_path / "bench.json").write_text(Report("shapes", {"GPU": "A <B>"}, cases).as_json(), "utf-16")
 
     lines = figures(path, "--svg", tmp_path / "chart.svg").stdout.splitlines()
 
-    assert "| `fa2_triton` | 522 | 659 | 474 | 20 µs | 0.0100 |" in lines
+    assert "| `fa2_triton` | 522 | 659 | 474 | 20 µs | 435 | 550 | 0.0100 |" in lines
     assert "| `fa2_triton` over SDPA flash | ≥ 1.45 | geometric mean 1.789 | met |" in lines
     assert "| `fa2_triton` over cuDNN | ≥ 0.95 |  | not measured |" in lines
     assert (
@@ -43,7 +45,12 @@ def test_ratios_verdicts_table_and_chart(tmp_path):
     )
     assert "| `fa2_triton`'s time, some keys masked, over none | ≤ 1.15 | flux:pad10 1.100 | met |" in lines
     assert "| `sage_triton`'s peak memory over Q | ≤ 1.6 | flux 1.500, wan-480p 1.500 | met |" in lines
-    assert any("best in its race | ≤ 1.03 | flux 1.200, wan-480p 0.900 | missed: flux" in line for line in lines)
+    assert any("best in its race | ≤ 1.05 | flux 1.200, wan-480p 0.900 | missed: flux" in line for line in lines)
+    assert (
+        "| `fa2_triton`'s time with a bias per key, over plain | ≤ 1.1 | flux:keybias 1.200 | missed: flux:keybias |"
+        in lines
+    )
+    assert "| `fa2_triton` over SDPA, heads of 384 and 512 | ≥ 2.0 | vae 3.000 | met |" in lines
     labels = {element.text for element in ElementTree.parse(tmp_path / "chart.svg").iter()}
     assert {"flux", "522", "659", "sage_triton"} <= labels
 

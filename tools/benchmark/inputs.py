@@ -30,6 +30,8 @@ def call_for(workload: Workload, device: torch.device) -> Call:
     query, key, value = normal(queries), normal(keys), normal(keys)
     if workload.peak:
         _add_peak(query, key, workload.peak, generator)
+    if workload.far:
+        key.copy_(key[:, :, torch.randperm(keys, generator=generator, device=device)])
     return Call(query, key, value, _mask(workload, query, generator))
 
 

@@ -40,7 +40,7 @@ MAX_TEXT_LENGTH = 4096
 _DTYPE_SPELLINGS = {torch_name: name for name, torch_name in DTYPES.items()}
 _GIVEN_SHAPE = re.compile(r"[0-9]{1,12}(?:x[0-9]{1,12}){4}")
 _PADDING = re.compile(r"pad([0-9]{1,3})%?")
-_PEAK = re.compile(r"peak([0-9]{1,3})")
+_PEAK = re.compile(r"(far)?peak([0-9]{1,3})")
 
 
 def split_names(texts: Iterable[str]) -> list[str]:
@@ -76,7 +76,7 @@ def _parse_shape(word: str) -> Workload:
         if padding := _PADDING.fullmatch(option):
             workload = replace(workload, key_padding=int(padding[1]) / 100)
         elif peak := _PEAK.fullmatch(option):
-            workload = replace(workload, peak=int(peak[1]))
+            workload = replace(workload, peak=int(peak[2]), far=bool(peak[1]))
         elif option in MASKS:
             workload = replace(workload, mask=option)
         elif (dtype := _DTYPE_SPELLINGS.get(option, option)) in DTYPES:

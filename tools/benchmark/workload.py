@@ -36,6 +36,7 @@ class Workload:
     captured_masking: str = "unmasked"
     mask: str = ""  # one of MASKS
     peak: int = 0  # how many nats a query's own key stands above the rest
+    far: bool = False  # whether the keys are shuffled, so that this one may be anywhere
 
     def __post_init__(self) -> None:
         for field, limit in SIZE_LIMITS.items():
@@ -79,7 +80,7 @@ class Workload:
         sizes = {name: getattr(self, name) for name in (*SIZE_LIMITS, "dtype", "key_padding")}
         if self.mask:
             sizes |= {"mask": self.mask, "masking": self.masking}
-        return sizes | ({"peak": self.peak} if self.peak else {})
+        return sizes | {name: value for name in ("peak", "far") if (value := getattr(self, name))}
 
     def describe(self) -> str:
         heads = f"{self.heads} head{'s' * (self.heads > 1)} of {self.head_size}"
@@ -89,7 +90,8 @@ class Workload:
         if self.mask:
             parts.append(MASKS[self.mask][1])
         if self.peak:
-            parts.append(f"scores that peak {self.peak} nats up on each query's own key")
+            place = "a key at random for each query" if self.far else "each query's own key"
+            parts.append(f"scores that peak {self.peak} nats up on {place}")
         return ", ".join(filter(None, [*parts, self.remark]))
 
     def cut_for_cpu(self) -> Workload:

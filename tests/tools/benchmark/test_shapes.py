@@ -120,3 +120,11 @@ def test_sparse_attention_is_offered_at_several_settings():
 def test_a_bad_lineup_is_explained(text, words):
     with pytest.raises(UserError, match=words):
         parse_backends([text])
+
+
+def test_a_far_peak_is_as_high_but_off_the_diagonal(device):
+    near, far = (call_for(shape, device) for shape in parse_shapes(["1x1x512x512x64:peak50 1x1x512x512x64:farpeak50"]))
+    near, far = ((call.query.float() @ call.key.float().mT).max(3) for call in (near, far))
+    torch.testing.assert_close(far.values, near.values)
+    assert (near.indices - torch.arange(512, device=device)).abs().max() < 40
+    assert (far.indices - torch.arange(512, device=device)).abs().median() > 100
