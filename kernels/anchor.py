@@ -64,7 +64,8 @@ def probe(
     # but without a loop here AMD's compiler holds Q twice.
     FP16: tl.constexpr = keys.v_head.start.dtype.element_ty.is_fp16()
     OWN: tl.constexpr = (FORM.block_m + FORM.block_n - 1) // FORM.block_n
-    PROBES: tl.constexpr = 1 + OWN if FP16 else 2 if FORM.scarce_registers else OWN
+    FEWEST: tl.constexpr = 2 if biases is None else 4
+    PROBES: tl.constexpr = 1 + OWN if FP16 else FEWEST if FORM.scarce_registers else OWN
     spread = tl.full([FORM.block_m], float("inf"), tl.float32)
     # It also spills if it can unroll this loop, or cannot tell that it runs at least once.
     probes = tl.maximum(tl.minimum(PROBES, count), 1) if FORM.scarce_registers else PROBES

@@ -43,6 +43,7 @@ class Form(NamedTuple):
     reordered_keys: bool  # The FP8 product wants its keys in an order of its own.
     short_fp8_sums: bool  # The FP8 product adds in few bits.
     tensor_memory: bool
+    first_lane: bool  # Unless it is read from one lane, a number that all agree on takes vector registers and masks.
     sums_from_zero: bool  # If a warp's second product starts from another number, ptxas 12.9 waits for each in turn.
     halved_steps: bool  # A load that fills the threads keeps its layout, which the hot loop would convert at each tile.
     flushes_fp16: bool  # Products take subnormal fp16 as 0, so weights must stay near 1.
@@ -58,13 +59,14 @@ def form_for(
     mask_rows: int = 0,
     mask_aligned: bool = False,
     over_2gb: bool = False,
+    key_bias: bool = False,
 ) -> Form:
     amd, fp8 = gpu.vendor == "amd", kernel == "sage_fp8"
     threadwise = has_no_matrix_unit(gpu)
     # A descriptor fills a head up with zeros by itself, which measured faster than a head in two parts.
     in_parts = not uses_descriptors(tile, gpu)
-    call_is = {"masked": mask_rows > 0, "same_keys_for_all": mask_rows <= 1, "over_2gb": over_2gb}
-    halved = _with_exceptions("halved_head", tile.halved_head, tile, gpu, k_size, call_is)
+    call_is = {"always": True, "masked": mask_rows > 0, "key_bias": key_bias, "over_2gb": over_2gb}
+    halved = _halves_head(tile, gpu, k_size, call_is)
     form = Form(
         tile.block_m,
         tile.block_n,
@@ -86,6 +88,7 @@ def form_for(
         tensor_memory=gpu.arch.startswith("sm") and 100 <= int(gpu.arch[2:]) < 120,
         halved_steps=not amd and tile.block_m >= 32 * tile.warps,
         sums_from_zero=gpu.family == "hopper" and tile.block_m > 16 * tile.warps,
+        first_lane=amd and threadwise,  # Later GPUs gain nothing, and some need waits that assembly would not get.
         flushes_fp16=gpu.arch == "gfx90a",
     )
     # The compiler takes only wrapped fields for shapes, and the interpreter only bare ones.
@@ -116,19 +119,13 @@ def launch_options(tile: Tile, gpu: Gpu) -> dict[str, Any]:
     return {"num_warps": tile.warps, "num_stages": tile.stages, **hint}
 
 
-@functools.lru_cache(maxsize=256)
-def has_bias_loop(kernel: str, tile: Tile, gpu: Gpu, head_size: int, in_fp16: bool) -> bool:
-    return _with_exceptions("bias_loop", True, tile, gpu, head_size, {"fa2_in_fp16": kernel == "fa2" and in_fp16})
-
-
-def _with_exceptions(setting: str, usual: bool, tile: Tile, gpu: Gpu, head_size: int, call_is: dict[str, bool]) -> bool:
+def _halves_head(tile: Tile, gpu: Gpu, head_size: int, call_is: dict[str, bool]) -> bool:
     for exception in tomllib.loads((CONFIG_FOLDER / "exceptions.toml").read_text("utf-8"))["exception"]:
         if (
-            setting in exception
-            and (gpu.family in exception["for"] or gpu.arch in exception["for"])
+            (gpu.family in exception["for"] or gpu.arch in exception["for"])
             and call_is[exception["when"]]
             and exception.get("min_head_size", 1) <= head_size <= exception["max_head_size"]
             and tile.warps >= exception.get("min_warps", 1)
         ):
-            return exception[setting]
-    return usual
+            return exception["halved_head"]
+    return tile.halved_head

@@ -15,7 +15,6 @@ from .form import (
     FAMILIES_WITHOUT_BF16_DOT,
     Form,
     form_for,
-    has_bias_loop,
     launch_options,
     pair_stages,
     uses_descriptors,
@@ -121,8 +120,7 @@ def _launch_kernels(
 
     live, biases, mask_strides, mask_rows, mask_aligned = None, None, NO_MASK_STRIDES, 0, False
     if mask is not None:
-        bias_loop = has_bias_loop(kernel, tile, gpu, k_size, query.dtype != torch.bfloat16)
-        settings = (key_heads, key_count, tile, launch, bias_loop, pair_stages(tile, gpu) > 0)
+        settings = (key_heads, key_count, tile, launch, pair_stages(tile, gpu) > 0)
         make, shared = functools.partial(survey, mask, *settings), shared_masks.current.masks
         found = shared.survey(mask, settings, make) if shared and mask.shape[2] > 1 else make()
         mask_strides, mask_rows, mask_aligned, schedules, live, biases = found
@@ -145,7 +143,8 @@ def _launch_kernels(
     elif tile_keys:
         value = to_tiles(value, live, tile_keys, launch)
 
-    form = form_for(kernel, tile, gpu, k_size, v_size, mask_rows, mask_aligned, max(out.nbytes, value.nbytes) >= 2**31)
+    over_2gb = max(out.nbytes, value.nbytes) >= 2**31
+    form = form_for(kernel, tile, gpu, k_size, v_size, mask_rows, mask_aligned, over_2gb, biases is not None)
     descriptors = describe_tiles(key, value, form) if uses_descriptors(tile, gpu) else (None, None)
     watched = overflow is not None  # Without a flag the kernel gets a stand-in, which saves compiling it twice.
     arguments = (

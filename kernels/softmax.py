@@ -169,8 +169,7 @@ def over_rows(values: tl.tensor, REDUCE: tl.constexpr, FORM: tl.constexpr) -> tl
     """Reduces an int32 per row to one for the program."""
     # Triton 3.6 crashes where a result from tensor memory is reduced to a scalar, so there it keeps a dimension.
     result = REDUCE(values[None, :], 1).item() if FORM.tensor_memory else REDUCE(values, 0)
-    if FORM.threadwise_products and FORM.scarce_registers and not INTERPRETED:
-        # All lanes agree, and RDNA2's compiler must be told, or each branch on this costs it twenty instructions.
+    if FORM.first_lane and not INTERPRETED:
         result = tl.inline_asm_elementwise("v_readfirstlane_b32 $0, $1", "=s,v", [result], tl.int32, False, 1)
     return result
 

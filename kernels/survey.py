@@ -215,11 +215,10 @@ def survey(
     key_count: int,
     tile: Tile,
     launch: Launch,
-    bias_loop: bool = True,
     pair_loop: bool = False,
 ) -> Survey:
     if mask.shape[2] == 1:
-        found = _survey_keys(mask, key_count, tile, launch, bias_loop)
+        found = _survey_keys(mask, key_count, tile, launch)
     else:
         found = _survey_pairs(mask, key_count, tile, launch, pair_loop)
     if mask.shape[1] > key_heads:  # A key lives if any head of its group sees it.
@@ -227,12 +226,12 @@ def survey(
     return found
 
 
-def _survey_keys(mask: torch.Tensor, key_count: int, tile: Tile, launch: Launch, bias_loop: bool) -> Survey:
+def _survey_keys(mask: torch.Tensor, key_count: int, tile: Tile, launch: Launch) -> Survey:
     batches, heads, _, _ = mask.shape
     strides = broadcast_strides(mask)
     schedules = mask.new_empty((batches, heads, 1, 2 + -(-key_count // tile.block_n)), dtype=torch.int32)
     live = mask.new_empty((batches, heads, key_count), dtype=torch.int8)
-    has_biases = bias_loop and mask.is_floating_point()
+    has_biases = mask.is_floating_point()
     biases = mask.new_empty(schedules.numel() * tile.block_n, dtype=torch.float32) if has_biases else None
     arguments = (mask, schedules, live, biases, *strides[:2], strides[3], heads, key_count)
     launch(survey_keys, (batches * heads, 1, 1), arguments, {"BLOCK_N": tile.block_n}, {"num_warps": 8})

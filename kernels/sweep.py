@@ -59,7 +59,8 @@ def sweep_run(
     LAGGED: tl.constexpr = FORM.lagged and not ONLINE and (addends.per_key is None or FORM.block_n <= 64)
     acc, total, anchor = sums
     first_visit, first_tile, end_tile = run
-    tl.assume(first_tile < end_tile)  # With a way round the loop, ptxas waits for each of Hopper's products in turn.
+    if not FORM.scarce_registers:  # With a way round the loop, ptxas waits for each of Hopper's products in turn.
+        tl.assume(first_tile < end_tile)
     # Each step is loaded a tile early. Triton would otherwise stage it in shared memory, behind a barrier.
     next_step = tile_step(keys.steps, first_tile)
     EARLY_BIAS: tl.constexpr = addends.per_key is not None and not FORM.scarce_registers  # So are biases, given room.
