@@ -6,7 +6,7 @@ import argparse
 import json
 import statistics
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -62,7 +62,7 @@ class Case:
 class Target(NamedTuple):
     what: str
     goal: float
-    values: dict[str, float | None]  # by shape
+    values: Mapping[str, float | None]  # by shape
     at_most: bool = False
 
     def line(self) -> str:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor
 
 from ...kernels.tile import Tile
 from ..call import Call
 from ..operands import aligned
-from ..outside import on_device_of
+from ..outside import load, on_device_of
 from ..outside_module import OutsideModule
 
 # Those that it picks among on NVIDIA, and the one on AMD. Each is a forward kernel and a backward one.
@@ -27,6 +28,13 @@ class Xformers(OutsideModule):
     package = "xformers.ops"
     function = "memory_efficient_attention"
     gives_lse = True
+
+    def why_unavailable(self, device: torch.device) -> str | None:
+        if reason := super().why_unavailable(device):
+            return reason
+        if not getattr(load("xformers"), "_has_cpp_library", True):  # It imports all the same, and refuses every call.
+            return "its extension does not load; install the xformers that was built for this torch and its CUDA"
+        return None
 
     def refusals(self, call: Call) -> list[str]:
         if call.key.shape[1] != call.query.shape[1]:

@@ -137,6 +137,11 @@ def test_the_cute_folder_of_flash_attn_2_is_not_version_4(install, monkeypatch):
     assert BACKENDS["flash_attn_4"].why_unavailable(CUDA) == "the flash-attn-5 package is not installed"
 
 
+def test_an_xformers_built_for_another_cuda_says_so(install):
+    install("xformers", **{"xformers/__init__.py": "_has_cpp_library = False"})
+    assert "its extension does not load" in BACKENDS["xformers"].why_unavailable(CUDA)
+
+
 def test_auto_may_pick_the_exact_ones_and_never_fp4():
     for quantized in (False, True):
         names = {backend.name for backend in registry.contenders(CUDA, quantized)}
