@@ -48,3 +48,11 @@ def test_many_short_sequences_get_a_tile_of_their_size(monkeypatch, device, back
     tokens = torch.empty(128, 8, frames, 40, dtype=torch.float16, device=device)
     plan = choose(Request(backend, strict=True), Call(tokens, tokens, tokens))
     assert (plan.backend.name, plan.tile.block_m == 16) == ("fa2_triton" if is_short else backend, is_short)
+
+
+def test_a_long_call_with_biases_takes_the_tile_for_images(monkeypatch, device):
+    monkeypatch.setattr(bundled, "config_family", lambda gpu: "hopper")
+    tokens = torch.empty(1, 1, 20_000, 128, dtype=torch.bfloat16, device=device)
+    bias = tokens.new_zeros(1, 1, 1, 20_000)
+    plans = (choose(Request("sage_triton"), Call(tokens, tokens, tokens, mask)) for mask in (None, bias == 0, bias))
+    assert [plan.tile.block_m for plan in plans] == [128, 128, 64]
