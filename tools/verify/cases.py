@@ -7,7 +7,17 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
 from ...kernels import is_wide
-from ...kernels.config import ALL_KERNELS, SHORT_SEQUENCE, SPARSE, Config, Row, Unsupported, pinned_32x16, short_tile
+from ...kernels.config import (
+    ALL_KERNELS,
+    SHORT_SEQUENCE,
+    SPARSE,
+    Config,
+    Row,
+    Unsupported,
+    load,
+    pinned_32x16,
+    short_tile,
+)
 from ...kernels.tile import Tile
 from ...system.gpu import RADEON_FAMILIES, Gpu
 
@@ -69,7 +79,7 @@ def plan_cases(
         elif widest:
             repeats = len(MASKS) if case.must_not_spill(gpu) else 1
             cases += [replace(case, dtype=dtype, mask=mask) for dtype, mask in itertools.islice(turns, repeats)]
-    if "fa2" in kernels and not head_sizes:
+    if "fa2" in kernels and not head_sizes and config is load(config.family):  # A user's file has no say in this tile.
         sizes = MOTION_HEAD_SIZES[:1] if quick else MOTION_HEAD_SIZES
         cases += [Case("fa2", size, SHORT_SEQUENCE, short_tile(gpu, size), first_choice=True) for size in sizes]
     return cases
