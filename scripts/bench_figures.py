@@ -117,8 +117,10 @@ def targets(cases: Sequence[Case]) -> Iterator[Target]:
         "`sage_triton_32x16` over sageattention at 32×16", 1.2, ratios(square, "sage_triton_32x16", PEER_32X16)
     )
     for auto, precisions in (("auto", ("full",)), ("auto_quantized", ("full", "int8"))):
-        losses = {case.name: _quotient(1, case.ratio(auto, *_rivals(case, precisions))) for case in cases}
-        yield Target(f"`{auto}`'s time over the best in its race", 1.05, losses, at_most=True)
+        others = [case for case in cases if not case.is_plain]
+        for where, goal, among in (("", 1.03, plain), (", with masks or peaks", 1.05, others)):
+            losses = {case.name: _quotient(1, case.ratio(auto, *_rivals(case, precisions))) for case in among}
+            yield Target(f"`{auto}`'s time over the best in its race{where}", goal, losses, at_most=True)
     for backend, goal in MEMORY_TARGETS.items():
         sizes = {case.name: _quotient(case.figure(backend, "peak_bytes"), _query_bytes(case)) for case in square}
         yield Target(f"`{backend}`'s peak memory over Q", goal, sizes, at_most=True)

@@ -45,7 +45,7 @@ def test_ratios_verdicts_table_and_chart(tmp_path):
     )
     assert "| `fa2_triton`'s time, some keys masked, over none | ≤ 1.15 | flux:pad10 1.100 | met |" in lines
     assert "| `sage_triton`'s peak memory over Q | ≤ 1.6 | flux 1.500, wan-480p 1.500 | met |" in lines
-    assert any("best in its race | ≤ 1.05 | flux 1.200, wan-480p 0.900 | missed: flux" in line for line in lines)
+    assert any("best in its race | ≤ 1.03 | flux 1.200, wan-480p 0.900 | missed: flux" in line for line in lines)
     assert (
         "| `fa2_triton`'s time with a bias per key, over plain | ≤ 1.1 | flux:keybias 1.200 | missed: flux:keybias |"
         in lines
