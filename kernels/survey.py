@@ -231,8 +231,7 @@ def _survey_keys(mask: torch.Tensor, key_count: int, tile: Tile, launch: Launch)
     strides = broadcast_strides(mask)
     schedules = mask.new_empty((batches, heads, 1, 2 + -(-key_count // tile.block_n)), dtype=torch.int32)
     live = mask.new_empty((batches, heads, key_count), dtype=torch.int8)
-    has_biases = mask.is_floating_point()
-    biases = mask.new_empty(schedules.numel() * tile.block_n, dtype=torch.float32) if has_biases else None
+    biases = mask.new_empty(schedules.numel() * tile.block_n, dtype=torch.float32) if mask.is_floating_point() else None
     arguments = (mask, schedules, live, biases, *strides[:2], strides[3], heads, key_count)
     launch(survey_keys, (batches * heads, 1, 1), arguments, {"BLOCK_N": tile.block_n}, {"num_warps": 8})
     return Survey(strides, 1, False, schedules, live, biases)

@@ -11,10 +11,9 @@ from ..addressing import Head, block_pointers, load_block
 from ..dialect import tl, triton
 from ..launch import entry_point
 from ..masks import LOG2_E
-from ..softmax import multiply_add, not_finite
+from ..softmax import NO_ANCHOR, multiply_add, not_finite
 
 SPAN = tl.constexpr(WIDE_SPAN)
-LOWEST = tl.constexpr(-3.4e38)
 # A span whose peak is further below its row's, in bits, counts as if it were this far. No sum can then overflow.
 WIDEST_GAP = tl.constexpr(56.0)
 
@@ -59,7 +58,7 @@ def weigh_keys(
         factor *= tl.load(steps) * tl.load(steps + 1)
 
     scores = tl.where(has_key[None, :], scores * factor, float("-inf"))
-    peak = tl.maximum(tl.max(scores, 1), LOWEST)
+    peak = tl.maximum(tl.max(scores, 1), NO_ANCHOR)
     rounded = tl.exp2(scores - peak[:, None]).to(weights.dtype.element_ty)
     own = tl.program_id(0) * ROWS
     tl.store(block_pointers(Head(weights, SPAN), own, ROWS, 0, SPAN), rounded)
@@ -96,7 +95,7 @@ def add_values(
     carried_peaks += 2 * own + rows
 
     sums = tl.zeros([ROWS, SPAN], tl.float32)
-    top = tl.full([ROWS], LOWEST, tl.float32)
+    top = tl.full([ROWS], NO_ANCHOR, tl.float32)
     total = tl.zeros([ROWS], tl.float32)
     if resumes != 0:
         sums = tl.load(block_pointers(Head(carried, SPAN), own, ROWS, 0, SPAN))
