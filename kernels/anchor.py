@@ -15,6 +15,7 @@ from .masks import scheduled_tile, tile_biases
 from .softmax import (
     NO_ANCHOR,
     Queries,
+    empty_sums,
     not_finite,
     over_rows,
     raise_anchor,
@@ -82,6 +83,27 @@ def probe(
             spread = tl.minimum(spread, (tl.max(raw, 1) - tl.min(raw, 1)) * factor)
     wild = over_rows((spread > FP16_CALM_SPREAD).to(tl.int32), tl.max, FORM) if FP16 else tl.zeros([], tl.int32)
     return anchor, wild != 0
+
+
+@triton.jit
+def first_look(
+    queries: Queries,
+    keys: Keys,
+    schedule: tl.tensor,
+    count: tl.tensor,
+    first_query: tl.tensor,
+    stretch: tl.tensor,
+    biases: tl.tensor,
+    ONLINE: tl.constexpr,
+    FORM: tl.constexpr,
+) -> tl.tuple:
+    """Empty sums with their anchor, and the lookout. ONLINE does without a fixed anchor."""
+    acc, total, anchor = empty_sums(FORM)
+    online = tl.full([], ONLINE, tl.int1)
+    if not ONLINE:  # noqa: SIM102 (decided at compile time)
+        if count > 0:
+            anchor, online = probe(anchor, queries, keys, schedule, count, first_query, biases, FORM)
+    return (acc, total, anchor), Lookout(tl.where(online, 0, stretch), tl.zeros([FORM.block_m], tl.int1), online)
 
 
 @triton.jit

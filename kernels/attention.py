@@ -19,6 +19,7 @@ from .masks import LOG2_E, MaskRows, load_bias, locate_mask, scheduled_tile
 from .narrow import fp16_step
 from .quantize import locate_steps
 from .softmax import FP8_HEADROOM, Queries, accumulate, not_finite, raise_anchor, row_totals, tile_scores, weigh
+from .stretches import sweep_stretches
 from .sweep import Addends, sweep_clear_tiles
 
 LOWEST_BIAS = tl.constexpr(-2e38)  # still finite when multiplied by log2(e), which finfo.min is not
@@ -126,12 +127,13 @@ def attend(
     addends, biased = Addends(None, None), None
     if biases is not None:
         biases += (batch.to(tl.int64) * schedule_b + head.to(tl.int64) * schedule_h) * FORM.block_n
-        addends, biased = Addends(biases, None), None if FORM.scarce_registers else tl.load(biases) != 0
+        addends, biased = Addends(biases, None), tl.load(biases) != 0
     elif schedule is not None and FORM.pair_stages:
         addends = Addends(None, locate_mask(*mask_place, FORM.mask_rows, FORM.mask_aligned))
         biased = tl.load(schedule + 2 + tile_count) != 0
-    # The loop is compiled twice, so that a mask that only hides keys is spared the biases.
-    if biased is None or biased:
+    if FORM.looks_between_loops:
+        sums, debt = sweep_stretches(queries, keys, schedule, swept, first_query, stretch, biases, FORM)
+    elif biased is None or biased:  # Compiled twice, so that a mask that only hides keys is spared the biases.
         sums, debt = sweep_clear_tiles(queries, keys, schedule, swept, first_query, stretch, addends, FORM)
     else:
         sums, debt = sweep_clear_tiles(queries, keys, schedule, swept, first_query, stretch, Addends(None, None), FORM)

@@ -6,6 +6,7 @@ import functools
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 
@@ -67,6 +68,7 @@ for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "neg", "lshift"
 
 class _Language:
     constexpr = _Constexpr
+    core = SimpleNamespace(extern=lambda fn: fn)
 
     @dataclass(frozen=True)
     class dtype:

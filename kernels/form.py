@@ -6,6 +6,7 @@ import functools
 import sys
 from typing import Any, NamedTuple
 
+from ..system import packages, tritons
 from ..system.gpu import Gpu
 from .addressing import split_head
 from .config import CONFIG_FOLDER
@@ -44,6 +45,10 @@ class Form(NamedTuple):
     short_fp8_sums: bool  # The FP8 product adds in few bits.
     tensor_memory: bool
     first_lane: bool  # Unless it is read from one lane, a number that all agree on takes vector registers and masks.
+    looks_between_loops: bool  # A branch in the hot loop costs more than leaving it now and then.
+    held_start: bool  # What a product starts from is filled in at each tile, unless the compiler cannot see its value.
+    fenced_parts: bool  # The compiler would load both parts of a head before it multiplies one, and spill.
+    alternate_keys: bool  # A lane holds the scores of every other key, so it cannot load their biases as a vector.
     sums_from_zero: bool  # If a warp's second product starts from another number, ptxas 12.9 waits for each in turn.
     halved_steps: bool  # A load that fills the threads keeps its layout, which the hot loop would convert at each tile.
     flushes_fp16: bool  # Products take subnormal fp16 as 0, so weights must stay near 1.
@@ -59,13 +64,12 @@ def form_for(
     mask_rows: int = 0,
     mask_aligned: bool = False,
     over_2gb: bool = False,
-    key_bias: bool = False,
 ) -> Form:
     amd, fp8 = gpu.vendor == "amd", kernel == "sage_fp8"
-    threadwise = has_no_matrix_unit(gpu)
+    threadwise, rdna3 = has_no_matrix_unit(gpu), gpu.family in ("rdna3", "rdna3_5")
     # A descriptor fills a head up with zeros by itself, which measured faster than a head in two parts.
     in_parts = not uses_descriptors(tile, gpu)
-    call_is = {"always": True, "masked": mask_rows > 0, "key_bias": key_bias, "over_2gb": over_2gb}
+    call_is = {"masked": mask_rows > 0, "over_2gb": over_2gb}
     halved = _halves_head(tile, gpu, k_size, call_is)
     form = Form(
         tile.block_m,
@@ -73,7 +77,7 @@ def form_for(
         k_size,
         *split_head(k_size, 16 if kernel == "fa2" else DOT_DEPTH, in_parts, halved),
         v_size,
-        *split_head(v_size, 16, in_parts, halved),
+        *split_head(v_size, 16, in_parts, halved or _halves_values(kernel, gpu, v_size)),
         v_tiled=fp8 or tile.transposed_v,
         lagged=tile.lagged,
         mask_rows=mask_rows,
@@ -88,7 +92,11 @@ def form_for(
         tensor_memory=gpu.arch.startswith("sm") and 100 <= int(gpu.arch[2:]) < 120,
         halved_steps=not amd and tile.block_m >= 32 * tile.warps,
         sums_from_zero=gpu.family == "hopper" and tile.block_m > 16 * tile.warps,
-        first_lane=amd and threadwise,  # Later GPUs gain nothing, and some need waits that assembly would not get.
+        first_lane=amd,
+        looks_between_loops=amd,
+        held_start=rdna3 or (gpu.family == "rdna4" and kernel != "fa2"),
+        fenced_parts=rdna3,
+        alternate_keys=rdna3,
         flushes_fp16=gpu.arch == "gfx90a",
     )
     # The compiler takes only wrapped fields for shapes, and the interpreter only bare ones.
@@ -121,11 +129,12 @@ def launch_options(tile: Tile, gpu: Gpu) -> dict[str, Any]:
 
 def _halves_head(tile: Tile, gpu: Gpu, head_size: int, call_is: dict[str, bool]) -> bool:
     for exception in tomllib.loads((CONFIG_FOLDER / "exceptions.toml").read_text("utf-8"))["exception"]:
-        if (
-            (gpu.family in exception["for"] or gpu.arch in exception["for"])
-            and call_is[exception["when"]]
-            and exception.get("min_head_size", 1) <= head_size <= exception["max_head_size"]
-            and tile.warps >= exception.get("min_warps", 1)
-        ):
+        if gpu.family in exception["for"] and call_is[exception["when"]] and head_size <= exception["max_head_size"]:
             return exception["halved_head"]
     return tile.halved_head
+
+
+def _halves_values(kernel: str, gpu: Gpu, v_size: int) -> bool:
+    """With a whole wide V, Triton 3.6 spills two registers of RDNA2's INT8 kernel."""
+    triton = tritons.serving(gpu) if (kernel, gpu.family) == ("sage", "rdna2") and v_size > 64 else None
+    return triton is not None and packages.release(triton.version) == (3, 6)

@@ -144,7 +144,7 @@ def _launch_kernels(
         value = to_tiles(value, live, tile_keys, launch)
 
     over_2gb = max(out.nbytes, value.nbytes) >= 2**31
-    form = form_for(kernel, tile, gpu, k_size, v_size, mask_rows, mask_aligned, over_2gb, biases is not None)
+    form = form_for(kernel, tile, gpu, k_size, v_size, mask_rows, mask_aligned, over_2gb)
     descriptors = describe_tiles(key, value, form) if uses_descriptors(tile, gpu) else (None, None)
     watched = overflow is not None  # Without a flag the kernel gets a stand-in, which saves compiling it twice.
     arguments = (

@@ -44,6 +44,17 @@ def load_values(head: Head, tile: tl.tensor, wanted: tl.tensor, FORM: tl.constex
 
 
 @triton.jit
+def skip_keys(head: Head, tiles: tl.tensor, FORM: tl.constexpr) -> Head:
+    return Head(head.start + tiles * FORM.block_n * head.row_stride, head.row_stride)
+
+
+@triton.jit
+def skip_values(head: Head, tiles: tl.tensor, FORM: tl.constexpr) -> Head:
+    per_key = FORM.v_size if FORM.v_tiled else head.row_stride
+    return Head(head.start + tiles * FORM.block_n * per_key, head.row_stride)
+
+
+@triton.jit
 def load_clear_keys(keys: Keys, tile: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
     if keys.k_descriptor is None:
         k = load_keys(keys.k_head, tile, None, FORM)

@@ -18,6 +18,7 @@ NO_ANCHOR = tl.constexpr(-3.4e38)  # Below every score but finite, so that a ful
 class Queries(NamedTuple):
     parts: tl.tuple  # [BLOCK_M, channels] each
     scale: tl.tensor  # per row: what turns a product into bits
+    zero: tl.tensor = None  # per row, where the form has `held_start`: an int32 0 that the compiler cannot see
 
 
 @triton.jit
@@ -33,9 +34,19 @@ def multiply_add(a: tl.tensor, b: tl.tensor, sums: tl.tensor, FORM: tl.constexpr
 
 
 @triton.jit
+def finished(product: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+    """Emits nothing, but keeps a product from being put off past the next barrier, where it would hold its operands."""
+    if FORM.fenced_parts and not INTERPRETED:
+        product = tl.inline_asm_elementwise("", "=v,0", [product], product.dtype, False, 1)
+    return product
+
+
+@triton.jit
 def multiply_parts(q: tl.tuple, k: tl.tuple, sums: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
     for part in tl.static_range(len(q)):
         sums = multiply_add(q[part], k[part], sums, FORM)
+        if len(q) > 1:
+            sums = finished(sums, FORM)
     return sums
 
 
@@ -53,12 +64,18 @@ def laid_out_like(scores: tl.tensor, bits_before_branch: tl.tensor) -> tl.tensor
 
 
 @triton.jit
+def start_bits(queries: Queries, BITS: tl.constexpr, FORM: tl.constexpr) -> tl.tensor:
+    bits = tl.full([FORM.block_m, FORM.block_n], BITS, tl.int32)
+    return bits if queries.zero is None else bits | queries.zero[:, None]
+
+
+@triton.jit
 def tile_products(
     queries: Queries, k: tl.tuple, steps: Steps, tile: tl.tensor, step: tl.tensor, FORM: tl.constexpr
 ) -> tl.tuple:
     """Q·K as (raw, origin, factor). The scores, in bits, are (raw - origin) · factor, which one FMA can apply."""
     if steps is not None:  # INT8
-        start = tl.full([FORM.block_m, FORM.block_n], 0 if FORM.sums_from_zero else ORIGIN_BITS, tl.int32)
+        start = start_bits(queries, 0 if FORM.sums_from_zero else ORIGIN_BITS, FORM)
         sums = multiply_parts(queries.parts, k, start, FORM)
         raw = sums.to(tl.float32, bitcast=not FORM.sums_from_zero)
         origin = tl.full([], 0.0 if FORM.sums_from_zero else ORIGIN, tl.float32)
@@ -70,13 +87,16 @@ def tile_products(
                 own_steps = tl.load(steps.per_key + tile * FORM.block_n + tl.arange(0, FORM.block_n))
             else:
                 own_steps = load_own_steps(steps, step, FORM.block_n)
-            raw = (raw - origin) * own_steps[None, :]
+            if FORM.threadwise_products:  # This rounds by under one unit of the integer product, and saves an addition.
+                raw = tl.fma(raw, own_steps[None, :], -origin * own_steps[None, :])
+            else:
+                raw = (raw - origin) * own_steps[None, :]
             origin = tl.zeros([], tl.float32)
             step = tl.full([], 1.0, tl.float32)
         raw = laid_out_like(raw, sums)
         factor = queries.scale * step
     else:
-        raw = multiply_parts(queries.parts, k, tl.zeros([FORM.block_m, FORM.block_n], tl.float32), FORM)
+        raw = multiply_parts(queries.parts, k, start_bits(queries, 0, FORM).to(tl.float32, bitcast=True), FORM)
         origin = tl.zeros([], tl.float32)
         factor = queries.scale
     return raw, origin, factor
@@ -138,7 +158,8 @@ def accumulate(
         weights = in_operand_order(weights)
     summed: tl.tuple = ()
     for part in tl.static_range(len(acc)):
-        summed += (add_product(acc[part], decay, weights, v[part], FORM),)
+        product = add_product(acc[part], decay, weights, v[part], FORM)
+        summed += (finished(product, FORM) if part + 1 < len(acc) else product,)
     return summed
 
 
@@ -169,9 +190,20 @@ def over_rows(values: tl.tensor, REDUCE: tl.constexpr, FORM: tl.constexpr) -> tl
     """Reduces an int32 per row to one for the program."""
     # Triton 3.6 crashes where a result from tensor memory is reduced to a scalar, so there it keeps a dimension.
     result = REDUCE(values[None, :], 1).item() if FORM.tensor_memory else REDUCE(values, 0)
-    if FORM.first_lane and not INTERPRETED:
-        result = tl.inline_asm_elementwise("v_readfirstlane_b32 $0, $1", "=s,v", [result], tl.int32, False, 1)
-    return result
+    return agreed(result, FORM)
+
+
+@triton.jit
+def agreed(number: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+    """Tells the compiler that an int32 is the same in all threads."""
+    return read_first_lane(number) if FORM.first_lane and not INTERPRETED else number
+
+
+@tl.core.extern
+def read_first_lane(number: tl.tensor, _semantic: object = None) -> tl.tensor:
+    """By LLVM's intrinsic, since inline assembly would not get the waits that RDNA4 and CDNA need."""
+    intrinsic = {(tl.int32,): ("llvm.amdgcn.readfirstlane.i32", tl.int32)}
+    return tl.core.extern_elementwise("", "", [number], intrinsic, is_pure=True, _semantic=_semantic)
 
 
 @triton.jit

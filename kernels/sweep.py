@@ -1,4 +1,4 @@
-"""The hot loop, over the tiles of keys that need no masking.
+"""The hot loop for NVIDIA GPUs, over the tiles of keys that need no masking.
 
 Measured on Hopper, none of these is faster: warp specialisation, exp2 as a polynomial, row sums on the tensor cores,
 Q in registers, and leaving the loop for each look.
@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from .anchor import Lookout, last_look, look, move_anchor, probe
+from .anchor import Lookout, first_look, last_look, look, move_anchor
 from .dialect import tl, triton
 from .keys import Keys, load_clear_keys, load_clear_values
 from .masks import LOG2_E, pair_biases, run_length, scheduled_tile, tile_biases
@@ -16,8 +16,6 @@ from .softmax import (
     FP8_HEADROOM,
     Queries,
     accumulate,
-    empty_sums,
-    laid_out_like,
     raise_anchor,
     tile_peak,
     tile_products,
@@ -59,13 +57,10 @@ def sweep_run(
     LAGGED: tl.constexpr = FORM.lagged and not ONLINE and (addends.per_key is None or FORM.block_n <= 64)
     acc, total, anchor = sums
     first_visit, first_tile, end_tile = run
-    if not FORM.scarce_registers:  # With a way round the loop, ptxas waits for each of Hopper's products in turn.
-        tl.assume(first_tile < end_tile)
-    # Each step is loaded a tile early. Triton would otherwise stage it in shared memory, behind a barrier.
+    tl.assume(first_tile < end_tile)  # With a way round the loop, ptxas waits for each of Hopper's products in turn.
+    # Steps and biases are loaded a tile early. Triton would otherwise stage them in shared memory, behind a barrier.
     next_step = tile_step(keys.steps, first_tile)
-    EARLY_BIAS: tl.constexpr = addends.per_key is not None and not FORM.scarce_registers  # So are biases, given room.
-    next_bias = tile_biases(addends.per_key, first_tile, FORM.block_n) if EARLY_BIAS else None
-    has_biases = None if addends.per_key is None else tl.load(addends.per_key) != 0
+    next_bias = None if addends.per_key is None else tile_biases(addends.per_key, first_tile, FORM.block_n)
     pending: tl.tuple = (tl.zeros([FORM.block_m, FORM.block_n], tl.float32),) if LAGGED else ()
     for index in tl.range(first_tile, end_tile, num_stages=None if addends.per_pair is None else FORM.pair_stages):
         tile = tl.cast(index, tl.int32)
@@ -76,12 +71,6 @@ def sweep_run(
         bias = next_bias
         if addends.per_pair is not None:
             bias = pair_biases(addends.per_pair, tile, FORM.block_n, FORM.mask_aligned) * LOG2_E
-        elif addends.per_key is not None and not EARLY_BIAS:
-            products = raw.to(tl.int32, bitcast=True)
-            if has_biases:
-                raw = (raw - origin) * factor[:, None] + tile_biases(addends.per_key, tile, FORM.block_n)
-                origin, factor = tl.zeros_like(origin), tl.full(factor.shape, 1.0, tl.float32)
-            raw = laid_out_like(raw, products)
 
         decay = None
         if ONLINE:
@@ -101,10 +90,10 @@ def sweep_run(
         if ONLINE and bias is not None:  # The peak was taken from these scores, so they cost nothing.
             exponents = ((raw - origin) * factor[:, None] + bias) - shift[:, None]
         else:
-            if keys.steps is not None and not (FORM.sums_from_zero or FORM.threadwise_products):  # Else origin is 0.
+            if keys.steps is not None and not FORM.sums_from_zero:  # Else origin is 0.
                 shift += origin * factor
             exponents = tl.fma(raw, factor[:, None], -shift[:, None] if bias is None else bias - shift[:, None])
-        if EARLY_BIAS:
+        if addends.per_key is not None:
             next_bias = tile_biases(addends.per_key, following, FORM.block_n)
         weights, total = weigh(total, decay, exponents, VALUES, FORM)
         if LAGGED:
@@ -130,14 +119,8 @@ def sweep_clear_tiles(
     """The sums of the first `count` visits, and their debt."""
     VALUES: tl.constexpr = keys.v_head.start.dtype.element_ty
     # FP8 has no range to spare for a fixed anchor, and a mask of pairs may hide all that one is taken from.
-    ONLINE: tl.constexpr = VALUES.is_fp8() or addends.per_pair is not None or (VALUES.is_fp16() and FORM.flushes_fp16)
-    acc, total, anchor = empty_sums(FORM)
-    online = tl.full([], ONLINE, tl.int1)
-    if not ONLINE:  # noqa: SIM102 (decided at compile time)
-        if count > 0:
-            anchor, online = probe(anchor, queries, keys, schedule, count, first_query, addends.per_key, FORM)
-    sums = (acc, total, anchor)
-    lookout = Lookout(tl.where(online, 0, stretch), tl.zeros([FORM.block_m], tl.int1), online)
+    ONLINE: tl.constexpr = VALUES.is_fp8() or addends.per_pair is not None
+    sums, lookout = first_look(queries, keys, schedule, count, first_query, stretch, addends.per_key, ONLINE, FORM)
     start = tl.zeros([], tl.int32)
     if schedule is None:
         if count > 0:

@@ -10,6 +10,7 @@ from attention_pack.kernels.forward import SHORTEST_FP16_STRETCH as STRETCH
 from attention_pack.kernels.forward import stretch_of
 from attention_pack.kernels.launch import INTERPRETING
 from attention_pack.kernels.tile import Tile
+from attention_pack.system.gpu import named
 from support.hard_inputs import reference
 from support.kernel_calls import normal, run
 
@@ -17,6 +18,8 @@ STRETCHES = 3
 KEYS = STRETCHES * STRETCH
 TILE = Tile(64, 128, warps=4, stages=2)
 WORST_ROW = {torch.float16: 0.002, torch.bfloat16: 0.01}
+# The interpreter can also run AMD's hot loop.
+in_both_loops = pytest.mark.parametrize("gpu", [None, named("gfx1100")] if INTERPRETING else [None])
 
 
 def with_peaks(device, dtype, peaks, queries=24):
@@ -37,7 +40,8 @@ def worst_row(out, expected):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("masking", ["none", "gaps", "bias"])
 @pytest.mark.parametrize("seed", range(3))
-def test_every_row_is_right_wherever_its_peaks_are(device, dtype, masking, seed):
+@in_both_loops
+def test_every_row_is_right_wherever_its_peaks_are(device, gpu, dtype, masking, seed):
     chance = random.Random(seed)
     heights = (9, 12, 13, 14, 15, 17, 30) if dtype == torch.float16 else (40, 45, 68, 72, 75, 95, 300)
     # No peak comes before the seed's stretch, so each stretch is once the first to overflow.
@@ -52,7 +56,7 @@ def test_every_row_is_right_wherever_its_peaks_are(device, dtype, masking, seed)
     mask = {"none": None, "gaps": bias == 0, "bias": bias}[masking]
     lse = q.new_empty(q.shape[:3], dtype=torch.float32)
 
-    out = run("fa2", q, k, v, mask, tile=TILE, lse=lse)
+    out = run("fa2", q, k, v, mask, tile=TILE, gpu=gpu, lse=lse)
     assert worst_row(out, reference(q, k, v, bias)) < WORST_ROW[dtype]
     torch.testing.assert_close(lse, (q.float() @ k.float().mT / 8 + bias).logsumexp(3), atol=0.005, rtol=0)
 
@@ -72,24 +76,25 @@ def test_a_heavy_past_is_not_dropped_for_one_peak(device):
     assert worst_row(run("fa2", q, k, v, tile=TILE), reference(q, k, v)) < WORST_ROW[torch.float16]
 
 
-def products_made(q, k, v):
+def products_made(gpu, q, k, v):
     from triton.runtime.interpreter import interpreter_builder as builder
 
     with mock.patch.object(builder, "create_dot", wraps=builder.create_dot) as dot:
-        run("fa2", q, k, v, tile=TILE)
+        run("fa2", q, k, v, tile=TILE, gpu=gpu)
     return dot.call_count
 
 
 @pytest.mark.skipif(not INTERPRETING, reason="counts the interpreter's products")
 @pytest.mark.parametrize(("dtype", "nats"), [(torch.float16, 30), (torch.bfloat16, 100)])
-def test_an_overflow_costs_one_stretch_and_a_peak_on_the_own_key_nothing(device, dtype, nats):
-    flat = products_made(*with_peaks(device, dtype, {}))
+@in_both_loops
+def test_an_overflow_costs_one_stretch_and_a_peak_on_the_own_key_nothing(device, gpu, dtype, nats):
+    flat = products_made(gpu, *with_peaks(device, dtype, {}))
     everywhere = {row: [(200 + row * 180, nats)] for row in range(24)}
     one_stretch = 2 * stretch_of(KEYS, TILE, dtype == torch.float16)
-    assert products_made(*with_peaks(device, dtype, everywhere)) == flat + one_stretch
-    assert products_made(*with_peaks(device, dtype, {5: [(KEYS - 1, nats)]})) == flat + one_stretch
+    assert products_made(gpu, *with_peaks(device, dtype, everywhere)) == flat + one_stretch
+    assert products_made(gpu, *with_peaks(device, dtype, {5: [(KEYS - 1, nats)]})) == flat + one_stretch
 
     q, k, v = normal(device, 320, 512, heads=1, dtype=dtype)
-    flat = products_made(q, k, v)
+    flat = products_made(gpu, q, k, v)
     k[:, :, :320] += q * nats / 8
-    assert products_made(q, k, v) == flat
+    assert products_made(gpu, q, k, v) == flat

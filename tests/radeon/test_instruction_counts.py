@@ -10,9 +10,10 @@ from support.radeon import PAIRS, attention, loop_cost
 # What is counted, and the most that `sage_triton` may issue for each that the peer issues.
 TARGETS = {
     ("gfx1030", 64): ("instructions", 1.0),
-    ("gfx1030", 128): ("instructions", 0.52),
+    ("gfx1030", 128): ("instructions", 0.5),
     **{(arch, head_size): ("other", 0.6) for arch in ("gfx1100", "gfx1201") for head_size in (64, 128)},
 }
+SHARP = {("gfx1030", 64): 1.0}
 
 
 @pytest.mark.parametrize(("arch", "head_size"), TARGETS)
@@ -31,23 +32,25 @@ def test_sage_issues_less_than_the_patched_peer(compiling, arch, head_size):
         assert ours.scratch_bytes == 0
         assert ours.global_bytes < peer.global_bytes
         assert ours.bank_cycles < peer.bank_cycles
-        assert ratio <= (1.1 if sharp else most)
+        assert ratio <= (SHARP.get((arch, head_size), 0.6) if sharp else most)
 
 
-@pytest.mark.parametrize("arch", ["gfx1030", "gfx1100", "gfx1201"])
-def test_fa2_does_both_products_on_matrix_instructions_with_bf16(compiling, arch):
-    cost = compiling(loop_cost, arch, "fa2", ladder(named(arch).family, "fa2", 64)[0], 64, torch.bfloat16)
-    assert cost.multiply_adds == 2 * 64 * PAIRS
+@pytest.mark.parametrize(("arch", "most"), [("gfx1030", 696), ("gfx1100", 144), ("gfx1201", 92)])
+def test_fa2_does_both_products_on_matrix_instructions_and_little_else(compiling, arch, most):
+    cost = compiling(loop_cost, arch, "fa2", ladder(named(arch).family, "fa2", 128)[0], 128, torch.bfloat16)
+    print(f"\n{arch}, fa2: {cost}")
+    assert cost.multiply_adds == 2 * 128 * PAIRS
+    assert cost.other <= most
 
 
-@pytest.mark.parametrize("arch", ["gfx1030", "gfx1100", "gfx1201"])
-def test_a_mild_bias_per_key_takes_the_hot_loop(compiling, arch):
+@pytest.mark.parametrize(("arch", "most"), [("gfx1030", 380), ("gfx1100", 150), ("gfx1201", 118)])
+def test_a_mild_bias_per_key_takes_the_hot_loop(compiling, arch, most):
     tile = ladder(named(arch).family, "sage", 128)[0]
     none, mild, large = (
         compiling(loop_cost, arch, "sage", tile, 128, torch.bfloat16, bias=bias).other for bias in (0.0, 1.0, 20_000.0)
     )
     print(f"\n{arch}: {none:.0f} other instructions with no bias, {mild:.0f} with a mild one, {large:.0f} with a large")
-    assert none < mild < large
+    assert none < mild <= most < large
 
 
 @pytest.mark.parametrize(("kernel", "copier"), [("fa2", "transpose_rows"), ("sage_fp8", "narrow_rows")])

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from attention_pack.kernels.config import ladder, pinned_32x16, short_tile
-from attention_pack.kernels.forward import SHORTEST_FP16_STRETCH
+from attention_pack.kernels.forward import SHORTEST_FP16_STRETCH, SHORTEST_STRETCH
 from attention_pack.system.gpu import named
 from support import radeon
 from support.emulator.assembly import EmulationError
@@ -95,7 +95,7 @@ def test_a_bias_per_key(attend, arch):
     assert_right(attend(arch, "sage", q, k, v, bias), reference(q, k, v, bias), "sage", BF16)
 
 
-def test_a_bias_per_key_on_a_chip_that_has_no_registers_for_its_loop(attend):
+def test_a_bias_per_key_on_a_chip_with_fewer_registers(attend):
     q, k, v = normal(FP16, 128)
     bias = torch.randn(1, 1, 1, 117, generator=torch.Generator().manual_seed(0)).half()
     assert_right(attend("gfx1103", "fa2", q, k, v, bias), reference(q, k, v, bias), "fa2", FP16)
@@ -144,6 +144,15 @@ def test_an_overflow_in_a_later_stretch(attend, arch):
     q, k, v = normal(FP16, 16, queries=16, keys=2 * SHORTEST_FP16_STRETCH + 5)
     k[:, :, 2000] = q[:, :, 0] * 8
     assert_right(attend(arch, "fa2", q, k, v), reference(q, k, v), "fa2", FP16)
+
+
+@on_each_radeon
+def test_biases_and_gaps_on_both_sides_of_an_overflow(attend, arch):
+    q, k, v = normal(BF16, 16, queries=16, keys=2 * SHORTEST_STRETCH + 5)
+    k[:, :, 500] = q[:, :, 0] * 40
+    bias = torch.randn(1, 1, 1, k.shape[2], generator=torch.Generator().manual_seed(0)).to(BF16)
+    bias[..., 200:300] = bias[..., 1100:1200] = -torch.inf
+    assert_right(attend(arch, "fa2", q, k, v, bias), reference(q, k, v, bias), "fa2", BF16)
 
 
 @on_each_radeon
