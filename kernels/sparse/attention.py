@@ -60,7 +60,7 @@ def attend_sparse(
     plane = program // tl.cdiv(query_count, BLOCK)
     key_plane = plane // group
     width = table_width(key_blocks)
-    queries = load_queries(query_rows, query_steps, program, FORM)
+    queries = Queries(*load_queries(query_rows, query_steps, program, FORM))
     k_head, v_head, steps = locate_keys(key_rows, key_steps, values, key_plane, key_blocks, FORM)
     keys = Keys(k_head, v_head, steps, key_descriptor, value_descriptor, 0, key_plane)
     schedule = schedules + program.to(tl.int64) * width

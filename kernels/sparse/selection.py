@@ -75,7 +75,7 @@ def weigh_blocks(
     if tl.load(kept + plane) < key_blocks:
         first = program % (width // COLUMNS) * COLUMNS
         columns = first + tl.arange(0, COLUMNS)
-        queries = load_queries(centres, centre_steps, centre_block, FORM)
+        queries = Queries(*load_queries(centres, centre_steps, centre_block, FORM))
         k_head, v_head, steps = locate_keys(key_rows, key_steps, key_rows, plane // group, key_blocks, FORM)
         keys = Keys(k_head, v_head, steps, key_descriptor, None, 0, plane // group)
         biases += (plane // group).to(tl.int64) * key_blocks * BLOCK

@@ -28,13 +28,13 @@ class Shares(NamedTuple):
 
 
 @triton.jit
-def gather_queries(rows: tl.tensor, steps: tl.tensor, picks: tl.tensor, FORM: tl.constexpr) -> Queries:
+def gather_queries(rows: tl.tensor, steps: tl.tensor, picks: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
     every = picks >= 0
     parts: tl.tuple = (gather_rows(Head(rows, FORM.k_size), picks, every, FORM.k_size, FORM.k_main),)
     if FORM.k_tail:
         tail = Head(rows + FORM.k_main, FORM.k_size)
         parts += (gather_rows(tail, picks, every, FORM.k_size - FORM.k_main, FORM.k_tail),)
-    return Queries(parts, tl.load(steps + picks))
+    return parts, tl.load(steps + picks)
 
 
 @entry_point
@@ -79,7 +79,7 @@ def attend_share(
         places = tl.minimum(program % pick_blocks * BLOCK + tl.arange(0, BLOCK), pick_count - 1)
         picked = tl.load(picks + places)
         start = plane.to(tl.int64) * stored_rows
-        queries = gather_queries(query_rows + start * FORM.k_size, query_steps + start, picked, FORM)
+        queries = Queries(*gather_queries(query_rows + start * FORM.k_size, query_steps + start, picked, FORM))
         cutoff = tl.load(cutoffs + plane * pick_count + places)
         table = plane.to(tl.int64) * query_blocks * width
         table_rows = picked // rows_per_block * width

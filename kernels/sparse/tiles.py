@@ -34,11 +34,11 @@ class Launcher(NamedTuple):
 
 
 @triton.jit
-def load_queries(rows: tl.tensor, steps: tl.tensor, block: tl.tensor, FORM: tl.constexpr) -> Queries:
-    """`block` counts through all heads."""
+def load_queries(rows: tl.tensor, steps: tl.tensor, block: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
+    """The first two fields of `Queries`. `block` counts through all heads."""
     first = block.to(tl.int64) * BLOCK
     parts = load_parts(Head(rows, FORM.k_size), first, None, BLOCK, FORM.k_size, FORM.k_main, FORM.k_tail)
-    return Queries(parts, tl.load(steps + first + tl.arange(0, BLOCK)))
+    return parts, tl.load(steps + first + tl.arange(0, BLOCK))
 
 
 @triton.jit
