@@ -56,6 +56,14 @@ def compile_here(
     function: Any, arguments: Sequence[Any], constants: Mapping[str, Any], options: Mapping[str, Any], gpu: Gpu
 ) -> Any:
     """With this process's Triton, whose own binder specialises the arguments. Returns its CompiledKernel."""
+    from triton.compiler import CompilationError
+
     with pretending(gpu):
         settle()
-        return function.run(*arguments, **constants, **options, **COMMON_OPTIONS, grid=None, warmup=True)
+        try:
+            return function.run(*arguments, **constants, **options, **COMMON_OPTIONS, grid=None, warmup=True)
+        except CompilationError as error:
+            innermost = error  # Each caller of the failing function wraps it in an error that gives no reason.
+            while isinstance(innermost.__cause__, CompilationError):
+                innermost = innermost.__cause__
+            raise innermost from None

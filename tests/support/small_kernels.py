@@ -47,9 +47,14 @@ def aborts_the_compiler(out: tl.tensor) -> None:
     _abort()
 
 
+@triton.jit
+def _odd_range() -> tl.tensor:
+    return tl.arange(0, 3)
+
+
 @entry_point
 def does_not_compile(out: tl.tensor) -> None:
-    tl.store(out + tl.arange(0, 3), 0)
+    tl.store(out + _odd_range(), 0)
 
 
 @entry_point
