@@ -3,21 +3,14 @@
 from __future__ import annotations
 
 import functools
-import sys
 from typing import Any, NamedTuple
 
 from ..system import packages, tritons
 from ..system.gpu import Gpu
 from .addressing import split_head
-from .config import CONFIG_FOLDER
 from .dialect import INTERPRETING, tl
 from .quantize import DOT_DEPTH
 from .tile import FAMILIES_WITH_DESCRIPTORS, Tile
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
 
 FAMILIES_WITHOUT_BF16_DOT = ("rdna2",)
 
@@ -69,8 +62,8 @@ def form_for(
     threadwise, rdna3 = has_no_matrix_unit(gpu), gpu.family in ("rdna3", "rdna3_5")
     # A descriptor fills a head up with zeros by itself, which measured faster than a head in two parts.
     in_parts = not uses_descriptors(tile, gpu)
-    call_is = {"masked": mask_rows > 0, "over_2gb": over_2gb}
-    halved = _halves_head(tile, gpu, k_size, call_is)
+    # A mask and 64-bit addresses take registers that RDNA2's tiles do not have to spare.
+    halved = tile.halved_head or (gpu.family == "rdna2" and k_size <= 256 and (mask_rows > 0 or over_2gb))
     form = Form(
         tile.block_m,
         tile.block_n,
@@ -125,13 +118,6 @@ def uses_descriptors(tile: Tile, gpu: Gpu) -> bool:
 def launch_options(tile: Tile, gpu: Gpu) -> dict[str, Any]:
     hint = {"waves_per_eu": tile.waves_per_eu} if gpu.vendor == "amd" else {"maxnreg": tile.max_registers or None}
     return {"num_warps": tile.warps, "num_stages": tile.stages, **hint}
-
-
-def _halves_head(tile: Tile, gpu: Gpu, head_size: int, call_is: dict[str, bool]) -> bool:
-    for exception in tomllib.loads((CONFIG_FOLDER / "exceptions.toml").read_text("utf-8"))["exception"]:
-        if gpu.family in exception["for"] and call_is[exception["when"]] and head_size <= exception["max_head_size"]:
-            return exception["halved_head"]
-    return tile.halved_head
 
 
 def _halves_values(kernel: str, gpu: Gpu, v_size: int) -> bool:

@@ -16,7 +16,7 @@ WITH_FP8 = {"rdna4", "ada", "hopper", "blackwell"}
 
 
 def test_there_is_one_file_for_each_family():
-    assert {path.stem for path in config.CONFIG_FOLDER.iterdir()} == {*FAMILIES, "exceptions"}
+    assert {path.stem for path in config.CONFIG_FOLDER.iterdir()} == set(FAMILIES)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
