@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .. import __version__
-from ..kernels import MAX_HEAD_SIZE, config
+from ..kernels import MAX_HEAD_SIZE, config, teams
 from ..kernels.tile import Tile
 from ..system import tritons
 from ..system.command import pack_command
@@ -25,7 +25,7 @@ from .outside import describe_error
 INTERPRETER_FAMILY = "ada"
 # Up to so many keys, quantising Q costs more than it saves. Hopper's is measured, and the Radeons' are from
 # instruction counts: without a matrix unit, INT8 always pays.
-FEW_KEYS, FEW_KEYS_BY_FAMILY = 128, {"hopper": 512, "rdna2": 0}
+FEW_KEYS, FEW_KEYS_BY_FAMILY = 128, {"hopper": 6144, "rdna2": 0}
 BIASED_KEYS = 4096  # A call with biases takes the tiles for so many keys. Those for video have no registers to spare.
 MANY_QUERIES = 16_384  # over all heads. A smaller call costs little either way, and runs as it was asked to.
 
@@ -54,6 +54,10 @@ def config_family(gpu: Gpu) -> str:
 
 def is_many_short(call: Call) -> bool:
     return config.is_short(call.query.shape[2], call.key.shape[2]) and math.prod(call.query.shape[:3]) >= MANY_QUERIES
+
+
+def fits_teams(kernel: str, call: Call) -> bool:
+    return teams.takes(kernel, call.tensors, call.mask, call.causal, call.softmax_scale, _gpu(call.query.device))
 
 
 class Bundled(Backend):
@@ -95,6 +99,8 @@ class Bundled(Backend):
             tiles = self.ladder(call.query.device, max(call.query.shape[3], call.value.shape[3]), keys)
         except config.Unsupported as error:
             raise Unsupported(str(error)) from None
+        if not fits_teams(self.kernel, call):
+            tiles = tuple(tile for tile in tiles if not tile.teams) or tiles
         return tuple(dict.fromkeys((hand_set, *tiles) if hand_set else tiles))
 
     def run(self, call: Call, tile: Tile | None, overflow: Tensor | None) -> Tensor:
@@ -121,9 +127,11 @@ class Quantised(Bundled):
         if queries < MANY_QUERIES or (gpu := _gpu(device)).vendor == "none":
             return None
         few_keys = call.key.shape[2] <= FEW_KEYS_BY_FAMILY.get(gpu.family, FEW_KEYS) or is_many_short(call)
-        if not few_keys or self.why_unavailable(device):
+        # Hopper's teams add a bias almost for free to products in floats, and not to those in INT8.
+        biased = call.mask is not None and call.mask.is_floating_point() and fits_teams("fa2", call)
+        if not (few_keys or biased) or self.why_unavailable(device) or self.refusals(call):
             return None
-        return None if self.refusals(call) else ("fa2_triton", "runs calls with few keys unquantised")
+        return "fa2_triton", f"runs calls with {'so few keys' if few_keys else 'a bias per key'} unquantised"
 
 
 _gpu = functools.cache(detect)

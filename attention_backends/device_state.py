@@ -17,6 +17,7 @@ import torch
 from .. import kernels
 from ..system import state
 from ..system.fingerprint import fingerprint
+from ..system.gpu import detect
 from ..system.state import Entry, Store
 from .flag import StandingFlag
 from .incident import Incident
@@ -42,7 +43,8 @@ class DeviceState:
 
     @functools.cached_property
     def about(self) -> dict[str, Any]:
-        return {**fingerprint(self.device), "kernels": kernels.KERNEL_VERSION}
+        revision = kernels.FAMILY_REVISIONS.get(detect(self.device).family, 0)
+        return {**fingerprint(self.device), "kernels": kernels.KERNEL_VERSION + revision}
 
     def make_flag(self) -> None:
         """Not while a CUDA graph is captured. The flag is never freed, since a later graph may hold its address."""

@@ -20,6 +20,8 @@ def settle() -> None:
     if not REAL:
         return
     for module in pkgutil.walk_packages([str(Path(__file__).parent)], f"{__package__}."):
+        if module.name.startswith(f"{__package__}.teams."):  # It is one kernel, and the only one that needs Gluon.
+            continue
         for member in vars(importlib.import_module(module.name)).values():
             if isinstance(member, triton.JITFunction):
                 member.cache_key  # noqa: B018 (computed once, and kept)

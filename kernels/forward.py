@@ -8,7 +8,7 @@ import operator
 import torch
 
 from ..system.gpu import Gpu
-from . import MAX_HEAD_SIZE, WIDE_SPAN, is_wide, masks, replay, shared_masks
+from . import MAX_HEAD_SIZE, WIDE_SPAN, is_wide, masks, replay, shared_masks, teams
 from .attention import attend
 from .dialect import TensorDescriptor
 from .form import (
@@ -25,7 +25,7 @@ from .quantize import quantize
 from .survey import survey
 from .tile import Tile
 from .transpose import to_tiles
-from .watchdog import flops_per_launch
+from .watchdog import launch_shares
 from .wide.forward import attend_wide
 
 ROW_ALIGNMENT = 8  # elements, which is 16 bytes
@@ -118,7 +118,9 @@ def _launch_kernels(
         (batches, heads, query_count, v_size), (query_count * heads * v_size, v_size, heads * v_size, 1)
     )
 
-    live, biases, mask_strides, mask_rows, mask_aligned = None, None, NO_MASK_STRIDES, 0, False
+    tensors = (query, key, value)
+    in_teams = tile.teams and schedules is None and teams.takes(kernel, tensors, mask, causal, scale, gpu)
+    found, live, biases, mask_strides, mask_rows, mask_aligned = None, None, None, NO_MASK_STRIDES, 0, False
     if mask is not None:
         settings = (key_heads, key_count, tile, launch, pair_stages(tile, gpu) > 0)
         make, shared = functools.partial(survey, mask, *settings), shared_masks.current.masks
@@ -143,6 +145,13 @@ def _launch_kernels(
     elif tile_keys:
         value = to_tiles(value, live, tile_keys, launch)
 
+    if in_teams and (launch is not on_device or not INTERPRETING):  # The interpreter cannot run Gluon.
+        from .teams.forward import launch_teams
+
+        steps = (query_steps, key_steps)
+        launch_teams((query, key, value, out), steps, mask, found, scale, tile, gpu, overflow, lse, launch)
+        return out
+
     over_2gb = max(out.nbytes, value.nbytes) >= 2**31
     form = form_for(kernel, tile, gpu, k_size, v_size, mask_rows, mask_aligned, over_2gb)
     descriptors = describe_tiles(key, value, form) if uses_descriptors(tile, gpu) else (None, None)
@@ -165,12 +174,6 @@ def stretch_of(key_count: int, tile: Tile, in_fp16: bool) -> int:
     """Tiles between two looks at the totals. Each look costs a little on any input, and an overflow one stretch."""
     stretches = min(max(key_count // (SHORTEST_FP16_STRETCH if in_fp16 else SHORTEST_STRETCH), 1), MOST_STRETCHES)
     return -(-key_count // (stretches * tile.block_n))
-
-
-def launch_shares(programs: int, flops_per_program: int, gpu: Gpu) -> list[tuple[int, int]]:
-    """The first program and the count of each launch, so that none is long enough for Windows to reset the GPU."""
-    most = max(int(flops_per_launch(gpu)) // flops_per_program, 1)
-    return [(first, min(most, programs - first)) for first in range(0, programs, most)]
 
 
 def multiplies_as_fp16(dtype: torch.dtype, gpu: Gpu) -> bool:

@@ -17,14 +17,14 @@ Launch = Callable[[Any, tuple[int, int, int], tuple[Any, ...], Mapping[str, Any]
 SCALAR_FORMATS = {"tl.int32": "i", "tl.int64": "q", "tl.float32": "f"}  # struct's code for each annotation
 
 
-def entry_point(function: Callable[..., None]) -> Any:
+def entry_point(function: Callable[..., None], jit: Callable[..., Any] = triton.jit) -> Any:
     """`triton.jit` for a kernel that takes tensors, then typed scalars, then constants.
 
     No scalar's value is compiled in, so a new length or stride never recompiles.
     """
     annotations = {name: kind for name, kind in function.__annotations__.items() if name != "return"}
     scalars = {name: SCALAR_FORMATS[kind] for name, kind in annotations.items() if kind in SCALAR_FORMATS}
-    kernel = triton.jit(function, do_not_specialize=list(scalars))
+    kernel = jit(function, do_not_specialize=list(scalars))
     kernel.tensor_count = sum(kind not in (*SCALAR_FORMATS, "tl.constexpr") for kind in annotations.values())
     kernel.scalar_formats = tuple(scalars.values())
     return kernel

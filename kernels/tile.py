@@ -18,6 +18,7 @@ CHOICES: dict[str, tuple[int, ...]] = {
     "transposed_v": (False, True),
     "halved_head": (False, True),
     "lagged": (False, True),
+    "teams": (False, True),
 }
 
 
@@ -33,6 +34,7 @@ class Tile:
     max_registers: int = 0  # NVIDIA's cap per thread, so that more programs run at once; 0 is none
     halved_head: bool = False  # multiply half of a head's channels at a time, which takes fewer registers
     lagged: bool = False  # start P·V a tile late, for GPUs whose products run beside other work (Hopper)
+    teams: bool = False  # Hopper's own kernel, in which three teams of warps each take a tile of this size
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
@@ -40,6 +42,8 @@ class Tile:
             if type(value) is not type(choices[0]) or value not in choices:
                 listed = ", ".join(str(choice).lower() for choice in choices)
                 raise UserError(f"{name} is {value!r}; use one of {listed}")
+        if self.teams and (self.block_m, self.block_n, self.warps, self.transposed_v) != (64, 128, 4, False):
+            raise UserError("teams = true needs block_m = 64, block_n = 128 and warps = 4, and no transposed_v")
 
     def __str__(self) -> str:
         parts = [
@@ -59,4 +63,6 @@ class Tile:
             parts.append("halved head")
         if self.lagged:
             parts.append("lagged")
+        if self.teams:
+            parts.append("teams")
         return ", ".join(parts)

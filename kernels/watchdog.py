@@ -21,3 +21,9 @@ FLOPS_BY_FAMILY = {
 
 def flops_per_launch(gpu: Gpu) -> float:
     return FLOPS_BY_FAMILY.get(gpu.family, CAUTIOUS_FLOPS) * max(gpu.compute_units, 1)
+
+
+def launch_shares(programs: int, flops_per_program: int, gpu: Gpu) -> list[tuple[int, int]]:
+    """The first program and the count of each launch, so that none is long enough for Windows to reset the GPU."""
+    most = max(int(flops_per_launch(gpu)) // flops_per_program, 1)
+    return [(first, min(most, programs - first)) for first in range(0, programs, most)]

@@ -8,8 +8,10 @@ from typing import Any
 
 from ...system.gpu import Gpu
 from ..cache_keys import settle
+from ..dialect import TensorDescriptor
 
 COMMON_OPTIONS = {"enable_fp_fusion": True}  # The hot loop counts on FMAs, which Triton is to stop assuming.
+WIDEST_SWIZZLE = 128  # bytes
 
 
 def wave_size(gpu: Gpu) -> int:
@@ -52,6 +54,16 @@ def pretending(gpu: Gpu) -> Iterator[None]:
         driver.set_active(previous)
 
 
+def _for_gluon(descriptor: TensorDescriptor) -> Any:
+    """Gluon wants to be told a block's layout in shared memory. This is the one that its products can read."""
+    from triton.experimental.gluon import language as gl
+    from triton.experimental.gluon.nvidia import hopper
+
+    block, size = descriptor.block_shape, descriptor.base.dtype.itemsize
+    layout = gl.NVMMASharedLayout(min(block[-1] * size, WIDEST_SWIZZLE), 8 * size, rank=len(block))
+    return hopper.TensorDescriptor(descriptor.base, list(descriptor.shape), list(descriptor.strides), block, layout)
+
+
 def compile_here(
     function: Any, arguments: Sequence[Any], constants: Mapping[str, Any], options: Mapping[str, Any], gpu: Gpu
 ) -> Any:
@@ -60,6 +72,8 @@ def compile_here(
 
     with pretending(gpu):
         settle()
+        if function.is_gluon():
+            arguments = [_for_gluon(each) if type(each) is TensorDescriptor else each for each in arguments]
         try:
             return function.run(*arguments, **constants, **options, **COMMON_OPTIONS, grid=None, warmup=True)
         except CompilationError as error:

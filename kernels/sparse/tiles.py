@@ -9,12 +9,12 @@ from ...system.gpu import Gpu
 from ..addressing import Head, load_parts
 from ..dialect import tl, triton
 from ..form import Form, launch_options
-from ..forward import launch_shares
 from ..keys import Keys, load_clear_keys, load_clear_values
 from ..launch import Launch
 from ..quantize import OwnSteps, locate_steps
 from ..softmax import Queries, accumulate, raise_anchor, tile_products, tile_scores, tile_step, weigh
 from ..tile import Tile
+from ..watchdog import launch_shares
 from .grouping import BLOCK
 
 

@@ -126,7 +126,8 @@ def test_an_oversized_file_is_refused(tmp_path):
         config.read(path)
 
 
-tiles = st.builds(Tile, **{name: st.sampled_from(choices) for name, choices in CHOICES.items()})
+tiles = st.builds(Tile, **{name: st.sampled_from(choices) for name, choices in CHOICES.items() if name != "teams"})
+tiles |= st.just(Tile(64, 128, warps=4, stages=2, teams=True))
 words = st.text(min_size=1).map(str.strip).filter(bool)
 sizes, keys = st.integers(1, MAX_HEAD_SIZE), st.none() | st.integers(1, 10**6)
 row = st.builds(config.Row, sizes, st.lists(tiles, min_size=1, max_size=3).map(tuple), keys)

@@ -130,7 +130,7 @@ def test_bf16_beyond_fp16s_range_survives_narrowing(device, kernel):
 def test_a_long_launch_is_split_and_gives_the_same_bits(device, kernel, monkeypatch):
     inputs = normal(device, 300, 200)
     whole = run(kernel, *inputs)
-    monkeypatch.setattr("attention_pack.kernels.forward.flops_per_launch", lambda gpu: 1)
+    monkeypatch.setattr("attention_pack.kernels.watchdog.flops_per_launch", lambda gpu: 1)
     grids = []
 
     def counting(function, grid, *rest):

@@ -138,7 +138,7 @@ def test_launches_are_planned_alike_with_no_triton_in_the_process():
         for which in ("real", "absent")
     )
     assert real == absent
-    assert real.count(b"'.kernels.attention'") == 4
+    assert (real.count(b"'.kernels.attention'"), real.count(b"'.kernels.teams.forward'")) == (3, 1)
     assert b"'.kernels.sparse.attention'" in real
 
 

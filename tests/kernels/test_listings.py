@@ -1,9 +1,11 @@
 """Small changes to the kernel can make a compiler slow it down, in silence, on a GPU that CI does not have."""
 
+import itertools
 import re
 
 import pytest
 
+from attention_pack.kernels.teams import TEAM_COUNT
 from support.listings import listing
 
 
@@ -21,3 +23,30 @@ def test_the_steps_of_128_queries_do_not_pass_through_shared_memory(compiling, a
     ttgir = compiling(listing, arch, "sage", "wan-480p", "ttgir")
     assert "tensor<128xf32" in ttgir
     assert not re.search(r"convert_layout \S+ : tensor<128xf32, #blocked", ttgir)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "shape"), [("fa2", "flux"), ("fa2", "flux:keybias"), ("fa2", "sdxl"), ("sage", "wan-480p:pad10")]
+)
+def test_the_teams_run_their_products_back_to_back_and_in_registers(compiling, kernel, shape):
+    sass = compiling(listing, "sm90", kernel, shape, "sass", teams=True)
+    assert sass.count("WARPGROUP.DEPBAR") == 2 * TEAM_COUNT
+    assert sass.count("STL") < 40  # A few addresses are put aside for each job. A tile's scores would be hundreds.
+    # One place multiplies by V, in eight steps. With two, CUDA 12.8's ptxas gave wrong results.
+    assert sass.count("tnspB") == 8 * TEAM_COUNT
+
+
+@pytest.mark.parametrize(("kernel", "shape"), [("fa2", "flux"), ("fa2", "flux:keybias"), ("sage", "wan-480p:pad10")])
+def test_a_team_meets_before_it_frees_a_slot_and_not_while_its_warps_are_apart(compiling, kernel, shape):
+    """Triton places these barriers. One too few is a race, and one too many a deadlock."""
+    ptx = compiling(listing, "sm90", kernel, shape, "ptx", teams=True)
+    events = re.findall(r"^\s*(?:@\S+ )?(wgmma\.wait_group|bar(?:rier)?\.sync|mbarrier\.arrive\.shared)", ptx, re.M)
+    assert events.count("wgmma.wait_group") == 2 * TEAM_COUNT
+    assert ("wgmma.wait_group", "mbarrier.arrive.shared") not in itertools.pairwise(events)
+
+    sass = compiling(listing, "sm90", kernel, shape, "sass", teams=True)
+    skipped = [
+        found[3] for found in re.finditer(r"VOTE\.ANY (P\d), .*?@!\1 BRA (?=(\w+);)(.*?)^\2:", sass, re.M | re.S)
+    ]
+    assert len(skipped) >= TEAM_COUNT
+    assert not any("BAR." in branch for branch in skipped)

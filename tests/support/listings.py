@@ -10,10 +10,11 @@ from attention_pack.tools.benchmark.inputs import call_for
 from attention_pack.tools.benchmark.shapes import parse_shapes
 
 
-def listing(arch, kernel, shape, stage):
-    """Of the first choice for one of the benchmark's shapes. `stage` is a key of Triton's `asm`."""
+def listing(arch, kernel, shape, stage, teams=False):
+    """Of one kernel's first choice for one of the benchmark's shapes. `stage` is a key of Triton's `asm`."""
     gpu, (workload,) = named(arch), parse_shapes([shape])
     call, compiler = call_for(workload, torch.device("meta")), Compiler(gpu)
-    tile = ladder(gpu.family, kernel, workload.head_size, workload.keys)[0]
+    tile = next(each for each in ladder(gpu.family, kernel, workload.head_size, workload.keys) if each.teams == teams)
     forward(kernel, *call.tensors, call.mask, False, 1.0, tile, gpu, launch=compiler)
+    assert compiler.kernels[-1].name == ("attend_in_teams" if teams else "attend")
     return compiler.kernels[-1].asm[stage]

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from attention_pack.kernels.dialect import tl, triton
 from attention_pack.kernels.launch import entry_point
+from attention_pack.kernels.teams.jobs import TEAMS, Jobs, Sizes, end_of_jobs, locate_job
 
 SIZE = 64
 BITS_OF_A_HALF = 0x3F000000
@@ -67,3 +68,13 @@ def square(source: tl.tensor, out: tl.tensor) -> None:
     places = tl.arange(0, 32)[:, None] * 32 + tl.arange(0, 32)
     matrix = tl.load(source + places)
     tl.store(out + places, tl.dot(matrix, matrix))
+
+
+@entry_point
+def note_jobs(notes: tl.tensor, first: tl.int32, whole: tl.int32, count: tl.int32, parts: tl.int32):
+    """For two heads of 500 queries: each team's plane · 1000 + first query, in each job that it works on."""
+    jobs = Jobs(first, whole, count, parts)
+    for team in tl.static_range(TEAMS):
+        for job in range(tl.program_id(0), end_of_jobs(team, jobs), tl.num_programs(0)):
+            place = locate_job(job, jobs, Sizes(2, 1, 500, 1))
+            tl.store(notes + job * TEAMS + team, (place.batch * 2 + place.head) * 1000 + place.first_query + team * 64)

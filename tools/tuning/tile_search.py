@@ -30,7 +30,7 @@ def candidates(
     """The untried tiles, most promising first. `times` holds the correct ones so far. Empty once the search is over."""
     first, *others = _settings(ladder, gpu)
     proposals = _resized(first)
-    ranked = sorted(times, key=times.__getitem__)
+    ranked = sorted((tile for tile in times if not tile.teams), key=times.__getitem__)  # Teams have one size.
     for tile in ranked[:RIVALS]:
         if times[tile] <= RIVAL_MARGIN * times[ranked[0]]:
             proposals += neighbours(tile, gpu)

@@ -15,7 +15,8 @@ from attention_pack.system.gpu import named
     [
         ("sage_triton", "gfx1201", 4096, 77, "fa2_triton"),
         ("sage_triton_fp8", "gfx1201", 4096, 128, "fa2_triton"),
-        ("sage_triton", "sm90", 4096, 512, "fa2_triton"),
+        ("sage_triton", "sm90", 4096, 6144, "fa2_triton"),
+        ("sage_triton", "sm90", 4096, 6145, "sage_triton"),
         ("sage_triton", "gfx1201", 4096, 129, "sage_triton"),
         ("sage_triton", "gfx1201", 256, 77, "sage_triton"),
         ("sage_triton", "gfx1030", 4096, 77, "sage_triton"),
@@ -50,9 +51,27 @@ def test_many_short_sequences_get_a_tile_of_their_size(monkeypatch, device, back
     assert (plan.backend.name, plan.tile.block_m == 16) == ("fa2_triton" if is_short else backend, is_short)
 
 
-def test_a_long_call_with_biases_takes_the_tile_for_images(monkeypatch, device):
+@pytest.fixture
+def long_call_on_hopper(monkeypatch, device):
     monkeypatch.setattr(bundled, "config_family", lambda gpu: "hopper")
+    monkeypatch.setattr(bundled, "_gpu", lambda device: named("sm90"))
     tokens = torch.empty(1, 1, 20_000, 128, dtype=torch.bfloat16, device=device)
-    bias = tokens.new_zeros(1, 1, 1, 20_000)
-    plans = (choose(Request("sage_triton"), Call(tokens, tokens, tokens, mask)) for mask in (None, bias == 0, bias))
-    assert [plan.tile.block_m for plan in plans] == [128, 128, 64]
+    return Call(tokens, tokens, tokens)
+
+
+def test_on_hopper_a_bias_per_key_runs_unquantised_and_padding_does_not(long_call_on_hopper):
+    bias = long_call_on_hopper.query.new_zeros(1, 1, 1, 20_000)
+    masks = (None, bias == 0, bias)
+    plans = [choose(Request("sage_triton"), long_call_on_hopper._replace(mask=mask)) for mask in masks]
+    assert [plan.backend.name for plan in plans] == ["sage_triton", "sage_triton", "fa2_triton"]
+    assert all(plan.tile.teams for plan in plans)
+    assert "a bias per key unquantised" in plans[2].note
+
+
+def test_calls_that_the_teams_do_not_take_start_at_the_next_tile(long_call_on_hopper):
+    call = long_call_on_hopper
+    pairs = call.query.new_zeros(1, 1, 20_000, 1).expand(-1, -1, -1, 20_000)
+    others = (call._replace(causal=True), call._replace(mask=pairs))
+    tiles = [choose(Request("sage_triton"), other).tile for other in others]
+    # With biases it is the tile for images.
+    assert [(tile.teams, tile.block_m) for tile in tiles] == [(False, 128), (False, 64)]
