@@ -73,7 +73,7 @@ def attend_in_teams(
         make_ring(query_descriptor, TEAMS, 1),
         make_ring(key_descriptor, STAGES, TEAMS),
         make_ring(value_descriptor, STAGES, TEAMS),
-        allocate_addends(key_descriptor.block_shape[2], STAGES, BIASED and key_steps is None),
+        allocate_addends(key_descriptor.block_shape[2], STAGES),
         allocate_blocks(out_descriptor, TEAMS),
     )
     masking = Masking(

@@ -21,7 +21,6 @@ def load_jobs(
     BIASED: gl.constexpr,
 ) -> None:
     BLOCK_N: gl.constexpr = operands.key.block_shape[2]
-    SLOT: gl.constexpr = shared.addends.shape[1]
     turn = 0
     for job in range(gl.program_id(0), jobs.count, gl.num_programs(0)):
         place = locate_job(job, jobs, sizes)
@@ -31,7 +30,7 @@ def load_jobs(
             first_key = visited_tile(masking.schedules, visit, visits) * BLOCK_N
             partial = visit >= visits.clear
             if BIASED or partial:
-                addends = read_addends(masking.mask, place, first_key, sizes.key_count, bias_unit, BLOCK_N, SLOT)
+                addends = read_addends(masking.mask, place, first_key, sizes.key_count, bias_unit, BLOCK_N)
                 await_free(shared.k, turn)
                 at(shared.addends, turn).store(addends)
                 thread_barrier()

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ..masks import LOG2_E
 from ..quantize import Steps, locate_steps
-from .addends import added_to, preset_from
+from .addends import load_addends
 from .dialect import gl, gluon, hopper, store_block
 from .jobs import ROWS, TEAMS, Jobs, Place, Sizes, end_of_jobs, locate_job, plan_visits, visited_tile
 from .operands import Masking, Operands, Shared
@@ -43,6 +43,7 @@ def sum_jobs(
 ) -> None:
     BLOCK_N: gl.constexpr = operands.key.block_shape[2]
     INT8: gl.constexpr = scales.key_steps is not None
+    PRESET: gl.constexpr = BIASED and not INT8  # Q·K starts from the biases, which saves adding them.
     declare_ballot(TEAM)
     turn = 0
     for job in range(gl.program_id(0), end_of_jobs(TEAM, jobs), gl.num_programs(0)):
@@ -63,7 +64,8 @@ def sum_jobs(
         for visit in range(visits.count):
             is_last = visit + 1 == visits.count
             addends = at(shared.addends, turn)
-            products = multiply_keys(contents(shared.q, query_turn), contents(shared.k, turn), addends, BIASED)
+            biases = load_addends(addends) if PRESET else None
+            products = multiply_keys(contents(shared.q, query_turn), contents(shared.k, turn), biases)
             release(shared.v, turn - 1, visit > 0)
             await_full(shared.v, turn)
             raw = hopper.warpgroup_mma_wait(0, deps=[products])
@@ -76,7 +78,7 @@ def sum_jobs(
                 raw, tops, factor = int8_scores(raw, row_scale, steps, tile, step, addends, masked)
             else:
                 if not BIASED and visit >= visits.clear:
-                    raw += added_to(raw, addends)
+                    raw += load_addends(addends)
                 tops, factor = in_threads(raw, gl.max), row_scale
             # One call for all kinds of tile. Given two, CUDA 12.8's ptxas can work out V's address in only one.
             acc, total, anchor = add_tile(sums, raw, tops, factor, contents(shared.v, turn), TEAM)
@@ -99,20 +101,14 @@ def own_rows(place: Place, sizes: Sizes, like: gl.tensor, TEAM: gl.constexpr) ->
 
 
 @gluon.jit
-def multiply_keys(
-    q: gl.shared_memory_descriptor,
-    k: gl.shared_memory_descriptor,
-    addends: gl.shared_memory_descriptor,
-    BIASED: gl.constexpr,
-) -> gl.tensor:
-    """Starts Q·K. In floats it starts from the biases, which saves adding them."""
+def multiply_keys(q: gl.shared_memory_descriptor, k: gl.shared_memory_descriptor, biases: gl.tensor) -> gl.tensor:
+    """Leaves the product running. `biases` may be None."""
     KEYS: gl.constexpr = k.shape[0]
     INT8: gl.constexpr = k.dtype.is_int()
-    PRESET: gl.constexpr = BIASED and not INT8
     start = gl.zeros([ROWS, KEYS], gl.int32 if INT8 else gl.float32, product_layout(KEYS, 32 if INT8 else 16))
-    if PRESET:
-        start = preset_from(start, addends)
-    return hopper.warpgroup_mma(q, k.permute((1, 0)), start, use_acc=PRESET, is_async=True)
+    if biases is not None:
+        start = gl.broadcast(biases, start)[0]
+    return hopper.warpgroup_mma(q, k.permute((1, 0)), start, use_acc=biases is not None, is_async=True)
 
 
 @gluon.jit
@@ -137,7 +133,7 @@ def int8_scores(
             raw *= gl.load(steps.per_key + keys)[None, :]
             factor = row_scale
         if masked:  # The factor goes first: it may be 0, which would turn -inf into NaN.
-            raw = gl.fma(raw, factor[:, None], added_to(raw, addends))
+            raw = gl.fma(raw, factor[:, None], load_addends(addends))
             factor = gl.full_like(factor, 1.0)
         tops = in_threads(raw, gl.max)
     else:

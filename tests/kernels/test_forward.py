@@ -129,7 +129,8 @@ def test_bf16_beyond_fp16s_range_survives_narrowing(device, kernel):
 @every_kernel
 def test_a_long_launch_is_split_and_gives_the_same_bits(device, kernel, monkeypatch):
     inputs = normal(device, 300, 200)
-    whole = run(kernel, *inputs)
+    tile = Tile(64, 64, warps=4, stages=1)
+    whole = run(kernel, *inputs, tile=tile)
     monkeypatch.setattr("attention_pack.kernels.watchdog.flops_per_launch", lambda gpu: 1)
     grids = []
 
@@ -138,7 +139,7 @@ def test_a_long_launch_is_split_and_gives_the_same_bits(device, kernel, monkeypa
             grids.append(grid)
         launch.on_device(function, grid, *rest)
 
-    assert torch.equal(run(kernel, *inputs, launch=counting), whole)
+    assert torch.equal(run(kernel, *inputs, tile=tile, launch=counting), whole)
     assert len(grids) >= 6
     assert set(grids) == {(1, 1, 1)}
 
