@@ -2,7 +2,10 @@
 
 import collections
 import dataclasses
+import os
 import random
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -15,6 +18,7 @@ from attention_pack.system.errors import UserError
 from attention_pack.system.gpu import detect, named
 from support.hard_inputs import HARD_INPUTS, hard_input, reference, relative_error
 from support.kernel_calls import TOLERANCE, normal, run
+from support.locations import ROOT
 from support.small_kernels import note_jobs
 
 TILE = Tile(64, 128, warps=4, stages=2, descriptors=True, teams=True)
@@ -89,6 +93,19 @@ def last_kernel(kernel="fa2", arch="sm90", size=128, dtype=torch.float16, view=l
 def test_the_portable_kernel_makes_the_calls_that_the_teams_cannot(change):
     assert last_kernel() == "attend_in_teams"
     assert last_kernel(**change) == "attend"
+
+
+@pytest.mark.slow
+def test_no_other_kernel_depends_on_gluon():
+    script = (
+        "import runpy, sys; runpy.run_path(sys.argv[1])['load_package']()\n"
+        "from attention_pack.kernels import cache_keys, forward\n"
+        "cache_keys.settle()\n"
+        "print(*(name for name in sys.modules if name.startswith('attention_pack.kernels.teams')))"
+    )
+    clean = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    loaded = subprocess.check_output([sys.executable, "-c", script, ROOT / "__main__.py"], env=clean, text=True)
+    assert loaded.split() == ["attention_pack.kernels.teams"]
 
 
 def test_a_tile_of_another_size_is_refused():

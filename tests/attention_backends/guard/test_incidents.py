@@ -18,6 +18,7 @@ from attention_pack.attention_backends.registry import BACKENDS
 from attention_pack.kernels.tile import Tile
 from attention_pack.system import fingerprint
 from attention_pack.system.errors import UserError
+from attention_pack.system.gpu import named
 from support.calls import normal_call, raises, right_output, zeros
 from support.deaths import dying_in
 from support.full_disk import files_in, full_disk
@@ -183,3 +184,9 @@ def test_version_1_files_still_read(logged):
     for store in (measurements.tuned(CPU), measurements.raced(CPU)):
         assert [timing.fastest_first for timing in store.entries().values()] == [["fa2_triton", "sdpa"]]
     assert not [line for line in logged() if "damaged" in line]
+
+
+@pytest.mark.parametrize(("arch", "version"), [("gfx1100", 1), ("sm89", 1), ("sm90", 2)])
+def test_only_hopper_leaves_what_the_first_release_learnt(monkeypatch, arch, version):
+    monkeypatch.setattr(device_state, "detect", lambda device: named(arch))
+    assert device_state.DeviceState(CPU).about["kernels"] == version
