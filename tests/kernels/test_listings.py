@@ -45,8 +45,7 @@ def test_a_team_meets_before_it_frees_a_slot_and_not_while_its_warps_are_apart(c
     assert ("wgmma.wait_group", "mbarrier.arrive.shared") not in itertools.pairwise(events)
 
     sass = compiling(listing, "sm90", kernel, shape, "sass", teams=True)
-    skipped = [
-        found[3] for found in re.finditer(r"VOTE\.ANY (P\d), .*?@!\1 BRA (?=(\w+);)(.*?)^\2:", sass, re.M | re.S)
-    ]
-    assert len(skipped) >= TEAM_COUNT
+    branches = re.finditer(r"VOTE\.ANY (P\d), .*?@!\1 BRA 0x(\w+) ;(.*?)/\*0*\2\*/", sass, re.S)
+    skipped = [found[3] for found in branches if "SHFL" in found[3]]
+    assert len(skipped) == TEAM_COUNT
     assert not any("BAR." in branch for branch in skipped)

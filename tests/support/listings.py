@@ -1,6 +1,11 @@
 """What the compilers make of the attention kernel. Runs in a child, through the `compiling` fixture."""
 
+import subprocess
+import tempfile
+from pathlib import Path
+
 import torch
+from triton import knobs
 
 from attention_pack.kernels.config import ladder
 from attention_pack.kernels.forward import forward
@@ -17,4 +22,12 @@ def listing(arch, kernel, shape, stage, teams=False):
     tile = next(each for each in ladder(gpu.family, kernel, workload.head_size, workload.keys) if each.teams == teams)
     forward(kernel, *call.tensors, call.mask, False, 1.0, tile, gpu, launch=compiler)
     assert compiler.kernels[-1].name == ("attend_in_teams" if teams else "attend")
-    return compiler.kernels[-1].asm[stage]
+    return disassembled(compiler.kernels[-1].asm["cubin"]) if stage == "sass" else compiler.kernels[-1].asm[stage]
+
+
+def disassembled(cubin):
+    """Triton 3.6's own listing stops after 64 KiB of code."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "kernel.cubin"
+        path.write_bytes(cubin)
+        return subprocess.check_output([knobs.nvidia.cuobjdump.path, "-sass", path], text=True)
