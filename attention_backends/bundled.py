@@ -26,6 +26,7 @@ INTERPRETER_FAMILY = "ada"
 # Up to so many keys, quantising Q costs more than it saves. Hopper's is measured, and the Radeons' are from
 # instruction counts: without a matrix unit, INT8 always pays.
 FEW_KEYS, FEW_KEYS_BY_FAMILY = 128, {"hopper": 6144, "rdna2": 0}
+NARROW_HEAD = 64  # Up to this size the softmax bounds Hopper's teams, and INT8 only adds to it.
 BIASED_KEYS = 4096  # A call with biases takes the tiles for so many keys. Those for video have no registers to spare.
 MANY_QUERIES = 16_384  # over all heads. A smaller call costs little either way, and runs as it was asked to.
 
@@ -126,12 +127,21 @@ class Quantised(Bundled):
         device, queries = call.query.device, math.prod(call.query.shape[:3])
         if queries < MANY_QUERIES or (gpu := _gpu(device)).vendor == "none":
             return None
-        few_keys = call.key.shape[2] <= FEW_KEYS_BY_FAMILY.get(gpu.family, FEW_KEYS) or is_many_short(call)
-        # Hopper's teams add a bias almost for free to products in floats, and not to those in INT8.
-        biased = call.mask is not None and call.mask.is_floating_point() and fits_teams("fa2", call)
-        if not (few_keys or biased) or self.why_unavailable(device) or self.refusals(call):
+        reason = _why_faster_unquantised(call, gpu)
+        if reason is None or self.why_unavailable(device) or self.refusals(call):
             return None
-        return "fa2_triton", f"runs calls with {'so few keys' if few_keys else 'a bias per key'} unquantised"
+        return "fa2_triton", f"runs calls with {reason} unquantised"
+
+
+def _why_faster_unquantised(call: Call, gpu: Gpu) -> str | None:
+    if call.key.shape[2] <= FEW_KEYS_BY_FAMILY.get(gpu.family, FEW_KEYS) or is_many_short(call):
+        return "so few keys"
+    if not fits_teams("fa2", call):
+        return None
+    if call.query.shape[3] <= NARROW_HEAD:
+        return "such narrow heads"
+    # The teams' products in floats start from the biases, which those in INT8 cannot.
+    return "a bias per key" if call.mask is not None and call.mask.is_floating_point() else None
 
 
 _gpu = functools.cache(detect)

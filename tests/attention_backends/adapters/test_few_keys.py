@@ -15,8 +15,7 @@ from attention_pack.system.gpu import named
     [
         ("sage_triton", "gfx1201", 4096, 77, "fa2_triton"),
         ("sage_triton_fp8", "gfx1201", 4096, 128, "fa2_triton"),
-        ("sage_triton", "sm90", 4096, 6144, "fa2_triton"),
-        ("sage_triton", "sm90", 4096, 6145, "sage_triton"),
+        ("sage_triton", "sm90", 4096, 512, "fa2_triton"),
         ("sage_triton", "gfx1201", 4096, 129, "sage_triton"),
         ("sage_triton", "gfx1201", 256, 77, "sage_triton"),
         ("sage_triton", "gfx1030", 4096, 77, "sage_triton"),
@@ -66,6 +65,21 @@ def test_on_hopper_a_bias_per_key_runs_unquantised_and_padding_does_not(long_cal
     assert [plan.backend.name for plan in plans] == ["sage_triton", "sage_triton", "fa2_triton"]
     assert all(plan.tile.teams for plan in plans)
     assert "a bias per key unquantised" in plans[2].note
+
+
+@pytest.mark.parametrize(
+    ("keys", "size", "causal", "served_by"),
+    [
+        (6144, 128, False, "fa2_triton"),
+        (6145, 128, False, "sage_triton"),
+        (20_000, 64, False, "fa2_triton"),
+        (20_000, 64, True, "sage_triton"),
+    ],
+)
+def test_on_hopper_only_long_calls_with_wide_heads_are_quantised(long_call_on_hopper, keys, size, causal, served_by):
+    query = long_call_on_hopper.query[..., :size]
+    call = Call(query, query[:, :, :keys], query[:, :, :keys], causal=causal)
+    assert choose(Request("sage_triton"), call).backend.name == served_by
 
 
 def test_calls_that_the_teams_do_not_take_start_at_the_next_tile(long_call_on_hopper):

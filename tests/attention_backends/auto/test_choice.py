@@ -280,7 +280,7 @@ def test_a_card_that_cannot_run_a_kernel_says_why(arch, triton, backend, says, m
 @pytest.mark.gpu
 def test_a_real_race(device, monkeypatch, tmp_path, logged):
     monkeypatch.setattr(measurements, "SHIPPED_FOLDER", tmp_path)
-    call = normal_call(device, (1, 8, 2048, 64))
+    call = normal_call(device, (1, 7, 2048, 64))  # With more queries, Hopper would not quantise it.
     assert relative_error(attend(Request("auto_quantized"), call), right_output(call)) < 0.05
     [timing] = measurements.raced(device).entries().values()
     assert {"sdpa", "fa2_triton", "sage_triton"} <= timing.seconds.keys()
