@@ -53,6 +53,19 @@ def test_a_mild_bias_per_key_takes_the_hot_loop(compiling, arch, most):
     assert none < mild <= most < large
 
 
+@pytest.mark.parametrize("arch", ["gfx1100", "gfx1201"])
+def test_an_overflow_in_a_call_of_one_stretch_costs_one_more_pass(compiling, arch):
+    tile, generator = ladder(named(arch).family, "sage", 64)[0], torch.Generator().manual_seed(0)
+    q, k, v = (torch.randn(1, 1, count, 64, generator=generator).half() for count in (tile.block_m, 1024, 1024))
+    peaked = k.clone()
+    peaked[:, :, 1000] = q[:, :, 0] * 3
+    flat, overflowed = (
+        compiling(attention, arch, "sage", tile, q, keys, v).launches[-1].issued.total() for keys in (k, peaked)
+    )
+    print(f"\n{arch}: an overflow takes {overflowed / flat:.2f} times the instructions")
+    assert flat < overflowed <= 2.55 * flat
+
+
 @pytest.mark.parametrize(("kernel", "copier"), [("fa2", "transpose_rows"), ("sage_fp8", "narrow_rows")])
 def test_v_is_transposed_with_wide_stores(compiling, kernel, copier):
     x = torch.randn(1, 1, 64, 128, generator=torch.Generator().manual_seed(0)).half()
