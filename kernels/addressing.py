@@ -1,4 +1,4 @@
-"""Finding and loading rows of a B,H,N,D tensor, inside a kernel.
+"""Finding and loading rows of a B,H,N,D tensor in a kernel, by pointers or by a descriptor.
 
 A head is held in one or two power-of-two parts, so that 80 channels cost 64 + 16 and not 128.
 """
@@ -7,7 +7,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from .dialect import tl, triton
+import torch
+
+from .dialect import TensorDescriptor, tl, triton
 
 
 class Head(NamedTuple):
@@ -99,3 +101,8 @@ def split_head(size: int, smallest: int, in_parts: bool = True, halved: bool = F
     main = whole // 2
     tail = max(1 << (size - main - 1).bit_length(), smallest)
     return (main, tail) if in_parts and (tail < main or (halved and tail == main)) else (whole, 0)
+
+
+def describe(tensor: torch.Tensor, rows: int, columns: int) -> TensorDescriptor | None:
+    strides = tensor.stride()
+    return None if 0 in strides else TensorDescriptor(tensor, tensor.shape, strides, [1, 1, rows, columns])

@@ -15,14 +15,13 @@ from .anchor import Debt
 from .dialect import tl, triton
 from .keys import Keys, load_keys, load_values
 from .launch import entry_point
-from .masks import LOG2_E, MaskRows, load_bias, locate_mask, scheduled_tile
+from .masks import LOG2_E, MaskRows, kept_finite, listed_place, load_bias, locate_mask, scheduled_tile
 from .narrow import fp16_step
 from .quantize import locate_steps
 from .softmax import FP8_HEADROOM, Queries, accumulate, not_finite, raise_anchor, row_totals, tile_scores, weigh
 from .stretches import sweep_stretches
 from .sweep import Addends, sweep_clear_tiles
 
-LOWEST_BIAS = tl.constexpr(-2e38)  # still finite when multiplied by log2(e), which finfo.min is not
 FEWEST_CLEAR_TILES = tl.constexpr(3)  # Fewer do not repay the start of the hot loop.
 
 
@@ -198,9 +197,8 @@ def add_other_tiles(
         tile = scheduled_tile(None, index)
         repays = tile < debt.done
         tile = tl.where(repays, tile - debt.done + debt.end, tile)
-        if visits.schedule is not None:  # It lists these from its end backwards.
-            backwards = visits.tile_count - 1 + visits.listed_clear - tile
-            tile = scheduled_tile(visits.schedule, tl.where(tile < visits.listed_clear, tile, backwards))
+        if visits.schedule is not None:
+            tile = scheduled_tile(visits.schedule, listed_place(tile, visits.listed_clear, visits.tile_count))
         columns = tile * FORM.block_n + tl.arange(0, FORM.block_n)
         wanted = live_keys(live, columns, key_count)  # Dead keys load as zeros: a weight of 0 would not cancel a NaN.
         if mask_rows is not None and FORM.scarce_registers:  # Loaded later, it would impose its layout on the softmax.
@@ -216,7 +214,7 @@ def add_other_tiles(
                 bias = load_bias(mask_rows, columns, key_count, FORM.mask_aligned)
             seen &= bias != float("-inf")
             if not mask_rows.corner.dtype.element_ty.is_int():
-                scores += tl.where(bias < LOWEST_BIAS, LOWEST_BIAS, bias) * LOG2_E
+                scores += kept_finite(bias) * LOG2_E
         scores = tl.where(seen, scores, float("-inf"))
         anchor, decay = raise_anchor(anchor, tl.max(scores, 1))
         exponents = scores - anchor[:, None]

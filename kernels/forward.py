@@ -9,6 +9,7 @@ import torch
 
 from ..system.gpu import Gpu
 from . import MAX_HEAD_SIZE, WIDE_SPAN, is_wide, masks, replay, shared_masks, teams
+from .addressing import describe
 from .attention import attend
 from .dialect import TensorDescriptor
 from .form import (
@@ -207,10 +208,5 @@ def aligned(tensor: torch.Tensor, size_multiple: int = ROW_ALIGNMENT) -> torch.T
 def describe_tiles(key: torch.Tensor, value: torch.Tensor, form: Form) -> tuple[TensorDescriptor | None, ...]:
     keys, k_main, v_main = map(operator.index, (form.block_n, form.k_main, form.v_main))
     if form.v_tiled:
-        return _describe(key, keys, k_main), _describe(value.view(*value.shape[:2], -1, keys), v_main, keys)
-    return _describe(key, keys, k_main), _describe(value, keys, v_main)
-
-
-def _describe(tensor: torch.Tensor, rows: int, columns: int) -> TensorDescriptor | None:
-    strides = tensor.stride()
-    return None if 0 in strides else TensorDescriptor(tensor, tensor.shape, strides, [1, 1, rows, columns])
+        return describe(key, keys, k_main), describe(value.view(*value.shape[:2], -1, keys), v_main, keys)
+    return describe(key, keys, k_main), describe(value, keys, v_main)

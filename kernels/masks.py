@@ -10,6 +10,7 @@ from .dialect import tl, triton
 from .tile import Tile
 
 LOG2_E = tl.constexpr(1.4426950408889634)
+LOWEST_BIAS = tl.constexpr(-2e38)  # still finite when multiplied by log2(e), which finfo.min is not
 VECTOR = tl.constexpr(8)
 LONGEST_RUN = tl.constexpr(256)
 
@@ -64,6 +65,17 @@ def load_bias(mask_rows: MaskRows, keys: tl.tensor, key_count: tl.tensor, ALIGNE
     else:
         bias = tl.where(exists[None, :], entries.to(tl.float32), float("-inf"))
     return bias
+
+
+@triton.jit
+def kept_finite(bias: tl.tensor) -> tl.tensor:
+    return tl.where(bias < LOWEST_BIAS, LOWEST_BIAS, bias)
+
+
+@triton.jit
+def listed_place(visit: tl.tensor, clear: tl.tensor, tile_count: tl.tensor) -> tl.tensor:
+    """A schedule lists its `clear` tiles from the start, and those with something masked from the end backwards."""
+    return tl.where(visit < clear, visit, tile_count - 1 + clear - visit)
 
 
 @triton.jit

@@ -6,7 +6,7 @@ and so have twice as many slots.
 
 from __future__ import annotations
 
-from ..attention import LOWEST_BIAS
+from ..masks import kept_finite
 from .dialect import gl, gluon
 from .jobs import Place
 from .softmax import product_layout
@@ -39,11 +39,6 @@ def read_addends(
             seen &= entries != float("-inf")
             addends = kept_finite(kept_finite(entries.to(gl.float32)) * unit)
     return gl.where(seen, addends, float("-inf"))
-
-
-@gluon.jit
-def kept_finite(bias: gl.tensor) -> gl.tensor:
-    return gl.where(bias < LOWEST_BIAS, LOWEST_BIAS, bias)
 
 
 @gluon.jit

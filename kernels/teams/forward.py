@@ -7,8 +7,8 @@ import functools
 import torch
 
 from ...system.gpu import Gpu
-from ..addressing import split_head
-from ..dialect import TensorDescriptor, tl
+from ..addressing import describe, split_head
+from ..dialect import tl
 from ..launch import Launch, entry_point
 from ..masks import LOG2_E, broadcast_strides, live_strides
 from ..survey import Survey
@@ -98,10 +98,6 @@ def attend_in_teams(
     )
 
 
-def describe(tensor: torch.Tensor, box: tuple[int, int]) -> TensorDescriptor:
-    return TensorDescriptor(tensor, tensor.shape, tensor.stride(), [1, 1, *box])
-
-
 def launch_teams(
     tensors: tuple[torch.Tensor, ...],
     steps: tuple[torch.Tensor | None, ...],
@@ -119,7 +115,7 @@ def launch_teams(
     batches, heads, query_count, _ = query.shape
     _, key_heads, key_count, k_size = key.shape
     k_width, v_width = (split_head(each.shape[3], NARROWEST, in_parts=False)[0] for each in (key, value))
-    boxes = ((tile.block_m, k_width), (tile.block_n, k_width), (tile.block_n, v_width), (tile.block_m, v_width))
+    heights, widths = (tile.block_m, tile.block_n, tile.block_n, tile.block_m), (k_width, k_width, v_width, v_width)
     masked: tuple[torch.Tensor | None, ...] = (None,) * 5
     mask_strides: tuple[int, ...] = (0,) * 7
     if found:
@@ -128,7 +124,7 @@ def launch_teams(
         mask_strides += live_strides(found.live)
     watched = overflow is not None
     arguments = (
-        *map(describe, tensors, boxes), *steps, *masked, overflow if watched else out.view(torch.int32), lse,
+        *map(describe, tensors, heights, widths), *steps, *masked, overflow if watched else out.view(torch.int32), lse,
         *key.stride()[:3], *value.stride()[:3], *mask_strides,
         heads, heads // key_heads, query_count, key_count, float(scale), int(watched),
     )  # fmt: skip

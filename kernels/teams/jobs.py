@@ -9,6 +9,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ..dialect import tl, triton
+from ..masks import listed_place
 from . import TEAM_COUNT
 
 TEAMS = tl.constexpr(TEAM_COUNT)
@@ -83,7 +84,7 @@ def visited_tile(schedules: tl.tuple, visit: tl.tensor, visits: Visits) -> tl.te
     if schedules[0] is None:
         tile = visit
     else:
-        listed = tl.where(visit < visits.clear, visit, visits.tile_count - 1 + visits.clear - visit)
+        listed = listed_place(visit, visits.clear, visits.tile_count)
         tile = tl.load(schedules[0] + visits.schedule + 2 + listed)
         # Where the mask hides every key, the survey listed nothing, and any tile gives zeros.
         tile = tl.minimum(tl.maximum(tile, 0), visits.tile_count - 1)
