@@ -11,7 +11,7 @@ from attention_pack.kernels.forward import stretch_of
 from attention_pack.kernels.launch import INTERPRETING
 from attention_pack.kernels.tile import Tile
 from attention_pack.system.gpu import named
-from support.hard_inputs import reference
+from support.hard_inputs import reference, worst_row
 from support.kernel_calls import normal, run
 
 STRETCHES = 3
@@ -31,10 +31,6 @@ def with_peaks(device, dtype, peaks, queries=24):
         for key, nats in found:
             k[0, 0, key, row] = nats
     return q, k, v
-
-
-def worst_row(out, expected):
-    return ((out.double() - expected).norm(dim=3) / expected.norm(dim=3)).max().item()
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

@@ -16,7 +16,7 @@ from attention_pack.kernels.teams.jobs import share_out
 from attention_pack.kernels.tile import Tile
 from attention_pack.system.errors import UserError
 from attention_pack.system.gpu import detect, named
-from support.hard_inputs import HARD_INPUTS, hard_input, reference, relative_error
+from support.hard_inputs import HARD_INPUTS, hard_input, reference, relative_error, worst_row
 from support.kernel_calls import TOLERANCE, normal, run
 from support.locations import ROOT
 from support.small_kernels import note_jobs
@@ -45,10 +45,6 @@ def in_teams(device):
         return out
 
     return run_in_teams
-
-
-def worst_row(out, expected):
-    return ((out.double() - expected).norm(dim=3) / expected.norm(dim=3).clamp(min=1e-9)).max().item()
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -52,3 +52,7 @@ def reference(q, k, v, attn_mask=None, **options):
 
 def relative_error(out, expected):
     return ((out.double() - expected.double()).norm() / expected.double().norm()).item()
+
+
+def worst_row(out, expected):
+    return ((out.double() - expected).norm(dim=3) / expected.norm(dim=3)).max().item()
