@@ -39,6 +39,7 @@ class Plan:
     hand_set: bool = False
     last_rung: bool = True
     fell_back: bool = False
+    handed_over: bool = False  # by design, and so no fallback
     note: str = ""  # why this is not what was asked for
     avoids: str | None = None  # the backend whose incident the note is about
     uses: int = 0

@@ -178,14 +178,15 @@ def _count_calls(row: Row, runs: list[dict[str, Any]], device: torch.device) -> 
     calls = Counter(runs[-1]["calls"])
     row.ran, row.detail = list(calls), " ".join(runs[-1]["notes"])
     backend = entrant(row.backend).backend
-    if backend == SPARSE_NAME:  # Its dense calls are no fallbacks.
+    as_asked = Counter({**runs[-1]["handed_over"], backend: calls[backend]})
+    if backend == SPARSE_NAME:  # Its dense steps are no fallbacks.
         row.detail = runs[-1].get("sparse", {}).get("text", row.detail)
-        calls[SPARSE_NAME] += calls.pop(DENSE_NAME, 0)
-    row.fallbacks = 0 if backend in AUTO_NAMES else calls.total() - calls[backend]
+        as_asked[DENSE_NAME] = calls[DENSE_NAME]
+    row.fallbacks = 0 if backend in AUTO_NAMES else calls.total() - as_asked.total()
     if row.fallbacks:
         if incident := next((each for each in incidents.standing(device) if each.backend == backend), None):
             raise rejection_for(incident)
-        if not calls[backend]:
+        if not as_asked.total():
             raise Rejected(UNSUPPORTED, row.detail)
 
 

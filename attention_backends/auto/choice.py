@@ -45,6 +45,7 @@ def choose(request: Request, call: Call, may_race: bool = True) -> Plan:
     if not request.full_precision and (handover := backend.hands_over(call)):
         other, why = handover
         plan = choose(request._replace(backend=other), call, may_race)
+        plan.handed_over = not plan.fell_back
         plan.note = f"{backend.name} {why}, on {plan.backend.name}. {plan.note}".rstrip()
         return plan
     if request.full_precision and not backend.is_exact_for(call):

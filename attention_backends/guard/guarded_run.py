@@ -44,6 +44,7 @@ class GuardedRun:
         advice: str = messages.MODEL_ADVICE,
     ) -> None:
         self.calls: Counter[str] = Counter()  # by backend; a pass that was repeated counts once
+        self.handed_over: Counter[str] = Counter()  # those of them that another backend passed on by design
         self.fallbacks = 0
         self.notes: list[str] = []  # why calls did not run as asked, and the guard's messages
         self.redone = 0
@@ -111,6 +112,7 @@ class GuardedRun:
             self._calls_per_pass = watch.calls
             for plan, count in watch.counts.items():
                 self.calls[plan.backend.name] += count
+                self.handed_over[plan.backend.name] += count * plan.handed_over
                 self.fallbacks += count * plan.fell_back
                 # The guard's own message has said it already.
                 if plan.note and plan.note not in self.notes and not (plan.avoids and plan.avoids in self._told):

@@ -8,6 +8,7 @@ import gc
 import threading
 import traceback
 import weakref
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -55,6 +56,7 @@ class Evaluation:
         self.busy = False  # with a call, whose inner workings are then left alone
         self.calls = 0
         self.counts: dict[str, int] = {}  # to add to the guard's, which lack the calls that no backend took
+        self.handed_over: Counter[str] = Counter()  # likewise to add to the guard's
         self.notes: list[str] = []
         self.sparse: SparsePass | None = None
         self.lessons: dict[Hashable, sparse_memory.Lesson] = {}
@@ -161,6 +163,7 @@ class Evaluation:
             views.append(weakref.ref(group.query))
             if heads.start and (plan := planned(request, group)):
                 self.count(plan.backend.name, -1)  # The guard counts each group as a call.
+                self.handed_over[plan.backend.name] -= plan.handed_over
         return views
 
     def _on_backend(self, request: Request, call: Call, first_head: int) -> Tensor:

@@ -35,6 +35,7 @@ class Tally:
         self.choice = choice
         self._guards: dict[str, GuardedRun] = {}  # one per network, since a guard learns how many calls a pass makes
         self._counts: Counter[str] = Counter()
+        self._handed_over: Counter[str] = Counter()
         self._notes: dict[str, None] = {}
         self._mutex = threading.Lock()
         self.sparse: SparseRun | None = None
@@ -48,6 +49,7 @@ class Tally:
     def add(self, evaluation: Evaluation) -> None:
         with self._mutex:
             self._counts.update(evaluation.counts)
+            self._handed_over.update(evaluation.handed_over)
             self._notes.update(dict.fromkeys(evaluation.notes))
         if self.sparse:
             self.sparse.memory.adopt(evaluation.lessons)
@@ -55,6 +57,10 @@ class Tally:
     @property
     def calls(self) -> Counter[str]:
         return sum((guard.calls for guard in self._guards.values()), Counter[str]()) + self._counts
+
+    @property
+    def handed_over(self) -> Counter[str]:
+        return sum((guard.handed_over for guard in self._guards.values()), Counter[str]()) + self._handed_over
 
     def publish(self, part: str, failure: BaseException | None, remarks: Sequence[str] = ()) -> None:
         """`failure` is what ended the run early."""
@@ -73,6 +79,7 @@ class Tally:
             "finished": finished,
             "error": str(failure) if isinstance(failure, UserError) and choice.selection.strict else None,
             "calls": dict(calls.most_common()),
+            "handed_over": dict(self.handed_over),
             "notes": list(dict.fromkeys([*guard_notes, *own_notes])),
         }
         if finished and self.sparse and (summary := self.sparse.memory.summary()):

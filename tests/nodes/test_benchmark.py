@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import support.comfyui  # noqa: F401
+from attention_pack.attention_backends.bundled import Quantised
 from attention_pack.attention_backends.registry import BACKENDS
 from attention_pack.nodes import benchmark_model
 from attention_pack.nodes.benchmark import AttentionPackBenchmark
@@ -101,6 +102,24 @@ def test_fallbacks_are_counted_and_a_backend_that_never_ran_is_not_timed(monkeyp
     assert (rows["sdpa_math"]["status"], rows["sdpa_math"]["fallbacks"]) == ("ok", CALLS_PER_EVALUATION["unet"])
     assert (rows["fa2_triton"]["status"], rows["fa2_triton"]["seconds"]) == ("unsupported", None)
     assert "it takes nothing" in rows["fa2_triton"]["detail"]
+
+
+@pytest.mark.parametrize("backend", ["sage_triton", "sparse_triton"])
+@pytest.mark.parametrize("few_keys", [7, 10**6], ids=["the prompt's calls", "every call"])
+def test_calls_that_are_handed_over_are_no_fallbacks(monkeypatch, backend, few_keys):
+    handover = "fa2_triton", "runs calls with so few keys unquantised"
+    monkeypatch.setattr(Quantised, "hands_over", lambda _, call: handover if call.key.shape[2] <= few_keys else None)
+    row = benchmark(tiny("unet"), backends=backend, negative=None)[2][backend]
+    assert (row["status"], row["fallbacks"]) == ("ok", 0)
+    assert set(row["ran"]) == ({"fa2_triton", "sage_triton"} if few_keys == 7 else {"fa2_triton"})
+
+
+def test_a_call_that_is_handed_over_and_then_refused_is_a_fallback(monkeypatch):
+    handover = "fa2_triton", "runs calls with so few keys unquantised"
+    monkeypatch.setattr(Quantised, "hands_over", lambda _, call: handover if call.key.shape[2] == 7 else None)
+    monkeypatch.setattr(BACKENDS["fa2_triton"], "refusals", lambda call: ["it takes nothing"])
+    row = benchmark(tiny("unet"), backends="sage_triton", negative=None)[2]["sage_triton"]
+    assert (row["status"], row["fallbacks"]) == ("ok", CALLS_PER_EVALUATION["unet"])
 
 
 def test_warm_up_is_kept_apart(monkeypatch):

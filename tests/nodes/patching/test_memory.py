@@ -74,13 +74,13 @@ def projections(layout, device, key_heads=HEADS):
 
 
 def contained_call(backend, containers, device, **options):
-    """Under the guard, as in a step. Returns the output and the counts."""
+    """Under the guard, as in a step. Returns the output and the tally."""
     selection = Selection(backend)
     evaluation, tally, override = Evaluation(selection), Tally(Choice(selection)), make_override(Evaluation())
     with evaluation.as_current():
         out = tally.guarded(MODEL, lambda: override.container_function(*containers(), HEADS, **options), device)
     tally.add(evaluation)
-    return out, tally.calls
+    return out, tally
 
 
 @pytest.mark.usefixtures("every_call_is_large")
@@ -91,12 +91,19 @@ def test_containers_give_the_same_result_as_one_call(layout, key_heads, device):
     mask = torch.randn(1, HEADS, 1, TOKENS, device=device).half()
     options = {"mask": mask, "enable_gqa": True}
     expected = attention.attention_pytorch(*projections(layout, device, key_heads), HEADS, **options)
-    out, calls = contained_call(
+    out, tally = contained_call(
         "sdpa", lambda: [*map(Container, projections(layout, device, key_heads))], device, **options
     )
-    assert calls == {"sdpa": 1}
+    assert tally.calls == {"sdpa": 1}
     assert out.untyped_storage().nbytes() == out.nbytes
     assert relative_error(out, expected) < CLOSE
+
+
+@pytest.mark.usefixtures("every_call_is_large")
+def test_a_call_that_is_handed_over_in_groups_counts_once(device, monkeypatch):
+    monkeypatch.setattr(BACKENDS["sdpa_math"], "hands_over", lambda call: ("sdpa", "runs every call elsewhere"))
+    _, tally = contained_call("sdpa_math", lambda: [*map(Container, projections("apart", device))], device)
+    assert tally.calls == tally.handed_over == {"sdpa": 1}
 
 
 @pytest.mark.usefixtures("every_call_is_large")
@@ -139,8 +146,8 @@ def test_the_guard_still_checks_groups_that_overwrite_their_queries(device, monk
     expected, _ = contained_call("sdpa", containers, device)
     healthy = BACKENDS["sdpa"].run
     monkeypatch.setattr(BACKENDS["sdpa"], "run", lambda *args: FAULTS["noise"](healthy(*args)))
-    out, calls = contained_call("sdpa", containers, device)
-    assert (sum(calls.values()), calls["sdpa"]) == (1, 0)
+    out, tally = contained_call("sdpa", containers, device)
+    assert (tally.calls.total(), tally.calls["sdpa"]) == (1, 0)
     assert relative_error(out, expected) < CLOSE
 
 
