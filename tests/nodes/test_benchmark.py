@@ -252,6 +252,7 @@ def test_a_full_size_model_on_the_gpu():
     built = build(wan.recipe, wan.dtype)
     (_, _, markdown), _, rows = benchmark(built, backends="sage_triton", negative=None)
     print(markdown)
+    assert "sage_triton" in rows["sage_triton"]["ran"], markdown
     for row in rows.values():
         assert row["status"] == "ok", markdown
         assert not row["fallbacks"]
