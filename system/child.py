@@ -17,9 +17,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from .privacy import shareable
+
 SERVE_FLAG = "--serve-parent"
 PACKAGE_ROOT = Path(__file__).resolve().parent.parent
-OUTPUT_TAIL_BYTES = 4000
+OUTPUT_TAIL = 4000  # characters
+OUTPUT_READ_BYTES = 64 * 1024  # so much more that a name on the edge of the tail is still seen whole
 
 
 class ChildError(RuntimeError):
@@ -100,16 +103,16 @@ class Worker:
         return self._process
 
     def _give_up(self, kind: str, message: str, exit_code: int | None = None) -> ChildError:
-        self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - OUTPUT_TAIL_BYTES))
-        output = self._log.read().decode(errors="replace")
+        self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - OUTPUT_READ_BYTES))
+        output = shareable(self._log.read().decode(errors="replace"))[-OUTPUT_TAIL:]
         self.close()
         return ChildError(kind, message, output, exit_code)
 
 
 def describe_compile_failure(error: ChildError) -> str:
     if error.kind == "raised":
-        return f"does not compile: {str(error).strip().splitlines()[-1][:300]}"
-    hints = re.findall(r"^.*(?:error|ERROR|Assertion).*$", error.output, re.MULTILINE)
+        return f"does not compile: {shareable(str(error)).strip().splitlines()[-1][:300]}"
+    hints = re.findall(r"^.*(?:error|ERROR|Assertion).*$", shareable(error.output), re.MULTILINE)
     return f"the compiler {error.kind}: {error}" + (f" ({hints[-1].strip()[:300]})" if hints else "")
 
 

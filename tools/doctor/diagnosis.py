@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from ...system.privacy import shareable
 from .faults import TOPICS, backends, crashes, pytorch, radeon, toolchain, triton
 from .findings import Finding, worst_first
 from .logs import QUOTE_LENGTH, sightings
@@ -52,4 +53,4 @@ def _explain_errors(snapshot: Snapshot, trials: Trials, found: set[str]) -> Iter
 
 
 def _last_line(error: str) -> str:
-    return error.strip().splitlines()[-1][:QUOTE_LENGTH]
+    return shareable(error).strip().splitlines()[-1][:QUOTE_LENGTH]

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from ...system.privacy import shareable
 from ...system.text import MEBIBYTE, read_blocks
 from .faults import FAULTS
 from .findings import NOTE, WARNING, Fault, Finding, Sign, worst_first
@@ -61,7 +62,7 @@ def sightings(blocks: Iterable[str], header: Header = NO_HEADER) -> list[Sightin
             if fault.id not in seen and (match := page.first(fault, start, end)):
                 line_number = lines_before + page.text.count("\n", start, match.position) + 1
                 here = page.header_at(match.position)
-                seen[fault.id] = Sighting(fault, line_number, match.line, here, match.grounds)
+                seen[fault.id] = Sighting(fault, line_number, _quote(page.text, match.position), here, match.grounds)
         header, before = page.header_at(end), page.text[max(0, end - REACH) : end]
         lines_before += block.count("\n")
     return sorted(seen.values(), key=lambda sighting: sighting.line_number)
@@ -69,7 +70,6 @@ def sightings(blocks: Iterable[str], header: Header = NO_HEADER) -> list[Sightin
 
 class _Match(NamedTuple):
     position: int
-    line: str
     grounds: tuple[str, ...]
 
 
@@ -106,7 +106,7 @@ class _Page:
         return {words for words in _ALL_WORDS if words in self.text}
 
     def _weighed(self, sign: Sign, start: int, end: int) -> Iterator[_Match]:
-        for position, line in itertools.islice(_lines_with(sign, self.text, start, end), MOST_WEIGHED):
+        for position in itertools.islice(_lines_with(sign, self.text, start, end), MOST_WEIGHED):
             grounds = []
             if sign.under:
                 first, last = self._run_around(position)
@@ -119,7 +119,7 @@ class _Page:
                 if not sign.on(header := self.header_at(position)):
                     continue
                 grounds.append(f"with {header}")
-            yield _Match(position, line, tuple(grounds))
+            yield _Match(position, tuple(grounds))
 
 
 def _plain(block: str) -> str:
@@ -128,15 +128,24 @@ def _plain(block: str) -> str:
     return _COLOURS.sub("", block) if "\x1b" in block else block
 
 
-def _lines_with(sign: Sign, text: str, start: int, end: int) -> Iterator[tuple[int, str]]:
+def _lines_with(sign: Sign, text: str, start: int, end: int) -> Iterator[int]:
     # str.find is many times faster than a pattern, and most signs never occur.
     position = text.find(sign.words, start, end)
     while position >= 0:
-        # Of a progress bar's line, only the last drawing counts.
-        before = text[max(0, position - CONTEXT) : position].rpartition("\n")[2].rpartition("\r")[2]
-        rest = text[position : position + CONTEXT].partition("\n")[0].partition("\r")[0]
+        before, rest = _line_around(text, position, CONTEXT)
         if re.search(sign.beside, before + rest):
-            cut = "..." if len(before) > QUOTE_LENGTH // 2 else ""
-            quote = (before[-QUOTE_LENGTH // 2 :] + rest)[:QUOTE_LENGTH]
-            yield position, cut + "".join(letter if letter.isprintable() else " " for letter in quote).strip()
+            yield position
         position = text.find(sign.words, position + len(rest), end)
+
+
+def _line_around(text: str, position: int, reach: int) -> tuple[str, str]:
+    """Of a progress bar's line, only the last drawing counts."""
+    before = text[max(0, position - reach) : position].rpartition("\n")[2].rpartition("\r")[2]
+    return before, text[position : position + reach].partition("\n")[0].partition("\r")[0]
+
+
+def _quote(text: str, position: int) -> str:
+    before, rest = _line_around(text, position, REACH)
+    start = max(0, len(shareable(before)) - QUOTE_LENGTH // 2)
+    quote = shareable(before + rest)[start : start + QUOTE_LENGTH]
+    return "..." * bool(start) + "".join(letter if letter.isprintable() else " " for letter in quote).strip()

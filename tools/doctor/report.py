@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
+from ...system.privacy import shareable_data
 from ...system.rocm_sdks import RocmSdk
 from .findings import NOTE, Finding
-from .privacy import hide_users_in
 from .snapshot import Snapshot
 
 REPORT_VERSION = 1
@@ -47,7 +47,7 @@ def _report(
 ) -> dict[str, Any]:
     faults = sum(finding.severity != NOTE for finding in findings)
     report = {"version": REPORT_VERSION, "faults": faults, "facts": facts, "backends": backends}
-    report = hide_users_in({**report, "findings": [asdict(finding) for finding in findings]}, snapshot.shell)
+    report = shareable_data({**report, "findings": [asdict(finding) for finding in findings]}, snapshot.shell)
     sections = [
         _table([(f"{label}:", value) for label, value in report["facts"].items()]),
         _table([(backend["name"], f"{backend['status']:11}  {backend['detail']}") for backend in report["backends"]]),

@@ -3,9 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from attention_pack.system.shell import Shell
 from attention_pack.tools.doctor.diagnosis import diagnose
-from attention_pack.tools.doctor.privacy import hide_users
 from attention_pack.tools.doctor.report import machine_report
 from support.machines import GEFORCE_DESKTOP, RADEON_LINUX, RADEON_WINDOWS, changed
 
@@ -53,29 +51,3 @@ def test_no_part_of_a_report_names_the_user(snapshot):
     report = report_of(snapshot)
     assert report["findings"]
     assert "zo" not in json.dumps(report).lower()
-
-
-@pytest.mark.parametrize(
-    ("text", "hidden"),
-    [
-        (r"C:\Users\amd\x.py", r"~\x.py"),
-        (r"'c:\\users\\AMD\\.triton'", r"'~\\.triton'"),
-        ("C:/Users/amd/x", "~/x"),
-        (r"C:\Users\amdahl\x", r"C:\Users\<user>\x"),
-        (r"C:\Users\Ann O'Neil\AppData", r"C:\Users\<user>\AppData"),
-        ("C:/Users/ANNONE~1/AppData", "C:/Users/<user>/AppData"),
-        (r"in C:\Users\张三 there is none", r"in C:\Users\<user> there is none"),
-        (r"Temp\torchinductor_ann\x", r"Temp\torchinductor_<user>\x"),
-        (
-            "/mnt/c/Users/ann/x and /home/bob/y and /run/media/eve/z",
-            "/mnt/c/Users/<user>/x and /home/<user>/y and /run/media/<user>/z",
-        ),
-        (r"D:\amd\ComfyUI", r"D:\<user>\ComfyUI"),
-        (
-            "an AMD card, https://repo.amd.com/rocm, /amdhip64.dll",
-            "an AMD card, https://repo.amd.com/rocm, /amdhip64.dll",
-        ),
-    ],
-)
-def test_user_names_are_hidden_and_nothing_else(text, hidden):
-    assert hide_users(text, Shell("cmd", True, r"C:\Users\amd", "amd")) == hidden
