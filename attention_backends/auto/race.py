@@ -6,7 +6,7 @@ import contextlib
 import functools
 from collections.abc import Iterable, Sequence
 
-from ...system import state
+from ...system import activity, state
 from .. import device_state, pieces, timer
 from ..backend import Backend, Unsupported
 from ..bucket import Bucket
@@ -40,7 +40,12 @@ def ranking(backends: Sequence[Backend], call: Call) -> list[str]:
         return timing.fastest_first
     if timing:  # Version 0.1.0 stored it under all who entered.
         store.remove([key])
-    sample = slice_of(call)
+    with activity.announced(f"Racing {len(entrants)} backends on {bucket}. The winner is kept for later runs."):
+        return _raced(entrants, bucket, slice_of(call))
+
+
+def _raced(entrants: list[Backend], bucket: Bucket, sample: Call) -> list[str]:
+    store = measurements.raced(sample.query.device)
     plans = [plan for backend in entrants if (plan := _qualify(backend, sample))]
     with contextlib.ExitStack() as turn:
         # Workers on like GPUs come here together. One races, and the others take its result.
