@@ -8,7 +8,6 @@ from typing import Any
 from torch import Tensor, is_grad_enabled
 from torch.cuda import is_current_stream_capturing
 
-from ..kernels.shared_masks import sharing
 from . import checked_call, device_state
 from .call import Call, LseSlot
 from .device_state import DeviceState
@@ -48,8 +47,7 @@ def attend(request: Request, call: Call) -> Tensor:
                 raise
             plan = checked_call.after_error(plan, call, error, watch)
         out = None  # The second launch needs its memory.
-    with sharing(None):  # A race or a check must do a call's whole work.
-        out = checked_call.attend(request, call, signature, watch, plan)
+    out = checked_call.attend(request, call, signature, watch, plan)
     return attend(request, call) if out is None else out
 
 

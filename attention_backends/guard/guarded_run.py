@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from ...kernels.shared_masks import SharedMasks, sharing
 from .. import device_state
 from ..backend import FLOAT_DTYPES
 from ..call import Call
@@ -55,7 +54,6 @@ class GuardedRun:
         self._told: set[str | None] = set()
         self._caught: set[str] = set()
         self._devices: set[torch.device] = set()
-        self._steady_masks: dict[Hashable, bool] = {}
         self._careful = False
         self._passes = 0
         self._calls_per_pass = 0
@@ -102,8 +100,7 @@ class GuardedRun:
     ) -> tuple[Result, Watch]:
         current.watch = watch = Watch(device, careful, spot, self._calls_per_pass, self._tell, self._catch)
         try:
-            with sharing(SharedMasks(self._steady_masks)):
-                return with_stack_room(forward), watch
+            return with_stack_room(forward), watch
         finally:
             current.watch = None
 

@@ -12,7 +12,6 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from ...kernels.shared_masks import sharing
 from .swaps import Swap
 
 
@@ -37,8 +36,7 @@ def paused() -> Iterator[None]:
     graph.pause()
     _state.held = True
     try:
-        with sharing(None):
-            yield
+        yield
     finally:
         _state.held = False
         graph.resume()
