@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from time import monotonic
 
 import torch
 from torch import Tensor
@@ -68,7 +67,6 @@ def attend(request: Request, call: Call, signature: Hashable, watch: Watch | Non
             break
         served, outcome = _on_stand_in(plan, call, turn, watch)
 
-    plan.checked_at = monotonic()
     if plan is not known:
         _adopt(plan, call, signature, watch)
     if watch:
@@ -156,6 +154,8 @@ def _adopt(plan: Plan, call: Call, signature: Hashable, watch: Watch | None) -> 
     _explain(plan, device, watch)
     staleness.drop_stale_plans(device)
     plans = device_state.of(device).plans
+    if known := list(plans.values()):  # Or lengths that grow with every token would never come to a check.
+        plan.uses = known[-1].uses
     if len(plans) >= MAX_PLANS:
         plans.clear()
     if plan.doubts or checked_launch.is_proved(plan, call):

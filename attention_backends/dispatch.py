@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from time import monotonic
+import math
 from typing import Any
 
-from torch import Tensor, is_grad_enabled
+from torch import Tensor, float32, is_grad_enabled
 from torch.cuda import is_current_stream_capturing
 
 from . import checked_call, device_state
 from .call import Call, LseSlot
 from .device_state import DeviceState
+from .guard.reference import Reference
 from .guard.watch import current
 from .plan import Plan, Request
 
@@ -18,8 +19,8 @@ from .plan import Plan, Request
 LOOK_EVERY, CALLS_IN_DOUBT = 4, 16
 # A GPU is done with a smaller output than this before Python has made the next call, so there a look is rarer.
 SMALL, SMALL_LOOK_EVERY = 1 << 20, 20
-# Outside a pass, a shape is also checked again after this many calls, if this much time has passed too.
-CHECK_EVERY, CHECK_SECONDS = 100, 10.0
+CHECK_EVERY = 100  # Outside a pass, one call in so many of a shape is compared with the reference.
+LONG_CALL_PAIRS = 1 << 28  # A millisecond or more on a GeForce or a Radeon, beside which a wait costs little.
 
 
 def attend(request: Request, call: Call) -> Tensor:
@@ -40,7 +41,7 @@ def attend(request: Request, call: Call) -> Tensor:
                     watch.observe(plan, call, out)
                     return out
                 plan.uses += 1
-                if plan.uses % LOOK_EVERY or _looks_well(state, plan, out):
+                if (plan.uses % LOOK_EVERY and not request.waits) or _looks_well(request, state, plan, call, out):
                     return out
         except Exception as error:
             if checked_call.is_for_the_caller(plan, error):
@@ -54,6 +55,11 @@ def attend(request: Request, call: Call) -> Tensor:
 def planned(request: Request, call: Call) -> Plan | None:
     """What serves this call, once it has been made."""
     return device_state.of(call.query.device).plans.get(_signature(request, call))
+
+
+def is_worth_a_wait(call: Call) -> bool:
+    """For `Request.waits`, where speed was asked for."""
+    return call.pairs >= LONG_CALL_PAIRS
 
 
 def _signature(request: Request, call: Call) -> tuple[Any, ...]:
@@ -73,12 +79,22 @@ def _signature(request: Request, call: Call) -> tuple[Any, ...]:
     )
 
 
-def _looks_well(state: DeviceState, plan: Plan, out: Tensor) -> bool:
+def _looks_well(request: Request, state: DeviceState, plan: Plan, call: Call, out: Tensor) -> bool:
     """False if this call should be made again, and checked."""
-    if out.is_cuda and ((plan.uses % SMALL_LOOK_EVERY and out.numel() < SMALL) or is_current_stream_capturing()):
+    is_small = out.is_cuda and out.numel() < SMALL
+    if (is_small and plan.uses % SMALL_LOOK_EVERY and not request.waits) or (
+        out.is_cuda and is_current_stream_capturing()
+    ):
         return True
-    if state.flag and state.flag.was_up(out):
+    if request.waits:
+        if not math.isfinite(out.detach().sum(dtype=float32).item()):
+            return False
+    elif state.flag and state.flag.was_up(out):
         for each in list(state.plans.values()):
             each.doubts = max(each.doubts, CALLS_IN_DOUBT)
         return False
-    return bool(plan.uses % CHECK_EVERY) or monotonic() - plan.checked_at < CHECK_SECONDS
+    if plan.uses % CHECK_EVERY or not plan.compared:
+        return True
+    # A third of a whole check's cost, but it knows nothing of a log-sum-exp.
+    reference = None if call.wants_lse else Reference(call, next(state.turns), with_ends=False)
+    return reference is not None and reference.error(out) <= plan.backend.tolerance(call).usual

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from time import monotonic
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -24,6 +23,7 @@ class Request(NamedTuple):
     full_precision: bool = False  # the model forbids quantising this call
     max_error: float | None = None  # these two are for `Backend.with_settings`
     density: float | None = None
+    waits: bool = False  # outside a forward pass, for each output, so that none with NaN reaches the caller
 
 
 @dataclass(eq=False, slots=True)
@@ -42,8 +42,7 @@ class Plan:
     handed_over: bool = False  # by design, and so no fallback
     note: str = ""  # why this is not what was asked for
     avoids: str | None = None  # the backend whose incident the note is about
-    uses: int = 0
-    checked_at: float = field(default_factory=monotonic)
+    uses: int = 0  # outside a forward pass
     doubts: int = 0  # so many more calls are each checked
     met_odd_input: bool = False
     odd_streak: int = 0  # how many calls in a row it has got wrong, though it gets plain ones right

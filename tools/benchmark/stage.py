@@ -8,6 +8,7 @@ import functools
 import importlib
 import math
 import os
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -52,6 +53,7 @@ def start(device: str | None) -> dict[str, Any]:
     else:
         os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import, which has not happened yet.
     torch.set_grad_enabled(False)
+    dispatch.CHECK_EVERY = sys.maxsize  # A model's calls never wait for that check, and outputs are judged here.
     rocm.prepare_triton()
     if BACKENDS["fa2_triton"].why_unavailable(_device) is None:
         importlib.import_module("...kernels.cache_keys", __package__).settle()

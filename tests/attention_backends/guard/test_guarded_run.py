@@ -277,14 +277,26 @@ def test_nan_before_a_call_is_told_with_its_place(layer, place):
     assert place in note
 
 
-def test_outside_a_run_a_call_is_checked_now_and_then(tap, monkeypatch):
-    launches, call = tap("sdpa_flash"), normal_call()
-    attention(*call[:3], backend="sdpa_flash")
+@pytest.mark.parametrize("growth", [0, 1])
+def test_outside_a_run_wrong_values_are_caught_within_a_count_of_calls(growth, tap):
+    launches, whole = tap("sdpa_flash"), normal_call(shape=(1, 1, 4, 64), keys=512)
+
+    def is_right(keys):
+        call = whole._replace(key=whole.key[:, :, :keys], value=whole.value[:, :, :keys])
+        return relative_error(attention(*call.tensors, backend="sdpa_flash"), right_output(call)) < 0.002
+
+    assert is_right(300)
     launches.fault = zeros
-    for seconds, is_caught in ((torch.inf, False), (0, True)):
-        monkeypatch.setattr(dispatch, "CHECK_SECONDS", seconds)
-        outputs = [attention(*call[:3], backend="sdpa_flash") for _ in range(dispatch.CHECK_EVERY)]
-        assert (relative_error(outputs[-1], right_output(call)) < 0.002) == is_caught
+    results = [is_right(300 + growth * number) for number in range(dispatch.CHECK_EVERY + 5)]
+    assert all(results[dispatch.CHECK_EVERY - 1 :])
+
+
+@pytest.mark.parametrize("backend", ["sdpa_flash", "fa2_triton"])
+def test_a_request_that_waits_never_gets_nan(backend, device, tap):
+    launches, call = tap(backend), normal_call(device, (1, 1, 16, 64))
+    for launches.fault in (None, None, one_nan, one_nan):
+        assert relative_error(attend(Request(backend, waits=True), call), right_output(call)) < 0.002
+    assert {row["cause"] for row in status.set_aside(device)} == {"overflow"}
 
 
 @pytest.mark.parametrize("backend", ["fa2_triton", "sdpa"])
