@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import functools
 import platform
@@ -11,13 +10,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from . import packages, tritons
+from .cards import display_adapters
 from .gpu import UNKNOWN, Gpu, detect
 
 if TYPE_CHECKING:
     import torch
 
 AMDGPU_VERSION = Path("/sys/module/amdgpu/version")
-DISPLAY_ADAPTERS_KEY = r"SYSTEM\CurrentControlSet\Control\Class\{4d36e968-e325-11ce-bfc1-08002be10318}"
 
 
 def fingerprint(device: torch.device) -> dict[str, str]:
@@ -69,19 +68,6 @@ def _nvidia_driver() -> str | None:
 
 def windows_driver(gpu_name: str) -> str:
     """The version that Device Manager shows for this card, or every adapter's if it goes by another name there."""
-    adapters = _display_adapters()
+    adapters = display_adapters()
     own = [version for name, version in adapters if name.lower() in gpu_name.lower()]
     return ", ".join(sorted(set(own or [version for _, version in adapters])))
-
-
-def _display_adapters() -> list[tuple[str, str]]:
-    adapters: list[tuple[str, str]] = []
-    if sys.platform == "win32":
-        import winreg
-
-        with contextlib.suppress(OSError), winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, DISPLAY_ADAPTERS_KEY) as root:
-            for index in range(winreg.QueryInfoKey(root)[0]):
-                with contextlib.suppress(OSError), winreg.OpenKey(root, winreg.EnumKey(root, index)) as key:
-                    name, version = (winreg.QueryValueEx(key, field)[0] for field in ("DriverDesc", "DriverVersion"))
-                    adapters.append((str(name), str(version)))
-    return adapters

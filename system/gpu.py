@@ -5,14 +5,14 @@ from __future__ import annotations
 import functools
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .command import pack_command
 from .errors import UserError
-from .packages import OLDEST_TRITON, release
+from .packages import OLDEST_TRITON, dotted, release
 from .runtimes.hip import reported_arch
 
 if TYPE_CHECKING:
@@ -124,7 +124,7 @@ def triton_refusal(gpu: Gpu, triton_version: str) -> str | None:
             "on Windows once triton-windows has that release"
         )
     if found < OLDEST_TRITON:
-        oldest = ".".join(map(str, OLDEST_TRITON))
+        oldest = dotted(OLDEST_TRITON)
         return f"it needs Triton {oldest} or later, and {triton_version} is installed. {private_triton_advice()}"
     return None
 
@@ -227,12 +227,17 @@ def _on_rocm(properties: Any) -> Gpu:
 def _silicon(properties: Any) -> str | None:
     """The target that the Linux kernel driver lists for this device, which no variable can change."""
     address = [getattr(properties, f"pci_{part}_id", None) for part in ("domain", "bus", "device")]
+    return next((arch for place, arch in kfd_targets() if place == address), None)
+
+
+def kfd_targets() -> Iterator[tuple[list[int], str]]:
+    """The PCI address and the target of each Radeon that the Linux kernel driver lists."""
     for path in KFD_NODES.glob("*/properties"):
         try:
             node = {key: int(value) for key, value in map(str.split, path.read_text("ascii").splitlines())}
         except (OSError, ValueError):
             continue
         location, version = node.get("location_id", 0), node.get("gfx_target_version", 0)
-        if version and [node.get("domain", 0), location >> 8, (location >> 3) & 0x1F] == address:
-            return f"gfx{version // 10000}{version // 100 % 100:x}{version % 100:x}"
-    return None
+        if version:
+            address = [node.get("domain", 0), location >> 8, (location >> 3) & 0x1F]
+            yield address, f"gfx{version // 10000}{version // 100 % 100:x}{version % 100:x}"

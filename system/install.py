@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import sys
 
-from . import packages, pip, tritons
+from . import cards, packages, pip, tritons
 from .errors import UserError
+from .signals import unwinding_on_signals
 
 WITHOUT_TRITON = "The pack works without Triton, on PyTorch's attention."
 
 
+@unwinding_on_signals()
 def provide_triton(platform: str) -> str:
     """Returns what happened, for the user."""
-    if any(packages.release(triton.version) >= packages.OLDEST_TRITON for triton in tritons.present()):
+    chosen = tritons.release_for(cards.radeons_in_use())
+    only_chosen = chosen == tritons.STABLE_ON_GFX10
+    releases = [packages.release(triton.version) for triton in tritons.present()]
+    if any(release == chosen if only_chosen else release >= packages.OLDEST_TRITON for release in releases):
         return "Triton is installed, and stays as it is."
     torch = packages.torch_build()
     if torch is None:
@@ -24,13 +29,16 @@ def provide_triton(platform: str) -> str:
         return f"The installed Triton is too old, and torch {torch.version} uses no GPU. {WITHOUT_TRITON}"
 
     requirement = packages.triton_requirement(torch.version)
+    if only_chosen:
+        fits_torch = requirement == packages.requirement("triton-windows", chosen)
+        requirement = tritons.STABLE_WINDOWS_BUILD if fits_torch else None
     if requirement and not has_one and packages.release(torch.version) >= packages.TORCH_ONE_BEHIND:
         if not pip.install(requirement):
             return f'Installing "{requirement}" failed; run install.py again later. {WITHOUT_TRITON}'
         return f'Installed "{requirement}" for torch {torch.version}.'
     # torch imports whatever Triton it finds, and a stranger to it can break that. So it is put out of torch's sight.
     try:
-        private = tritons.install_private(platform)
+        private = tritons.install_private(chosen, platform)
     except UserError as error:
         return f"{error} {WITHOUT_TRITON}"
     return f"Installed Triton {private.version} for the bundled kernels alone, in {private.folder.parent}."

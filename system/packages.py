@@ -51,6 +51,10 @@ def release(version: str) -> tuple[int, ...]:
     return (int(match[1]), int(match[2])) if match else ()
 
 
+def dotted(release: tuple[int, ...]) -> str:
+    return ".".join(map(str, release))
+
+
 def triton_for_torch(torch_version: str) -> tuple[int, ...] | None:
     """The Triton release that this torch's own compiler wants; None where that is unknown."""
     return next((triton for torch, triton in TRITON_FOR_TORCH.items() if torch == release(torch_version)), None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import shutil
 import subprocess
 import sys
@@ -10,10 +11,13 @@ from pathlib import Path
 from . import packages
 
 
-def install(requirement: str, target: Path | None = None) -> bool:
+def install(requirement: str, target: Path | None = None, scratch: Path | None = None) -> bool:
     """Without its dependencies, which could replace torch. The installer's words go to stderr."""
     where = ["--target", str(target)] if target else []
-    return not subprocess.run([*_installer(), "--no-deps", *where, requirement], stdout=2, check=False).returncode
+    # A pip that is killed leaves its unpacked wheel behind. On Windows, a deeper folder could pass the limit on paths.
+    environment = {**os.environ, **({"TMPDIR": str(scratch)} if scratch and os.name == "posix" else {})}
+    command = [*_installer(), "--no-deps", *where, requirement]
+    return not subprocess.run(command, stdout=2, env=environment, check=False).returncode
 
 
 def _installer() -> list[str]:

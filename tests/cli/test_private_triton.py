@@ -1,6 +1,9 @@
 """The verb with a real pip, on stand-in wheels. `.ci/wine` runs it on the real ones."""
 
 import json
+import os
+import signal
+import subprocess
 import sys
 import zipfile
 
@@ -10,11 +13,24 @@ import triton
 
 from attention_pack.cli import main
 from attention_pack.kernels.target import Compiler
-from attention_pack.system import gpu, tritons
+from attention_pack.system import gpu, state, tritons
 from attention_pack.system.fingerprint import fingerprint
+from support.locations import ROOT
+from support.machines import lay_out
 from support.small_kernels import OPTIONS, SHAPE, ramp
 
 RDNA2, GFX1170 = gpu.named("gfx1030"), gpu.named("gfx1170")
+SIGNALS = ["SIGHUP", "SIGTERM", "SIGKILL"] if os.name == "posix" else ["SIGTERM"]
+PIP_THAT_IS_CUT_SHORT = """
+import os, pathlib, sys, tempfile
+pathlib.Path(sys.argv[sys.argv.index("--target") + 1], "triton").mkdir()
+tempfile.mkdtemp()
+os.kill(os.getppid(), int(os.environ["SIGNAL"]))
+"""
+
+
+def folders():
+    return [path for path in tritons.private_folder().parent.iterdir() if path.is_dir()]
 
 
 @pytest.fixture
@@ -50,7 +66,7 @@ def test_it_serves_where_the_installed_one_cannot_until_it_is_removed(index, mon
 
     assert main(["private-triton", "--remove"]) == 0
     assert (tritons.private(), fingerprint(torch.device("cpu"))) == (None, before)
-    assert not list(tritons.private_folder().parent.iterdir())
+    assert not folders()
 
 
 @pytest.mark.slow
@@ -74,3 +90,27 @@ def test_a_state_folder_that_cannot_be_written(pack_home, monkeypatch, capsys):
     monkeypatch.setenv("ATTENTION_PACK_HOME", str(pack_home / "file"))
     assert main(["private-triton"]) == 2
     assert "Set ATTENTION_PACK_HOME" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", SIGNALS)
+def test_a_run_that_is_ended_late_leaves_no_download_for_good(name, tmp_path):
+    lay_out(tmp_path, {"pip/__init__.py": "", "pip/__main__.py": PIP_THAT_IS_CUT_SHORT, "temporary/other": ""})
+    lay_out(tritons.private_folder(), {"triton/__init__.py": "__version__ = '3.7.0'"})
+    number = getattr(signal, name)
+    variables = {"PYTHONPATH": str(tmp_path), "SIGNAL": str(int(number)), "TMPDIR": str(tmp_path / "temporary")}
+    code = subprocess.run([sys.executable, ROOT, "private-triton"], env={**os.environ, **variables}).returncode
+    assert tritons.private().version == "3.7.0"
+    if os.name == "posix":
+        assert os.listdir(tmp_path / "temporary") == ["other"]
+        assert name == "SIGKILL" or (code, folders()) == (128 + number, [tritons.private_folder()])
+    assert main(["private-triton", "--release", "3.7"]) == 0
+    assert folders() == [tritons.private_folder()]
+
+
+def test_the_download_of_a_run_that_is_under_way_is_left_alone(capsys):
+    folder = tritons.private_folder()
+    folder.with_name(f"{folder.name}.download-1").mkdir()
+    with state.locked(folder.with_name(f"{folder.name}.lock"), timeout=0):
+        assert main(["private-triton", "--remove"]) == 2
+    assert "Another process" in capsys.readouterr().err
+    assert folders()

@@ -3,6 +3,7 @@
 import shutil
 import zipfile
 
+import filelock
 import pytest
 
 from attention_pack.system import tritons
@@ -13,7 +14,9 @@ TRITON_WINDOWS = ("3.5.1.post24", "3.6.0.post25", "3.6.0.post26", "3.7.1.post27"
 INSTALL = """
 import runpy, sys
 runpy.run_path(sys.argv[1])["load_package"]()
+from attention_pack.system import cards
 from attention_pack.system.install import provide_triton
+cards.display_adapters = lambda: [(sys.argv[3], "1")]
 print(provide_triton(sys.argv[2]))
 """
 
@@ -33,21 +36,23 @@ def wheelhouse(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def bare(tmp_path_factory):
-    return Environment(tmp_path_factory.mktemp("bare") / "Comfy UI é", inherit=False)
+    environment = Environment(tmp_path_factory.mktemp("bare") / "Comfy UI é", inherit=False)
+    shutil.copytree(filelock.__path__[0], environment.site / "filelock")  # torch brings it
+    return environment
 
 
 @pytest.fixture
 def install(bare, wheelhouse, pack_home):
     """Returns install.py's message, and the packages that it added."""
 
-    def run(torch, platform="win32", wheels=wheelhouse):
+    def run(torch, platform="win32", wheels=wheelhouse, card="AMD Radeon RX 9070"):
         if torch:
             (bare.site / "torch").mkdir()
             (bare.site / "torch" / "__init__.py").write_text("raise OSError('install.py must not import torch')")
             (bare.site / "torch" / "version.py").write_text(f"__version__ = '{torch}'\nhip = '7.2'")
         before = bare.own_packages()
         variables = {"PIP_FIND_LINKS": wheels.as_uri(), "ATTENTION_PACK_HOME": str(pack_home)}
-        printed = bare.python("-c", INSTALL, ROOT / "__main__.py", platform, **variables)
+        printed = bare.python("-c", INSTALL, ROOT / "__main__.py", platform, card, **variables)
         return printed.splitlines()[-1], bare.own_packages() - before
 
     yield run
@@ -63,6 +68,18 @@ def test_windows_gets_the_triton_that_matches_torch(install, torch, triton):
     message, added = install(torch)
     assert added == {f"triton_windows-{triton}"}
     assert message.startswith("Installed")
+
+
+@pytest.mark.parametrize(
+    ("torch", "present", "added"),
+    [("2.9.1", None, {"triton_windows-3.6.0.post25"}), ("2.13.0", None, set()), ("2.13.0", "3.7.1", set())],
+)
+def test_an_rx_6000_gets_the_build_that_is_reported_as_stable(install, bare, wheelhouse, torch, present, added):
+    if present:
+        bare.python("-m", "pip", "install", next(wheelhouse.glob(f"*{present}*")))
+    assert install(torch, card="AMD Radeon RX 6800")[1] == added
+    private = [path.name for path in tritons.private_folder().glob("*.dist-info")]
+    assert private == ([] if added else ["triton_windows-3.6.0.post25.dist-info"])
 
 
 def test_a_triton_that_is_there_stays_even_if_it_does_not_match(install, bare, wheelhouse):

@@ -32,7 +32,7 @@ def test_an_amd_driver_on_linux(tmp_path, monkeypatch):
 def test_a_driver_on_windows(name, version, monkeypatch):
     adapters = [("Intel(R) UHD Graphics 770", "31.0.1"), ("AMD Radeon RX 6800", "32.0.2")]
     monkeypatch.setattr(sys, "platform", "win32")
-    monkeypatch.setattr(fingerprint, "_display_adapters", lambda: adapters)
+    monkeypatch.setattr(fingerprint, "display_adapters", lambda: adapters)
     assert fingerprint.driver_version.__wrapped__(dataclasses.replace(gpu.named("gfx1030"), name=name)) == version
 
 

@@ -8,12 +8,15 @@ import traceback
 import torch
 
 from ...attention_backends import status, unguarded
-from ...attention_backends.backend import Unsupported
+from ...attention_backends.backend import FULL, Unsupported, require_support
 from ...attention_backends.call import Call
 from ...attention_backends.guard.verdict import judge
+from ...attention_backends.incident import CRASHED
 from ...attention_backends.names import ADAPTER_NAMES
 from ...attention_backends.outside import describe_error
 from ...attention_backends.registry import BACKENDS
+from ...system import tritons
+from ...system.gpu import detect
 from .snapshot import FAILED, UNAVAILABLE, WORKS
 
 HEADS, HEAD_SIZE = 2, 128  # The head size of Flux and Wan, and the one at which tiles stop fitting.
@@ -37,6 +40,9 @@ def prove(backend: str, index: int = 0) -> dict[str, str]:
     device = torch.device("cuda", index) if torch.cuda.is_available() else torch.device("cpu")
     call = trial_call(device)
     try:
+        require_support(BACKENDS[backend], call)
+        if reason := _why_untried(backend, device):
+            raise Unsupported(f"not tried: {reason}")
         out = _launch(backend, call)
         verdict = judge(call, out, BACKENDS[backend].with_settings(None, EVERY_BLOCK).tolerance(call))
     except Unsupported as reason:
@@ -48,6 +54,15 @@ def prove(backend: str, index: int = 0) -> dict[str, str]:
     set_aside = [row["message"] for row in status.set_aside(device) if row["backend"] == backend]
     details = [f"relative error {verdict.error or math.nan:.1e}", BACKENDS[backend].build(), *set_aside[:1]]
     return {"status": WORKS, "detail": "; ".join(filter(None, details))}
+
+
+def _why_untried(name: str, device: torch.device) -> str | None:
+    """Nobody named this backend, and the doctor must not be what freezes the machine."""
+    backend, gpu = BACKENDS[name], detect(device)
+    if backend.precision == FULL or not tritons.at_risk_from_int8(gpu):
+        return None
+    crashes = (row["message"] for row in status.set_aside(device) if row["cause"] == CRASHED)
+    return tritons.int8_hazard(gpu, bundled=backend.kernel is not None) or next(crashes, None)
 
 
 def _launch(backend: str, call: Call) -> torch.Tensor:

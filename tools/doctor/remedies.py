@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import re
 
-from ...system import packages
-from ...system.gpu import FIRST_TRITON_WITH_GFX117
+from ...system import packages, tritons
 from .findings import Remedy
 from .snapshot import Snapshot
 
@@ -91,15 +90,19 @@ def _replace_torch(snapshot: Snapshot, index: str, *requirements: str) -> list[s
 
 
 def radeon_arch(snapshot: Snapshot) -> str | None:
-    gpu = snapshot.gpu
+    gpu = snapshot.card
     if gpu and gpu.arch.startswith("gfx"):
         return gpu.real_arch or gpu.arch
     return next((adapter.arch for adapter in snapshot.adapters if adapter.arch), None)
 
 
+def _chosen_triton(snapshot: Snapshot) -> tuple[int, ...]:
+    return tritons.release_for(filter(None, [radeon_arch(snapshot)]))
+
+
 def private_triton(snapshot: Snapshot) -> list[str]:
-    newer = (radeon_arch(snapshot) or "").startswith("gfx117")
-    release = ["--release", ".".join(map(str, FIRST_TRITON_WITH_GFX117))] if newer else []
+    chosen = _chosen_triton(snapshot)
+    release = [] if chosen == tritons.PRIVATE_RELEASE else ["--release", packages.dotted(chosen)]
     return list(pack("private-triton", *release)(snapshot))
 
 

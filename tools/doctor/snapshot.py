@@ -109,6 +109,11 @@ class Snapshot:
         return self.trials.gpus[0] if self.trials and self.trials.gpus else None
 
     @property
+    def card(self) -> Gpu | None:
+        """The one to choose software for: the processor's graphics only where there is no other."""
+        return min(self.trials.gpus if self.trials else (), key=lambda gpu: gpu.integrated, default=None)
+
+    @property
     def zluda(self) -> bool:
         """ZLUDA needs a CUDA torch on a Radeon, and shows itself only to a process that it has started."""
         if self.gpu:

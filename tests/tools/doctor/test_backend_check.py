@@ -2,6 +2,8 @@ import pytest
 import torch
 
 from attention_pack.attention_backends.registry import BACKENDS
+from attention_pack.system import tritons
+from attention_pack.system.gpu import named
 from attention_pack.tools.doctor import backend_check
 
 
@@ -11,3 +13,28 @@ def test_no_backend_refuses_the_doctors_call(kind, monkeypatch):
     call = backend_check.trial_call(torch.device("cpu"))
     asked = {name: backend for name, backend in BACKENDS.items() if name != "xformers"}  # It asks its own package.
     assert {name: reasons for name, backend in asked.items() if (reasons := backend.refusals(call))} == {}
+
+
+@pytest.mark.parametrize(
+    ("arch", "private", "crashed", "tried"),
+    [
+        ("gfx1030", "3.8.0", False, {"fa2_triton"}),
+        ("gfx1030", "3.6.0", False, {"fa2_triton", "sage_triton", "sparse_triton"}),
+        ("gfx1030", "3.6.0", True, {"fa2_triton"}),
+        ("gfx1100", "3.8.0", True, {"fa2_triton", "sage_triton", "sparse_triton", "sageattention"}),
+    ],
+)
+def test_int8_is_tried_only_where_it_is_not_known_to_freeze_the_machine(arch, private, crashed, tried, monkeypatch):
+    launched = set()
+    crash = {"backend": "sage_triton", "cause": "crashed", "message": "sage_triton was starting"}
+    monkeypatch.setattr(backend_check, "detect", lambda device: named(arch))
+    monkeypatch.setattr(backend_check, "require_support", lambda *_: None)
+    monkeypatch.setattr(backend_check, "_launch", lambda name, call: launched.add(name))
+    monkeypatch.setattr(backend_check.status, "set_aside", lambda device: [crash] * crashed)
+    monkeypatch.setattr(tritons, "installed", lambda: tritons.Triton("3.7.1", None))
+    monkeypatch.setattr(tritons, "private", lambda: tritons.Triton(private, None, private=True))
+    proofs = {
+        name: backend_check.prove(name) for name in ("fa2_triton", "sage_triton", "sparse_triton", "sageattention")
+    }
+    assert launched == tried
+    assert all(proof["detail"].startswith("not tried") for name, proof in proofs.items() if name not in tried)

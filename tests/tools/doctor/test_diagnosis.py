@@ -24,6 +24,7 @@ RADEON_TORCH = f'{PIP} install {AMD} "torch[device-gfx1201]" "torchvision[device
 PACK = PYTHON + r" C:\ai\ComfyUI\custom_nodes\pack"
 BUILD = PACK + " build-ck"
 PRIVATE = PACK + " private-triton"
+STABLE = PRIVATE + " --release 3.6"
 SAGE = {"sageattention": "1.0.6"}
 BLIND = Trials()
 EXTENSION = FlashAttn("flash_attn_2_cuda.pyd")
@@ -76,21 +77,23 @@ BROKEN = [
         ),
         "unset HSA_OVERRIDE_GFX_VERSION",
     ),
-    ("triton-too-old", zluda(), PRIVATE),
+    ("triton-too-old", zluda(), STABLE),
+    ("triton-may-freeze", zluda(private_triton="3.8.0"), STABLE),
+    ("triton-may-freeze", radeon(trials={"gpus": (named("gfx1031"),)}), STABLE),
     (
         "triton-too-old",
         radeon(private_triton="3.8.0", trials={"gpus": (named("gfx1170"),)}),
         PRIVATE + " --release 3.9",
     ),
-    ("zluda-outside", zluda(private_triton="3.8.0", zluda_files=False, trials=BLIND), None),
-    ("zluda-outside", zluda(private_triton="3.8.0", torch={"cuda": "12.4"}, trials=BLIND), None),
+    ("zluda-outside", zluda(private_triton="3.6.0", zluda_files=False, trials=BLIND), None),
+    ("zluda-outside", zluda(private_triton="3.6.0", torch={"cuda": "12.4"}, trials=BLIND), None),
     (
         "torch-other-runtime",
         radeon(torch=TorchBuild("2.12.0+cpu"), packages={"torch-directml": "0.2"}, trials=BLIND),
         None,
     ),
-    ("zluda-outside", zluda(private_triton="3.8.0", trials=Trials(no_gpu_reason="Found no NVIDIA driver")), None),
-    ("zluda-libraries", zluda(private_triton="3.8.0", trials={"kernel_error": "CUBLAS_STATUS_NOT_SUPPORTED"}), None),
+    ("zluda-outside", zluda(private_triton="3.6.0", trials=Trials(no_gpu_reason="Found no NVIDIA driver")), None),
+    ("zluda-libraries", zluda(private_triton="3.6.0", trials={"kernel_error": "CUBLAS_STATUS_NOT_SUPPORTED"}), None),
     (
         "triton-wrong-target",
         radeon(environment={"TRITON_OVERRIDE_ARCH": "gfx1200"}),
@@ -276,11 +279,13 @@ def found(snapshot):
         RADEON_WINDOWS,
         RADEON_LINUX,
         GEFORCE_DESKTOP,
+        radeon(packages={"triton-windows": "3.6.0.post25"}, trials={"gpus": (named("gfx1030"),)}),
+        radeon(private_triton="3.6.0", trials={"gpus": (named("gfx1030"),)}),
         radeon(python={"headers": False, "libs": False}, windows_tools={"msvc": None}, compiler=None),
         linux(python={"headers": False}, compiler=None),
         radeon(torch={"version": "2.9.1+rocm7.2"}, packages={"triton-windows": "3.6.0.post26"}),
         radeon(triton=False, packages={"triton-windows": None}, private_triton="3.8.0"),
-        zluda(private_triton="3.8.0", environment={"TRITON_OVERRIDE_ARCH": "gfx1030"}),
+        zluda(private_triton="3.6.0", environment={"TRITON_OVERRIDE_ARCH": "gfx1030"}),
         geforce(packages={"comfy-kitchen": "0.2.44"}, kitchen_wanted="0.2.31"),
         radeon(environment={"CC": "clang-cl", "ROCM_HOME": RADEON_WINDOWS.sdks[0].root}),
         radeon(flash=replace(EXTENSION, archs=("gfx1100", "gfx1201"))),
@@ -315,7 +320,7 @@ def test_a_triton_that_dropped_the_card():
         packages={"triton-windows": "3.9.0"}, torch={"version": "2.31.0"}, trials={"gpus": (named("gfx1030"),)}
     )
     assert found(snapshot) == ["triton-too-new", "triton-match-unknown"]
-    assert diagnose(snapshot)[0].commands == (PRIVATE,)
+    assert diagnose(snapshot)[0].commands == (STABLE,)
 
 
 def test_another_package_gets_the_triton_that_goes_with_torch():
@@ -381,7 +386,7 @@ def test_a_torch_that_works_is_never_replaced(machine):
 
 def test_zludas_torch_and_triton_stay_even_where_they_fail():
     snapshot = zluda(trials=Trials(torch_error="OSError: [WinError 126] cublas64_11.dll", triton_error="ImportError"))
-    assert [command for finding in diagnose(snapshot) for command in finding.commands] == [PRIVATE]
+    assert [command for finding in diagnose(snapshot) for command in finding.commands] == [STABLE]
 
 
 def test_a_compiler_is_asked_for_in_the_name_of_what_needs_it():

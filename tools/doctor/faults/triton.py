@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from ....system import packages
 from ....system.gpu import FIRST_TRITON_WITHOUT_GFX10, Gpu, card_refusal, triton_refusal
+from ....system.tritons import STABLE_ON_GFX10, at_risk_from_int8, is_stable
 from .. import remedies
 from ..findings import NOTE, WARNING, Fault, Finding, Sign
 from ..snapshot import Snapshot
@@ -58,6 +59,15 @@ TOO_NEW = Fault(
     remedies.private_triton,
     (Sign("unsupported target: 'gfx10"),),
     gives_way_to=("triton-wrong-target",),
+)
+MAY_FREEZE = Fault(
+    "triton-may-freeze",
+    "INT8 attention is held back on this card",
+    "With any Triton but 3.6, INT8 kernels are reported to freeze an RX 6000 until the PC is reset. So auto_quantized, "
+    "the tuner, the benchmark and the doctor leave them out.",
+    _PRIVATE,
+    remedies.private_triton,
+    severity=WARNING,
 )
 CARD_UNSUPPORTED = Fault(
     "card-unsupported",
@@ -158,7 +168,7 @@ def check(snapshot: Snapshot) -> Iterator[Finding]:
 
 
 def _check_for_our_kernels(snapshot: Snapshot) -> Iterator[Finding]:
-    gpu = snapshot.gpu
+    gpu = snapshot.card
     versions = list(filter(None, [next(iter(snapshot.tritons.values()), ""), snapshot.private_triton]))
     seen = f"Triton {' and '.join(versions)}" + (f", on {gpu.arch}" if gpu else "")
     if gpu and gpu.arch.startswith("gfx") and (reason := card_refusal(gpu)):
@@ -168,6 +178,8 @@ def _check_for_our_kernels(snapshot: Snapshot) -> Iterator[Finding]:
     elif versions and all(_refused(gpu, version) for version in versions):
         too_new = packages.release(versions[0]) >= FIRST_TRITON_WITHOUT_GFX10
         yield (TOO_NEW if too_new else TOO_OLD).found(snapshot, seen)
+    elif gpu and versions and not any(is_stable(gpu, version) for version in versions):
+        yield MAY_FREEZE.found(snapshot, seen)
 
 
 def _refused(gpu: Gpu | None, version: str) -> bool:
@@ -188,5 +200,9 @@ def _check_installed(snapshot: Snapshot, torch: str) -> Iterator[Finding]:
     elif wanted is None:
         yield MATCH_UNKNOWN.found(snapshot, seen)
     # With an older torch, a newer Triton is what the pack's own install brings.
-    elif installed not in (wanted, max(wanted, packages.OLDEST_TRITON)):
+    elif installed not in (wanted, max(wanted, packages.OLDEST_TRITON)) and not _only_stable_one(snapshot, installed):
         yield MISMATCH.found(snapshot, f"{seen}, which goes with Triton {wanted[0]}.{wanted[1]}")
+
+
+def _only_stable_one(snapshot: Snapshot, installed: tuple[int, ...]) -> bool:
+    return bool(snapshot.gpu and at_risk_from_int8(snapshot.gpu)) and installed == STABLE_ON_GFX10
