@@ -63,7 +63,7 @@ def probe(
     """Each row's highest score in a few of `count` tiles, and whether scores spread too far for that to hold."""
     # Scores peak on the queries' own keys and on the first ones. bf16 has range enough to look at fewer,
     # but without a loop here AMD's compiler holds Q twice.
-    FP16: tl.constexpr = keys.v_head.start.dtype.element_ty.is_fp16()
+    FP16: tl.constexpr = FORM.value_type.is_fp16()
     OWN: tl.constexpr = (FORM.block_m + FORM.block_n - 1) // FORM.block_n
     FEWEST: tl.constexpr = 2 if biases is None else 4
     PROBES: tl.constexpr = 1 + OWN if FP16 else FEWEST if FORM.scarce_registers else OWN
@@ -107,9 +107,9 @@ def first_look(
 
 
 @triton.jit
-def overflowed(totals: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+def overflowed(totals: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
     """NaN counts."""
-    return (totals < (FP16_LIMITS[1] if DTYPE.is_fp16() else WIDE_LIMITS[1])) == 0
+    return (totals < (FP16_LIMITS[1] if FORM.value_type.is_fp16() else WIDE_LIMITS[1])) == 0
 
 
 @triton.jit
@@ -138,13 +138,12 @@ def look(
     anchor: tl.tensor,
     due: tl.tensor,
     stretch: tl.tensor,
-    DTYPE: tl.constexpr,
     FORM: tl.constexpr,
 ) -> tl.tuple:
     """The sums, with large totals shrunk and overflowed rows emptied, and the next lookout."""
     totals = row_totals(total)
-    lost = overflowed(totals, DTYPE)
-    grown = totals > (FP16_LIMITS[0] if DTYPE.is_fp16() else WIDE_LIMITS[0])
+    lost = overflowed(totals, FORM)
+    grown = totals > (FP16_LIMITS[0] if FORM.value_type.is_fp16() else WIDE_LIMITS[0])
     worst = over_rows(tl.where(lost, 2, grown.to(tl.int32)), tl.max, FORM)
     if worst != 0:
         excess = (totals.to(tl.int32, bitcast=True) >> 23) - (127 + SETTLED_BITS)
@@ -154,14 +153,12 @@ def look(
 
 
 @triton.jit
-def last_look(
-    sums: tl.tuple, lookout: Lookout, stretch: tl.tensor, count: tl.tensor, DTYPE: tl.constexpr, FORM: tl.constexpr
-) -> tl.tuple:
+def last_look(sums: tl.tuple, lookout: Lookout, stretch: tl.tensor, count: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
     """The sums of `count` visits, and their debt. Sums that cannot be trusted are given up whole."""
     acc, total, anchor = sums
     due, lost, online = lookout
     totals = row_totals(total)
-    lost_now = overflowed(totals, DTYPE) & (online == 0)
+    lost_now = overflowed(totals, FORM) & (online == 0)
     # The anchor's own key weighs 1, unless scores are so large that a fused rounding lost it. V can overflow too.
     witness = totals + not_finite(acc[0])
     sound = ((witness > 0.25) & (witness < WIDE_LIMITS[1])) | (anchor == NO_ANCHOR)

@@ -98,7 +98,7 @@ def attend(
     q = load_parts(q_head, first_query, rows < query_count, FORM.block_m, FORM.k_size, FORM.k_main, FORM.k_tail)
     row_scale = tl.full([FORM.block_m], LOG2_E, tl.float32) * scale
     steps = None
-    if query_steps is not None:  # INT8
+    if FORM.int8_scores:
         row_scale *= load_row_steps(query_steps + plane.to(tl.int64) * query_count, first_query, query_count, FORM)
         steps = locate_steps(key_steps, key_plane, tile_count, FORM.block_n)
     elif key_steps is not None:  # K was narrowed to fp16, and Q follows here
@@ -141,12 +141,12 @@ def attend(
     sums = add_other_tiles(sums, debt, queries, keys, visits, mask_rows, live, last_keys, key_count, FORM)
     acc, total, anchor = sums
     if lse is not None:
-        store_lse(lse + plane.to(tl.int64) * query_count + rows, rows < query_count, total, anchor, scale, keys)
+        store_lse(lse + plane.to(tl.int64) * query_count + rows, rows < query_count, total, anchor, scale, FORM)
 
     if value_scales is not None:
         value_scales += key_plane * (2 * FORM.v_size)
     out_head = Head(out + (batch.to(tl.int64) * query_count * heads + head) * FORM.v_size, heads * FORM.v_size)
-    spoiled = store_quotient(out_head, first_query, rows < query_count, acc, total, value_scales, keys, FORM)
+    spoiled = store_quotient(out_head, first_query, rows < query_count, acc, total, value_scales, FORM)
     tl.store(overflow + rows * 0, 1, mask=(spoiled != 0) & (rows < query_count) & (watched != 0))
 
 
@@ -189,7 +189,6 @@ def add_other_tiles(
     FORM: tl.constexpr,
 ) -> tl.tuple:
     """The online softmax, with masking, over what the sums are owed and all later visits."""
-    VALUES: tl.constexpr = keys.v_head.start.dtype.element_ty
     acc, total, anchor = sums
     first = debt.done - (debt.end - debt.start)
     # Whatever is hoisted out of this loop takes registers from the hot one.
@@ -218,25 +217,25 @@ def add_other_tiles(
         scores = tl.where(seen, scores, float("-inf"))
         anchor, decay = raise_anchor(anchor, tl.max(scores, 1))
         exponents = scores - anchor[:, None]
-        if VALUES.is_fp8():
+        if FORM.value_type.is_fp8():
             exponents += FP8_HEADROOM
         if FORM.scarce_registers:
             v = load_values(keys.v_head, tile, wanted, FORM)
-        weights, total = weigh(total, decay, exponents, VALUES, FORM)
-        acc = accumulate(acc, decay, weights, v, VALUES, FORM)
+        weights, total = weigh(total, decay, exponents, FORM)
+        acc = accumulate(acc, decay, weights, v, FORM)
     return acc, row_totals(total), anchor
 
 
 @triton.jit
 def store_lse(
-    places: tl.tensor, exists: tl.tensor, total: tl.tensor, anchor: tl.tensor, scale: tl.tensor, keys: Keys
+    places: tl.tensor, exists: tl.tensor, total: tl.tensor, anchor: tl.tensor, scale: tl.tensor, FORM: tl.constexpr
 ) -> None:
     """Each row's log-sum-exp, in natural units. A row with no key has a total of 0, and so gets -inf."""
     bits = anchor + tl.log2(total)
-    if keys.v_head.start.dtype.element_ty.is_fp8():
+    if FORM.value_type.is_fp8():
         bits -= FP8_HEADROOM
     lse = bits / LOG2_E
-    if keys.steps is not None:  # INT8's K lost its mean, and quantising left Q · mean here.
+    if FORM.int8_scores:  # K lost its mean, and quantising left Q · mean here.
         lse += tl.load(places, exists, 0.0) * scale
         tl.debug_barrier()  # Several warps may hold a row, and all must read before one writes.
     tl.store(places, lse, mask=exists)
@@ -250,7 +249,6 @@ def store_quotient(
     acc: tl.tuple,
     total: tl.tensor,
     scales: tl.tensor,
-    keys: Keys,
     FORM: tl.constexpr,
 ) -> tl.tensor:
     """`scales` undo V's narrowing. Returns per row NaN if what was stored is not finite, else 0."""
@@ -264,7 +262,7 @@ def store_quotient(
         result = acc[part] * share[:, None]
         if scales is not None:
             result *= tl.load(scales + channels, in_head, 0.0)[None, :]
-            if keys.v_head.start.dtype.element_ty.is_fp8():  # which lost its mean
+            if FORM.value_type.is_fp8():  # which lost its mean
                 result += tl.where(
                     unseeing[:, None], 0.0, tl.load(scales + channels + FORM.v_size, in_head, 0.0)[None, :]
                 )

@@ -9,13 +9,16 @@ from ..system import packages, tritons
 from ..system.gpu import Gpu
 from .addressing import split_head
 from .dialect import INTERPRETING, tl
+from .precision import Number, Precision
 from .quantize import DOT_DEPTH
 from .tile import FAMILIES_WITH_DESCRIPTORS, Tile
 
-FAMILIES_WITHOUT_BF16_DOT = ("rdna2",)
-
 
 class Form(NamedTuple):
+    int8_scores: bool
+    value_type: Any  # of P·V's operands
+    running_max: bool  # There is no fixed anchor.
+
     block_m: int
     block_n: int
     k_size: int  # A head of `size` channels is held as a main part and a tail, which may be 0.
@@ -44,12 +47,11 @@ class Form(NamedTuple):
     alternate_keys: bool  # A lane holds the scores of every other key, so it cannot load their biases as a vector.
     sums_from_zero: bool  # If a warp's second product starts from another number, ptxas 12.9 waits for each in turn.
     halved_steps: bool  # A load that fills the threads keeps its layout, which the hot loop would convert at each tile.
-    flushes_fp16: bool  # Products take subnormal fp16 as 0, so weights must stay near 1.
 
 
 @functools.lru_cache(maxsize=256)
 def form_for(
-    kernel: str,
+    precision: Precision,
     tile: Tile,
     gpu: Gpu,
     k_size: int,
@@ -58,19 +60,22 @@ def form_for(
     mask_aligned: bool = False,
     over_2gb: bool = False,
 ) -> Form:
-    amd, fp8 = gpu.vendor == "amd", kernel == "sage_fp8"
+    amd, fp8 = gpu.vendor == "amd", precision.values is Number.FP8
     threadwise, rdna3 = has_no_matrix_unit(gpu), gpu.family in ("rdna3", "rdna3_5")
     # A descriptor fills a head up with zeros by itself, which measured faster than a head in two parts.
     in_parts = not uses_descriptors(tile, gpu)
     # A mask and 64-bit addresses take registers that RDNA2's tiles do not have to spare.
     halved = tile.halved_head or (gpu.family == "rdna2" and k_size <= 256 and (mask_rows > 0 or over_2gb))
     form = Form(
+        precision.int8_scores,
+        getattr(tl, precision.values.value),
+        precision.needs_running_max(gpu),
         tile.block_m,
         tile.block_n,
         k_size,
-        *split_head(k_size, 16 if kernel == "fa2" else DOT_DEPTH, in_parts, halved),
+        *split_head(k_size, DOT_DEPTH if precision.int8_scores else 16, in_parts, halved),
         v_size,
-        *split_head(v_size, 16, in_parts, halved or _halves_values(kernel, gpu, v_size)),
+        *split_head(v_size, 16, in_parts, halved or _halves_values(precision, gpu, v_size)),
         v_tiled=fp8 or tile.transposed_v,
         lagged=tile.lagged,
         mask_rows=mask_rows,
@@ -87,10 +92,9 @@ def form_for(
         sums_from_zero=gpu.family == "hopper" and tile.block_m > 16 * tile.warps,
         first_lane=amd,
         looks_between_loops=amd,
-        held_start=rdna3 or (gpu.family == "rdna4" and kernel != "fa2"),
+        held_start=rdna3 or (gpu.family == "rdna4" and precision.int8_scores),
         fenced_parts=rdna3,
         alternate_keys=rdna3,
-        flushes_fp16=gpu.arch == "gfx90a",
     )
     # The compiler takes only wrapped fields for shapes, and the interpreter only bare ones.
     return form if INTERPRETING else Form(*map(tl.constexpr, form))
@@ -120,7 +124,7 @@ def launch_options(tile: Tile, gpu: Gpu) -> dict[str, Any]:
     return {"num_warps": tile.warps, "num_stages": tile.stages, **hint}
 
 
-def _halves_values(kernel: str, gpu: Gpu, v_size: int) -> bool:
+def _halves_values(precision: Precision, gpu: Gpu, v_size: int) -> bool:
     """With a whole wide V, Triton 3.6 spills two registers of RDNA2's INT8 kernel."""
-    triton = tritons.serving(gpu) if (kernel, gpu.family) == ("sage", "rdna2") and v_size > 64 else None
+    triton = tritons.serving(gpu) if precision.int8_scores and gpu.family == "rdna2" and v_size > 64 else None
     return triton is not None and packages.release(triton.version) == (3, 6)

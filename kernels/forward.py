@@ -12,16 +12,10 @@ from . import MAX_HEAD_SIZE, WIDE_SPAN, is_wide, masks, replay, shared_masks, te
 from .addressing import describe
 from .attention import attend
 from .dialect import TensorDescriptor
-from .form import (
-    FAMILIES_WITHOUT_BF16_DOT,
-    Form,
-    form_for,
-    launch_options,
-    pair_stages,
-    uses_descriptors,
-)
+from .form import Form, form_for, launch_options, pair_stages, uses_descriptors
 from .launch import INTERPRETING, Launch, on_device
 from .narrow import narrow
+from .precision import Number, Precision, precision_of
 from .quantize import quantize
 from .survey import survey
 from .tile import Tile
@@ -34,6 +28,13 @@ LONGEST_ROW_STRIDE = 2**31 // 256 - 256  # Offsets inside a tile are 32-bit.
 SHORTEST_STRETCH, SHORTEST_FP16_STRETCH = 768, 1536  # keys. In fp16 most looks also shrink the sums.
 MOST_STRETCHES = 16
 NO_MASK_STRIDES: tuple[int, ...] = (0,) * 4
+DTYPES = {
+    Number.FP32: torch.float32,
+    Number.BF16: torch.bfloat16,
+    Number.FP16: torch.float16,
+    Number.FP8: torch.float8_e4m3fn,
+}
+NUMBERS = {dtype: number for number, dtype in DTYPES.items()}
 
 
 def forward(
@@ -86,7 +87,7 @@ def forward(
     if wide:
         if kernel != "fa2" or causal or mask is not None or schedules is not None:
             raise ValueError(f"heads above {MAX_HEAD_SIZE} channels run only on fa2, unmasked")
-        as_fp16 = multiplies_as_fp16(query.dtype, gpu)
+        as_fp16 = precision_for(kernel, query.dtype, gpu).narrows_keys
         out = attend_wide(query, key, value, scale, tile, gpu, as_fp16, overflow, lse, launch)
     elif not replays or (mask is not None and mask.shape[1:3] != (1, 1)):
         out = _launch_kernels(kernel, causal, scale, tile, gpu, *tensors, launch, schedules)
@@ -130,15 +131,15 @@ def _launch_kernels(
     schedule_strides = (0, 0, 0) if schedules is None else masks.broadcast_strides(schedules)[:3]
 
     query_steps = key_steps = value_scales = None
-    fp8 = kernel == "sage_fp8"
+    precision = precision_for(kernel, query.dtype, gpu)
+    fp8 = precision.values is Number.FP8
     tile_keys = tile.block_n if fp8 or tile.transposed_v else 0
-    needs_fp16 = multiplies_as_fp16(query.dtype, gpu)
-    if kernel != "fa2":
+    if precision.int8_scores:
         query, key, query_steps, key_steps, k_size = quantize(query, key, live, out, tile.block_n, launch, lse)
-    elif needs_fp16:
+    elif precision.narrows_keys:
         key, key_steps = narrow(key, live, torch.float16, launch, per_channel=False, stages=tile.stages)
-    if fp8 or needs_fp16:
-        narrow_type = torch.float8_e4m3fn if fp8 else torch.float16
+    if precision.narrows_values:
+        narrow_type = DTYPES[precision.values]
         reorder = fp8 and gpu.vendor != "amd"
         value, value_scales = narrow(
             value, live, narrow_type, launch, per_channel=True, stages=tile.stages, tile_keys=tile_keys, reorder=reorder
@@ -154,7 +155,7 @@ def _launch_kernels(
         return out
 
     over_2gb = max(out.nbytes, value.nbytes) >= 2**31
-    form = form_for(kernel, tile, gpu, k_size, v_size, mask_rows, mask_aligned, over_2gb)
+    form = form_for(precision, tile, gpu, k_size, v_size, mask_rows, mask_aligned, over_2gb)
     descriptors = describe_tiles(key, value, form) if uses_descriptors(tile, gpu) else (None, None)
     watched = overflow is not None  # Without a flag the kernel gets a stand-in, which saves compiling it twice.
     arguments = (
@@ -163,7 +164,7 @@ def _launch_kernels(
         *query.stride()[:3], *key.stride()[:3], *value.stride()[:3],
         *mask_strides, *schedule_strides, *masks.live_strides(live),
         heads, heads // key_heads, query_count, key_count, 0 if causal else key_count,
-        stretch_of(key_count, tile, value.dtype == torch.float16), float(scale), int(watched),
+        stretch_of(key_count, tile, precision.values is Number.FP16), float(scale), int(watched),
     )  # fmt: skip
     programs = batches * heads * -(-query_count // tile.block_m)
     for first, count in launch_shares(programs, 2 * tile.block_m * key_count * (k_size + v_size), gpu):
@@ -177,11 +178,9 @@ def stretch_of(key_count: int, tile: Tile, in_fp16: bool) -> int:
     return -(-key_count // (stretches * tile.block_n))
 
 
-def multiplies_as_fp16(dtype: torch.dtype, gpu: Gpu) -> bool:
-    """Whether operands of this dtype are first scaled into fp16, since the GPU has no fast product for it."""
-    if dtype == torch.float32 and not INTERPRETING:  # The interpreter gets bf16 as float32, and is exact in that.
-        return True
-    return dtype != torch.float16 and gpu.family in FAMILIES_WITHOUT_BF16_DOT
+def precision_for(kernel: str, dtype: torch.dtype, gpu: Gpu) -> Precision:
+    # The interpreter gets bf16 as float32, and is exact in that.
+    return precision_of(kernel, NUMBERS[dtype], gpu, exact_fp32=INTERPRETING)
 
 
 def without_bf16(tensor: torch.Tensor) -> torch.Tensor:

@@ -74,7 +74,7 @@ def tile_products(
     queries: Queries, k: tl.tuple, steps: Steps, tile: tl.tensor, step: tl.tensor, FORM: tl.constexpr
 ) -> tl.tuple:
     """Q·K as (raw, origin, factor). The scores, in bits, are (raw - origin) · factor, which one FMA can apply."""
-    if steps is not None:  # INT8
+    if FORM.int8_scores:
         start = start_bits(queries, 0 if FORM.sums_from_zero else ORIGIN_BITS, FORM)
         sums = multiply_parts(queries.parts, k, start, FORM)
         raw = sums.to(tl.float32, bitcast=not FORM.sums_from_zero)
@@ -125,15 +125,29 @@ def add_product(acc: tl.tensor, decay: tl.tensor, weights: tl.tensor, v: tl.tens
 
 
 @triton.jit
-def weigh(
-    total: tl.tensor, decay: tl.tensor, exponents: tl.tensor, DTYPE: tl.constexpr, FORM: tl.constexpr
-) -> tl.tuple:
-    """One tile's weights, to be multiplied as DTYPE, and the total with them. `decay` shrinks it first, or is None."""
+def shift_of(anchor: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+    """The score whose weight is 1."""
+    return anchor - FP8_HEADROOM if FORM.value_type.is_fp8() else anchor
+
+
+@triton.jit
+def fused_exponents(
+    raw: tl.tensor, origin: tl.tensor, factor: tl.tensor, shift: tl.tensor, bias: tl.tensor, FORM: tl.constexpr
+) -> tl.tensor:
+    """Each score less its row's shift, in one FMA."""
+    if FORM.int8_scores and not (FORM.sums_from_zero or FORM.threadwise_products):  # Else origin is 0.
+        shift += origin * factor
+    return tl.fma(raw, factor[:, None], -shift[:, None] if bias is None else bias - shift[:, None])
+
+
+@triton.jit
+def weigh(total: tl.tensor, decay: tl.tensor, exponents: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
+    """One tile's weights, and the total with them. `decay` shrinks it first, or is None."""
     weights = tl.exp2(exponents)
     if decay is not None:
         total *= decay[:, None] if FORM.total_columns else decay
     counted = weights
-    if FORM.slow_rounding and DTYPE.is_bf16():  # as `accumulate` will cut them
+    if FORM.slow_rounding and FORM.value_type.is_bf16():  # as `accumulate` will cut them
         counted = (weights.to(tl.int32, bitcast=True) & -0x10000).to(tl.float32, bitcast=True)
     if FORM.total_columns == 0:
         counted = tl.sum(counted, 1)
@@ -143,17 +157,17 @@ def weigh(
 
 
 @triton.jit
-def accumulate(
-    acc: tl.tuple, decay: tl.tensor, weights: tl.tensor, v: tl.tuple, DTYPE: tl.constexpr, FORM: tl.constexpr
-) -> tl.tuple:
+def accumulate(acc: tl.tuple, decay: tl.tensor, weights: tl.tensor, v: tl.tuple, FORM: tl.constexpr) -> tl.tuple:
     """Add one tile's weighted values, after shrinking the sums by `decay` unless that is None."""
-    if FORM.slow_rounding and DTYPE.is_bf16():  # Cutting is as accurate as rounding if the total is cut alike.
+    if (
+        FORM.slow_rounding and FORM.value_type.is_bf16()
+    ):  # Cutting is as accurate as rounding if the total is cut alike.
         weights = (weights.to(tl.int32, bitcast=True) >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True)
-    elif FORM.slow_rounding and DTYPE.is_fp8():  # Weights are in range, so moving bits will do.
+    elif FORM.slow_rounding and FORM.value_type.is_fp8():  # Weights are in range, so moving bits will do.
         bits = (weights * 2.0**-120).to(tl.int32, bitcast=True)
-        weights = ((bits + (1 << 19)) >> 20).to(tl.int8).to(DTYPE, bitcast=True)
+        weights = ((bits + (1 << 19)) >> 20).to(tl.int8).to(FORM.value_type, bitcast=True)
     else:
-        weights = rounded_to(weights, DTYPE)
+        weights = rounded_to(weights, FORM.value_type)
     if FORM.reordered_keys:
         weights = in_operand_order(weights)
     summed: tl.tuple = ()

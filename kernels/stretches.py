@@ -11,12 +11,13 @@ from .dialect import tl, triton
 from .keys import Keys, load_keys, load_values, skip_keys, skip_values
 from .masks import run_length, scheduled_tile, tile_biases
 from .softmax import (
-    FP8_HEADROOM,
     Queries,
     accumulate,
     agreed,
+    fused_exponents,
     laid_out_like,
     raise_anchor,
+    shift_of,
     tile_peak,
     tile_products,
     tile_step,
@@ -36,7 +37,6 @@ def add_run(
     FORM: tl.constexpr,
 ) -> tl.tuple:
     """Add neighbouring tiles to the sums. Only ONLINE moves the anchor."""
-    VALUES: tl.constexpr = keys.v_head.start.dtype.element_ty
     acc, total, anchor = sums
     # Moving the heads takes one addition a turn, and finding a tile by its number takes several.
     k_head = skip_keys(keys.k_head, first_tile.to(tl.int64), FORM)
@@ -53,23 +53,21 @@ def add_run(
         if ONLINE:
             if biases is not None:
                 products = raw.to(tl.int32, bitcast=True)
-                if VALUES.is_bf16() or has_biases:  # bf16 seldom comes here, and has no registers for the choice.
+                # bf16 seldom comes here, and has no registers for the choice.
+                if FORM.value_type.is_bf16() or has_biases:
                     raw = (raw - origin) * factor[:, None] + tile_biases(biases, tile, FORM.block_n)
                     origin, factor = tl.zeros_like(origin), tl.full(factor.shape, 1.0, tl.float32)
                 raw = laid_out_like(raw, products)
             anchor, decay = raise_anchor(anchor, tile_peak(raw, origin, factor, None))
-        shift = anchor - FP8_HEADROOM if VALUES.is_fp8() else anchor
-        if keys.steps is not None and not FORM.threadwise_products:  # Else origin is 0.
-            shift += origin * factor
-        exponents = tl.fma(raw, factor[:, None], -shift[:, None])
+        exponents = fused_exponents(raw, origin, factor, shift_of(anchor, FORM), None, FORM)
         if biases is not None and not ONLINE:
             products = exponents.to(tl.int32, bitcast=True)
             if has_biases:
                 exponents += tile_biases(biases, tile, FORM.block_n)
             exponents = laid_out_like(exponents, products)
         v = load_values(v_head, top, None, FORM)
-        weights, total = weigh(total, decay, exponents, VALUES, FORM)
-        acc = accumulate(acc, decay, weights, v, VALUES, FORM)
+        weights, total = weigh(total, decay, exponents, FORM)
+        acc = accumulate(acc, decay, weights, v, FORM)
         k_head, v_head = skip_keys(k_head, 1, FORM), skip_values(v_head, 1, FORM)
     return acc, total, anchor
 
@@ -96,8 +94,7 @@ def sweep_stretches(
     FORM: tl.constexpr,
 ) -> tl.tuple:
     """The sums of the first `count` visits, and their debt."""
-    VALUES: tl.constexpr = keys.v_head.start.dtype.element_ty
-    ONLINE: tl.constexpr = VALUES.is_fp8() or (VALUES.is_fp16() and FORM.flushes_fp16)
+    ONLINE: tl.constexpr = FORM.running_max
     sums, lookout = first_look(queries, keys, schedule, count, first_query, stretch, biases, ONLINE, FORM)
     hidden_zero = stretch >> 31
     if FORM.held_start:
@@ -113,10 +110,10 @@ def sweep_stretches(
             start += length
             if (start == lookout.due) & (start < count):
                 acc, total, anchor = sums
-                acc, total, anchor, lookout = look(acc, total, anchor, lookout.due, stretch, VALUES, FORM)
+                acc, total, anchor, lookout = look(acc, total, anchor, lookout.due, stretch, FORM)
                 sums, fixed_end = (acc, total, anchor), tl.where(lookout.online, 0, count)
     while start < count:
         first, length = next_run(schedule, start, count, FORM)
         sums = add_run(sums, first, length, queries, keys, biases, True, FORM)
         start = count if schedule is None else start + length
-    return last_look(sums, lookout, stretch, count, VALUES, FORM)
+    return last_look(sums, lookout, stretch, count, FORM)

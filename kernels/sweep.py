@@ -13,10 +13,11 @@ from .dialect import tl, triton
 from .keys import Keys, load_clear_keys, load_clear_values
 from .masks import LOG2_E, pair_biases, run_length, scheduled_tile, tile_biases
 from .softmax import (
-    FP8_HEADROOM,
     Queries,
     accumulate,
+    fused_exponents,
     raise_anchor,
+    shift_of,
     tile_peak,
     tile_products,
     tile_step,
@@ -52,7 +53,6 @@ def sweep_run(
     FORM: tl.constexpr,
 ) -> tl.tuple:
     """Add a run to the sums. ONLINE raises the anchor at each tile, and needs no lookout."""
-    VALUES: tl.constexpr = keys.v_head.start.dtype.element_ty
     # Each tile's weights are multiplied a turn late, so that the product runs beside the next tile's exp2.
     LAGGED: tl.constexpr = FORM.lagged and not ONLINE and (addends.per_key is None or FORM.block_n <= 64)
     acc, total, anchor = sums
@@ -78,30 +78,28 @@ def sweep_run(
         elif tile - first_tile + first_visit >= lookout.due:
             held = acc + pending
             if lookout.online == 0:
-                held, total, anchor, lookout = look(held, total, anchor, lookout.due, stretch, VALUES, FORM)
+                held, total, anchor, lookout = look(held, total, anchor, lookout.due, stretch, FORM)
             if lookout.online:
                 held, total, anchor = move_anchor(held, total, anchor, tile_peak(raw, origin, factor, bias))
             acc, pending = held[: len(acc)], held[len(acc) :]
 
-        shift = anchor - FP8_HEADROOM if VALUES.is_fp8() else anchor
+        shift = shift_of(anchor, FORM)
         v = load_clear_values(keys, tl.maximum(tile - 1, first_tile) if LAGGED else tile, FORM)
         if LAGGED:
-            acc = accumulate(acc, None, pending[0], v, VALUES, FORM)
+            acc = accumulate(acc, None, pending[0], v, FORM)
         if ONLINE and bias is not None:  # The peak was taken from these scores, so they cost nothing.
             exponents = ((raw - origin) * factor[:, None] + bias) - shift[:, None]
         else:
-            if keys.steps is not None and not FORM.sums_from_zero:  # Else origin is 0.
-                shift += origin * factor
-            exponents = tl.fma(raw, factor[:, None], -shift[:, None] if bias is None else bias - shift[:, None])
+            exponents = fused_exponents(raw, origin, factor, shift, bias, FORM)
         if addends.per_key is not None:
             next_bias = tile_biases(addends.per_key, following, FORM.block_n)
-        weights, total = weigh(total, decay, exponents, VALUES, FORM)
+        weights, total = weigh(total, decay, exponents, FORM)
         if LAGGED:
             pending = (weights,)
         else:
-            acc = accumulate(acc, decay, weights, v, VALUES, FORM)
+            acc = accumulate(acc, decay, weights, v, FORM)
     if LAGGED:
-        acc = accumulate(acc, None, pending[0], load_clear_values(keys, end_tile - 1, FORM), VALUES, FORM)
+        acc = accumulate(acc, None, pending[0], load_clear_values(keys, end_tile - 1, FORM), FORM)
     return (acc, total, anchor), lookout
 
 
@@ -117,9 +115,8 @@ def sweep_clear_tiles(
     FORM: tl.constexpr,
 ) -> tl.tuple:
     """The sums of the first `count` visits, and their debt."""
-    VALUES: tl.constexpr = keys.v_head.start.dtype.element_ty
-    # FP8 has no range to spare for a fixed anchor, and a mask of pairs may hide all that one is taken from.
-    ONLINE: tl.constexpr = VALUES.is_fp8() or addends.per_pair is not None
+    # A mask of pairs may hide all that a fixed anchor is taken from.
+    ONLINE: tl.constexpr = FORM.running_max or addends.per_pair is not None
     sums, lookout = first_look(queries, keys, schedule, count, first_query, stretch, addends.per_key, ONLINE, FORM)
     start = tl.zeros([], tl.int32)
     if schedule is None:
@@ -133,4 +130,4 @@ def sweep_clear_tiles(
             run = Run(start, first, first + length)
             sums, lookout = sweep_run(sums, lookout, stretch, run, queries, keys, addends, ONLINE, FORM)
             start += length
-    return last_look(sums, lookout, stretch, count, VALUES, FORM)
+    return last_look(sums, lookout, stretch, count, FORM)

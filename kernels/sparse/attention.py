@@ -170,7 +170,7 @@ def add_clear_blocks(
 ) -> tl.tuple:
     """In bf16 the estimated peaks serve as a fixed anchor. Where they prove far off, the online softmax starts over."""
     acc, total, anchor = empty_sums(FORM)
-    if keys.v_head.start.dtype.element_ty != tl.float16:  # noqa: SIM102 (decided at compile time)
+    if not FORM.value_type.is_fp16():  # noqa: SIM102 (decided at compile time)
         if was_rated:
             anchor = tl.load(peaks + tl.arange(0, BLOCK))
             acc, total, anchor = sweep_listed((acc, total, anchor), queries, keys, schedule, count, False, FORM)

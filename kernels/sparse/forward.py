@@ -13,7 +13,7 @@ from ...system.gpu import Gpu
 from .. import HIDING_GAP
 from ..dialect import triton
 from ..form import form_for
-from ..forward import aligned, multiplies_as_fp16, without_bf16
+from ..forward import aligned, precision_for, without_bf16
 from ..launch import INTERPRETING, Launch, on_device
 from ..narrow import narrow
 from ..quantize import gather_statistics, int8_shape
@@ -89,13 +89,14 @@ def forward(
     out = query.new_empty((batches, query_count, heads, value.shape[3])).transpose(1, 2)
     overflow = pattern.kept.new_empty(1) if overflow is None else overflow
     statistics = gather_statistics(query, key, live, launch).view(batches, key_heads, -1)
-    form = form_for("sparse", tile, gpu, int8_shape(key.shape[3])["STORED"], value.shape[3])
+    precision = precision_for("sparse", value.dtype, gpu)
+    form = form_for(precision, tile, gpu, int8_shape(key.shape[3])["STORED"], value.shape[3])
     run = Launcher(form, tile, gpu, launch)
 
     def take(batch: int, turn: _Turn) -> None:
         own, shared = (batch, turn.heads), (batch, turn.key_heads)
         v, value_scales = value[shared], None
-        if multiplies_as_fp16(v.dtype, gpu):
+        if precision.narrows_values:
             alive = None if live is None else live[shared][None]
             (v,), value_scales = narrow(v[None], alive, torch.float16, launch, per_channel=True, stages=1)
         own_bias = None if bias is None else bias[shared]

@@ -80,7 +80,6 @@ def scores_of(queries: Queries, keys: Keys, tile: tl.tensor, FORM: tl.constexpr)
 def add_biased_tile(
     sums: tl.tuple, queries: Queries, keys: Keys, tile: tl.tensor, bias: tl.tensor, FORM: tl.constexpr
 ) -> tl.tuple:
-    VALUES: tl.constexpr = keys.v_head.start.dtype.element_ty
     acc, total, anchor = sums
     k = load_clear_keys(keys, tile, FORM)
     if not FORM.scarce_registers:  # as in the dense kernel, V must not reuse K's shared memory
@@ -89,8 +88,8 @@ def add_biased_tile(
     anchor, decay = raise_anchor(anchor, tl.max(scores, 1))
     if FORM.scarce_registers:
         v = load_clear_values(keys, tile, FORM)
-    weights, total = weigh(total, decay, scores - anchor[:, None], VALUES, FORM)
-    return accumulate(acc, decay, weights, v, VALUES, FORM), total, anchor
+    weights, total = weigh(total, decay, scores - anchor[:, None], FORM)
+    return accumulate(acc, decay, weights, v, FORM), total, anchor
 
 
 @triton.jit
@@ -104,7 +103,6 @@ def add_clear_tile(
     FORM: tl.constexpr,
 ) -> tl.tuple:
     """A tile with no bias, for the rows that have `seen`; None is all. Only ONLINE moves the anchor."""
-    VALUES: tl.constexpr = keys.v_head.start.dtype.element_ty
     acc, total, anchor = sums
     step = tile_step(keys.steps, tile)
     raw, origin, factor = tile_products(queries, load_clear_keys(keys, tile, FORM), keys.steps, tile, step, FORM)
@@ -116,8 +114,8 @@ def add_clear_tile(
     if seen is not None:
         shift = tl.where(seen, shift, float("inf"))
     v = load_clear_values(keys, tile, FORM)
-    weights, total = weigh(total, decay, raw * factor[:, None] - shift[:, None], VALUES, FORM)
-    return accumulate(acc, decay, weights, v, VALUES, FORM), total, anchor
+    weights, total = weigh(total, decay, raw * factor[:, None] - shift[:, None], FORM)
+    return accumulate(acc, decay, weights, v, FORM), total, anchor
 
 
 @triton.jit
