@@ -65,6 +65,12 @@ class Worker:
             raise ChildError("raised", reply["error"], reply["traceback"])
         return reply["result"]
 
+    def answers(self, timeout: float) -> bool:
+        """Whether a process runs and takes calls. One that was killed a moment ago still looks alive to the system."""
+        with contextlib.suppress(ChildError):
+            return self._process is not None and self.call("system.child:pong", timeout)
+        return False
+
     def interrupt(self) -> None:
         """From another thread: end the call in flight, which then fails as crashed."""
         if process := self._process:
@@ -107,6 +113,10 @@ class Worker:
         output = shareable(self._log.read().decode(errors="replace"))[-OUTPUT_TAIL:]
         self.close()
         return ChildError(kind, message, output, exit_code)
+
+
+def pong() -> bool:
+    return True
 
 
 def describe_compile_failure(error: ChildError) -> str:

@@ -53,6 +53,18 @@ def _triton_version() -> str:
     return ", ".join(packages.installed_tritons().values())
 
 
+@functools.cache
+def cuda_of_driver() -> int | None:
+    """The major version of the newest CUDA that NVIDIA's driver runs; None without one. It starts no GPU."""
+    try:
+        library = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return None
+    version = ctypes.c_int()
+    library.cuDriverGetVersion(ctypes.byref(version))
+    return version.value // 1000 or None
+
+
 def _nvidia_driver() -> str | None:
     try:
         nvml = ctypes.CDLL("libnvidia-ml.so.1")

@@ -34,7 +34,8 @@ class _Process:
             if self._idle:
                 self._idle.cancel()
             try:
-                if self._worker is None:
+                # An idle one is what the system, or the user, ends first when memory is short.
+                if self._worker is None or not self._worker.answers(COMPILE_SECONDS):
                     own = PRIVATE_ENVIRONMENT if self._triton.private else {}
                     self._worker = Worker({**tritons.COMPILING_ENVIRONMENT, **own})
                     self._worker.call(

@@ -6,6 +6,8 @@ import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from ...system import packages
+from ...system.fingerprint import cuda_of_driver
 from ...system.gpu import Gpu
 from ..cache_keys import settle
 from ..dialect import TensorDescriptor
@@ -49,9 +51,25 @@ def pretending(gpu: Gpu) -> Iterator[None]:
     previous = driver._active  # The public `active` would look for a real GPU.
     driver.set_active(_AbsentDriver(gpu))
     try:
-        yield
+        with knobs.amd.scope(), knobs.nvidia.scope():
+            _avoid_what_the_card_cannot_run(gpu)
+            yield
     finally:
         driver.set_active(previous)
+
+
+def _avoid_what_the_card_cannot_run(gpu: Gpu) -> None:
+    from triton import knobs
+
+    if gpu.arch.startswith("gfx101"):
+        # Triton's buffer descriptors lack RDNA's bits here, and such kernels are reported to write nothing.
+        knobs.amd.use_buffer_ops = False
+    elif gpu.family == "blackwell" and (driver := cuda_of_driver()):
+        from triton.backends.nvidia.compiler import get_ptxas
+
+        # On Linux, Triton 3.7 and later assemble these with CUDA 13, which a CUDA 12 driver cannot load.
+        if packages.release(get_ptxas(int(gpu.arch.removeprefix("sm"))).version)[0] > driver:
+            knobs.nvidia.ptxas_blackwell = knobs.nvidia.ptxas.path
 
 
 def _for_gluon(descriptor: TensorDescriptor) -> Any:

@@ -115,6 +115,38 @@ def test_an_idle_compiler_ends_and_comes_back(monkeypatch):
 
 
 @pytest.mark.slow
+def test_an_idle_compiler_that_was_killed_costs_no_kernel():
+    for _ in range(2):
+        assert build(ramp, "gfx1100", torch.empty(9, dtype=torch.int64), None, SHAPE=SHAPE).name == "ramp"
+        compiler._process(compiler.tritons.installed())._worker.interrupt()
+
+
+@pytest.mark.slow
+def test_rdna1_gets_no_buffer_descriptors_and_the_next_card_does():
+    arguments = (torch.empty(9, dtype=torch.float16),) * 2
+    if packages.release(triton.__version__) >= (3, 9):
+        with pytest.raises(compiler.CompileError, match="cannot compile for RDNA1"):
+            build(small_kernels.square, "gfx1012", *arguments)
+        return
+    listings = [build(small_kernels.square, arch, *arguments).asm["amdgcn"] for arch in ("gfx1012", "gfx1100")]
+    assert [set(re.findall(r"\b(buffer|global)_(?:load|store)", text)) for text in listings] == [{"global"}, {"buffer"}]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("driver", [12080, 13000])
+def test_an_rtx_50_gets_code_that_its_driver_loads(driver, tmp_path, monkeypatch):
+    newest = 12  # Triton for Windows has no other assembler.
+    if sys.platform == "linux":
+        newest += packages.release(triton.__version__) >= (3, 7)
+        source = f"int cuDriverGetVersion(int *version) {{ *version = {driver}; return 0; }}".encode()
+        subprocess.run(["cc", "-shared", "-xc", "-", "-o", tmp_path / "libcuda.so.1"], input=source, check=True)
+        monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path))
+    monkeypatch.setattr(compiler, "_process", compiler._Process)
+    image = build(ramp, "sm120", torch.empty(9, dtype=torch.int64), None, SHAPE=SHAPE).image
+    assert int(re.search(rb"release (\d+)\.", image)[1]) == min(driver // 1000, newest)
+
+
+@pytest.mark.slow
 def test_gfx1170_gets_its_matrix_instructions_or_a_refusal():
     """Which of the two depends on the release of Triton, and CI runs this on both sides."""
     arguments = (torch.empty(9, dtype=torch.float16),) * 2
