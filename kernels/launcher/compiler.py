@@ -7,7 +7,7 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ...system import tritons
+from ...system import activity, tritons
 from ...system.child import ChildError, Worker, describe_compile_failure
 from ...system.gpu import Gpu
 from . import request
@@ -71,8 +71,10 @@ def build(
         raise CompileError(refusal)
     triton = tritons.serving(gpu)
     assert triton is not None
+    doing = f"Compiling the kernel {kernel.fn.__name__} for {gpu.arch}. It is kept for later runs."
     try:
-        return _process(triton).build(request.describe(kernel, arguments, constants, options, gpu))
+        with activity.announced(doing):
+            return _process(triton).build(request.describe(kernel, arguments, constants, options, gpu))
     except ChildError as error:
         what = f"Triton {triton.version} on {kernel.fn.__name__} for {gpu.arch}"
         raise CompileError(f"{what}: {describe_compile_failure(error)}") from RuntimeError(error.output)
