@@ -16,7 +16,7 @@ class Reading:
     """A copy of the flag that is queued now, so that `is_up` need not wait for the work that is queued after it."""
 
     def __init__(self, cells: Tensor) -> None:
-        self._copy = cells.to("cpu", non_blocking=cells.is_cuda)
+        self._copy = cells.to("cpu", non_blocking=cells.is_cuda, copy=True)
         self._event = torch.cuda.current_stream(cells.device).record_event() if cells.is_cuda else None
 
     @property
@@ -53,10 +53,6 @@ class Flag:
     def start_reading(self) -> Reading:
         self.reading = reading = Reading(self._cells)
         return reading
-
-    def is_up(self) -> bool:
-        """Waits for the reading that was started, or else for the device."""
-        return (self.reading or Reading(self._cells)).is_up()
 
 
 class StandingFlag:

@@ -47,6 +47,7 @@ def main() -> int:
     parser.add_argument("--models", default="sdxl,flux,wan", help="which to sample")
     parser.add_argument("--backends", default=BACKENDS, help="which to select")
     parser.add_argument("--guard-cost-of", default=GUARD_COST_OF, help="backends to time without the guard too")
+    parser.add_argument("--guard-rounds", type=int, help="how many pairs of turns that takes (default: by model)")
     parser.add_argument("--tiny", action="store_true", help="use the tests' small models, to try the script on a CPU")
     parser.add_argument("--warm", action="store_true", help="keep Triton's cache: quicker, but first use looks free")
     parser.add_argument("--json", type=Path, help="also write the figures to this file")
@@ -58,10 +59,12 @@ def main() -> int:
             os.environ["TRITON_CACHE_DIR"] = cold
         load_pack()
         import support.comfyui  # noqa: F401
+        from attention_pack.nodes.patching import restart
         from attention_pack.system.fingerprint import fingerprint
 
         import comfy.model_management
 
+        restart.FORGETFUL += (__name__,)  # The stamps must not make the guard wait where it would not for KSampler.
         figures: dict[str, Any] = {"machine": fingerprint(comfy.model_management.get_torch_device()), "models": {}}
         for name in args.models.split(","):
             figures["models"][name] = measure_model(name, args)
@@ -84,6 +87,7 @@ def measure_model(name: str, args: argparse.Namespace) -> dict[str, Any]:
     if args.tiny:
         recipe = RECIPES.get(name, RECIPES["unet"])
         full = full._replace(description=f"a tiny {name}", recipe=recipe, rounds=1, guard_rounds=2)
+    full = full._replace(guard_rounds=args.guard_rounds or full.guard_rounds)
     built = build(full.recipe, full.dtype)
     rows = [Row(DEFAULT, built.model)]
     for backend in args.backends.split(","):

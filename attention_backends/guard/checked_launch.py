@@ -109,8 +109,11 @@ def _fails_other_kinds(plan: Plan, call: Call) -> bool:
 
 def passes_through(plan: Plan, error: Exception) -> bool:
     """Out-of-memory errors and the user's interrupt are the caller's to handle, and count against no backend."""
-    is_interrupt = type(error).__name__ == "InterruptProcessingException"
-    return plan.backend.name == LAST_RESORT or is_out_of_memory(error) or is_interrupt
+    return plan.backend.name == LAST_RESORT or is_out_of_memory(error) or is_interrupt(error)
+
+
+def is_interrupt(error: BaseException) -> bool:
+    return type(error).__name__ == "InterruptProcessingException"
 
 
 def blame(plan: Plan, call: Call, error: Exception) -> Incident:

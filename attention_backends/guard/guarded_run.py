@@ -15,7 +15,7 @@ from ..backend import FLOAT_DTYPES
 from ..call import Call
 from ..flag import Reading
 from ..notices import logger
-from . import messages, staleness
+from . import late_reading, messages, staleness
 from .stack_room import with_stack_room
 from .watch import Spot, Watch, current
 
@@ -75,8 +75,11 @@ class GuardedRun:
         if device not in self._devices:
             self._devices.add(device)
             staleness.drop_stale_plans(device)
-        result, watch = self._watched(forward, device, self._careful, None)
-        if not watch.careful and watch.saw_trouble():
+        if late := late_reading.current.reader:
+            late.rewinds.add(self._forget_passes)
+        result, watch = self._watched(forward, device, self._careful, late.begin_pass() if late else None)
+        is_put_off = late is not None and late.puts_off(watch)
+        if not (watch.careful or is_put_off) and watch.saw_trouble():
             del result
             had_culprit = watch.caught_one
             result, watch = self._watched(forward, device, True, watch.spot)
@@ -104,6 +107,12 @@ class GuardedRun:
         finally:
             current.watch = None
 
+    def _forget_passes(self) -> None:
+        self.calls.clear()
+        self.handed_over.clear()
+        self._unread_results.clear()
+        self.fallbacks = self._passes = 0
+
     def _add_up(self, watch: Watch) -> None:
         with self._mutex:
             self._calls_per_pass = watch.calls
@@ -123,16 +132,16 @@ class GuardedRun:
         if watch.first_bad_call is not None:
             self._read_results(wait=True)
             self._tell(messages.before_call(*words, watch.first_bad_call), None)
+        self._read_results(wait=False)  # Only the earlier ones: this pass's own flag may be unread.
         if None in self._told:
             return
         flags = {}
         for tensor in _tensors_in(result):
-            flags[tensor.device] = watch.flags[tensor.device]  # still down, or the pass would have been repeated
+            flags[tensor.device] = watch.flags[tensor.device]  # still down, or the pass is repeated
             flags[tensor.device].add_sum_of(tensor)
         message = messages.after_last_call(*words, watch.calls)
         with self._mutex:
             self._unread_results += [(flag.start_reading(), message) for flag in flags.values()]
-        self._read_results(wait=False)
 
     def _read_results(self, wait: bool) -> None:
         with self._mutex:

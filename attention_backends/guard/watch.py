@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .. import device_state
 from ..call import Call
-from ..flag import Flag
+from ..flag import Flag, Reading
 from ..plan import Plan
 from .reference import Reference
 
@@ -101,17 +101,20 @@ class Watch:
             self.compared_calls += 1
         self.counts[plan] += 1
         self.calls += 1
-        # The model's last layers then keep the GPU busy across the read. After Flux's last call that is only 1.5 ms
-        # on an H200, so the wait opens a gap of 4 ms. An earlier read would close it, but miss the last calls.
+        # The model's last layers then keep the GPU busy across the read.
         if self.calls == self.expected_calls:
             for flag in self.flags.values():
                 flag.start_reading()
 
-    def saw_trouble(self) -> bool:
+    def readings(self) -> list[Reading]:
+        """Once the pass is over: of each flag, from after its last call."""
         if self.calls != self.expected_calls:
-            for flag in self.flags.values():
-                flag.reading = None
-        return self.suspect or (self.calls > 0 and any(flag.is_up() for flag in self.flags.values()))
+            self.expected_calls = self.calls
+            return [flag.start_reading() for flag in self.flags.values()]
+        return [flag.reading or flag.start_reading() for flag in self.flags.values()]
+
+    def saw_trouble(self) -> bool:
+        return self.suspect or (self.calls > 0 and any(reading.is_up() for reading in self.readings()))
 
     def note_length(self) -> None:
         if self.spot and self.compared_calls:

@@ -10,29 +10,19 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
+from ...attention_backends.guard import rewind
 
 CACHE_KEY = "easycache"
 
 
 def repeatable(forward: Callable[[], Any], *states: Any, network: Any = None) -> Callable[[], Any]:
     """`forward`, made to start each time from `states` as they are now: dicts and lists, nested to any depth."""
-    saved: dict[int, tuple[Any, Any]] = {}
-    for state in states:
-        _save(state, saved)
-    started = False
 
-    def from_the_start() -> Any:
-        nonlocal started
-        if started:
-            for state, snapshot in saved.values():
-                _restore(state, snapshot)
-            if caches_prefix(network):
-                network.reset_prefix_cache(network.prefix_cache_enabled)
-        started = True
-        return forward()
+    def reset() -> None:
+        if caches_prefix(network):
+            network.reset_prefix_cache(network.prefix_cache_enabled)
 
-    return from_the_start
+    return rewind.repeatable(forward, *states, reset=reset)
 
 
 def caches_prefix(network: Any) -> bool:
@@ -43,23 +33,3 @@ def caches_prefix(network: Any) -> bool:
 def cache_state(transformer_options: dict[str, Any]) -> dict[str, Any] | None:
     """What EasyCache remembers between steps."""
     return getattr(transformer_options.get(CACHE_KEY), "__dict__", None)
-
-
-def _save(state: Any, saved: dict[int, tuple[Any, Any]]) -> None:
-    if isinstance(state, Tensor) and not state.ndim:  # EasyCache adds to one in place.
-        saved[id(state)] = state, state.clone()
-    elif isinstance(state, (dict, list)) and id(state) not in saved:
-        saved[id(state)] = state, state.copy()
-        for value in list(state.values() if isinstance(state, dict) else state):
-            _save(value, saved)
-
-
-def _restore(state: Any, snapshot: Any) -> None:
-    if isinstance(state, Tensor):
-        state.detach().copy_(snapshot)
-    elif isinstance(state, list):
-        state[:] = snapshot
-    else:
-        for added in state.keys() - snapshot.keys():
-            del state[added]
-        state.update(snapshot)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from attention_pack.attention_backends import status
-from attention_pack.attention_backends.guard import watch
+from attention_pack.attention_backends.guard import late_reading, watch
 from attention_pack.nodes import events
 from attention_pack.nodes.patching import sampling
 from attention_pack.nodes.patching.patch import observe
@@ -81,8 +81,11 @@ def test_without_the_guard_fp16_flux_would_hide_the_nan():
 
 @pytest.mark.usefixtures("either_place")
 def test_a_healthy_run_reads_the_flag_once_per_evaluation(monkeypatch, messages):
-    built, reads, is_up = tiny("unet"), [], watch.Flag.is_up
-    monkeypatch.setattr(watch.Flag, "is_up", lambda flag: reads.append(is_up(flag)) or reads[-1])
+    built, reads, saw_trouble = tiny("unet"), [], watch.Watch.saw_trouble
+    monkeypatch.setattr(
+        watch.Watch, "saw_trouble", lambda each: each.calls and (reads.append(saw_trouble(each)) or reads[-1])
+    )
+    monkeypatch.setattr(late_reading, "TWO_SHORT_PASSES_SECONDS", 0)
     Selected(built.model, "sdpa").sample(built, steps=3, sampler="heun")
     assert reads == [False] * 5
     assert not messages
