@@ -13,9 +13,10 @@ class AttentionPackExtension(ComfyExtension):
 
         if server := events.prompt_server():
             from .routes import add_routes
+            from .runs.following import follow_workflows
 
             add_routes(server)
-            setting.follow()
+            follow_workflows()
         else:
             setting.apply_for_good()
 

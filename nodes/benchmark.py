@@ -26,7 +26,7 @@ from ..tools.benchmark.remarks import remarks
 from ..tools.benchmark.report import PRECISIONS, Report
 from ..tools.benchmark.shapes import NAMED_SHAPES, SHAPE_SYNTAX, parse_shapes
 from ..tools.benchmark.workload import Workload
-from . import capture_files, embedded_workflow
+from . import capture_files, embedded_workflow, events
 from .benchmark_model import Sampling, measure_model
 from .schema import CATEGORY
 
@@ -108,6 +108,7 @@ class AttentionPackBenchmark(io.ComfyNode):
         chart = {**report.as_dict(), "files": files, "remarks": remarks(report)}
         if cls.hidden:  # The contact sheet would otherwise embed the chart of the run before.
             embedded_workflow.set_property(cls.hidden.extra_pnginfo, cls.hidden.unique_id, CHART, chart)
+        events.keep(events.OUTPUT, chart)
         text = tables.as_text(report)
         log.info("Attention Pack benchmark\n%s", text)
         return io.NodeOutput(

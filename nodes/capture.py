@@ -123,8 +123,16 @@ class Recorder:
             lacking = "no such call was made" if has_step else f"this sampler has {steps} steps, which count from 0"
             problem = f"Nothing was captured: {lacking}."
             log.warning("Attention Pack: %s", problem)
-        result = {"folder": f"output/{SUBFOLDER}/{self._folder.name}", "files": files, "problem": problem}
-        events.send(events.CAPTURED, {"prompt_id": events.prompt_id(), "node_id": node_id, **result})
+        folder = f"output/{SUBFOLDER}/{self._folder.name}"
+        result = {
+            "prompt_id": events.prompt_id(),
+            "node_id": node_id,
+            "folder": folder,
+            "files": files,
+            "problem": problem,
+        }
+        events.send(events.CAPTURED, result)
+        events.keep(events.CAPTURED, result)
 
     def _save(self, call: Call, step: int, index: int) -> None:
         stem, origin = f"step{step:02}_call{index:03}", f"step {step}, call {index}"

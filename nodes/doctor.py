@@ -12,6 +12,7 @@ from .. import __version__
 from ..system.shell import SHELLS, current_shell
 from ..tools.doctor.examine import examine_machine
 from ..tools.doctor.trials import DEFAULT_SECONDS, LONGEST_SECONDS, Runner
+from . import events
 from .schema import CATEGORY
 
 logger = logging.getLogger(__name__)
@@ -57,4 +58,5 @@ class AttentionPackDoctor(io.ComfyNode):
         runner = Runner(time_limit, lambda step: comfy.model_management.throw_exception_if_processing_interrupted())
         report = examine_machine(current_shell(shell), runner, __version__, in_comfyui=True)
         logger.info("%s", report["text"])
+        events.keep(events.OUTPUT, report)
         return io.NodeOutput(report["text"], ui={"attention_pack_doctor": [report]})

@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 RAN = "attention_pack.ran"
 ALWAYS_ON_RAN = "attention_pack.always_on"
 CAPTURED = "attention_pack.captured"
 GUARD = "attention_pack.guard"
+RESULTS = "attention_pack.results"
+BUSY = "attention_pack.busy"
+OUTPUT = "output"  # no event: what a node of the pack has to show of its own work
+
+keeper: Callable[[str, dict[str, Any], Any], None] | None = None  # of the running workflow, where that is followed
 
 
 def prompt_server() -> Any:
@@ -19,6 +25,12 @@ def prompt_server() -> Any:
 
 def prompt_id() -> str | None:
     return getattr(prompt_server(), "last_prompt_id", None)
+
+
+def keep(kind: str, result: dict[str, Any], selection: Any = None) -> None:
+    """File a result under the node that is running, so that it is given again whenever that node is cached."""
+    if keeper:
+        keeper(kind, result, selection)
 
 
 def send(event: str, payload: dict[str, Any]) -> None:

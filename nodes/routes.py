@@ -19,6 +19,7 @@ from ..system.fingerprint import fingerprint
 from ..tools.tuning import job as tuning_job
 from ..tools.tuning.journal import Journal
 from . import input_checks, setting
+from .runs import following, record
 
 PREFIX = "/attention_pack"
 MOST_INPUT_BYTES = 2**16
@@ -55,8 +56,19 @@ def add_routes(server: Any) -> None:
 
     @server.routes.get(f"{PREFIX}/always_on")
     async def get_always_on(_: web.Request) -> web.Response:
-        setting.follow()
-        return web.json_response(setting.describe())
+        run = following.last_under_setting
+        last = {"last_run": run and run.for_panel(), "running": bool(run and not run.ended)}
+        return web.json_response(setting.describe() | last)
+
+    @server.routes.get(PREFIX + "/results/{prompt_id}")
+    async def get_results(request: web.Request) -> web.Response:
+        prompt_id = request.match_info["prompt_id"]
+        queued = any(
+            item[1] == prompt_id for items in server.prompt_queue.get_current_queue_volatile() for item in items
+        )
+        if run := record.find(prompt_id):
+            return web.json_response(run.for_nodes())
+        return web.json_response({"prompt_id": prompt_id, "revision": 0, "ended": not queued, "nodes": {}})
 
     @server.routes.get(f"{PREFIX}/tune")
     async def get_tuning(_: web.Request) -> web.Response:
@@ -76,7 +88,6 @@ def add_routes(server: Any) -> None:
         return web.json_response(tuning_job.status())
 
     server.add_on_prompt_handler(_stop_tuning)
-    server.add_on_prompt_handler(_follow_setting)
 
 
 def machine_status() -> dict[str, Any]:
@@ -102,11 +113,6 @@ def _status_of(device: torch.device) -> dict[str, Any]:
 def _stop_tuning(prompt: dict[str, Any]) -> dict[str, Any]:
     """A workflow gets the GPU to itself: beside it the tuner would store wrong winners. It can resume later."""
     tuning_job.cancel()
-    return prompt
-
-
-def _follow_setting(prompt: dict[str, Any]) -> dict[str, Any]:
-    setting.follow()
     return prompt
 
 

@@ -1,4 +1,4 @@
-"""The always-on setting: where it is read, when it takes effect, and what ran under it.
+"""The always-on setting: where it is read, and when it takes effect.
 
 ComfyUI's own settings file is its only store. It is read when a workflow starts, and holds until that ends.
 """
@@ -6,23 +6,21 @@ ComfyUI's own settings file is its only store. It is read when a workflow starts
 from __future__ import annotations
 
 import contextlib
-import functools
 import json
 import os
-from collections import Counter
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import comfy.ldm.modules.attention as comfy_attention
 import folder_paths
 from comfy.cli_args import args
 
-from ..attention_backends.names import BACKEND_NAMES, check_name
+from ..attention_backends.backend import FULL
+from ..attention_backends.names import AUTO, BACKEND_NAMES, check_name
 from ..attention_backends.notices import log_once
 from ..system.errors import UserError
-from . import events
 from .patching import always_on
-from .patching.swaps import swapped
+from .patching.calls import host_for
 
 VARIABLE = "ATTENTION_PACK_DEFAULT"
 SETTING_ID = "AttentionPack.AlwaysOn"
@@ -36,8 +34,6 @@ class Setting(NamedTuple):
 
 
 _hooks = contextlib.ExitStack()
-_following = False
-_last_run: dict[str, Any] | None = None
 
 
 def read() -> Setting:
@@ -66,57 +62,23 @@ def _checked(name: Any, source: str, locked: str | None = None) -> Setting:
 
 
 def describe() -> dict[str, Any]:
-    return {**read()._asdict(), "choices": list(BACKEND_NAMES), "last_run": _last_run}
+    """`quantized_by` names ComfyUI's attention where a launch flag has made it INT8, which `auto` would replace."""
+    own = host_for(comfy_attention.optimized_attention)
+    quantized_by = None if own.precision == FULL else own.function_name
+    return {**read()._asdict(), "choices": list(BACKEND_NAMES), "quantized_by": quantized_by}
 
 
-def follow() -> None:
-    """Hook the start of workflows while the setting is on, and leave ComfyUI alone while it is off."""
-    global _following
-    import execution  # Only a server has it loaded.
-
-    wanted = _backend() is not None
-    if wanted and not _following:
-        executor = execution.PromptExecutor
-        _hooks.enter_context(swapped([(executor, "execute", _under_setting(executor.execute))]))
-    elif not wanted:
-        _hooks.close()
-    _following = wanted
+def begin_workflow() -> str | None:
+    """The backend that holds for it."""
+    setting = read()
+    if setting.problem:
+        log_once(setting.problem)
+    if setting.backend == AUTO and (function := describe()["quantized_by"]):
+        log_once(f"Always on with auto replaces ComfyUI's INT8 ({function}), and may be slower. Choose auto_quantized.")
+    return setting.backend
 
 
 def apply_for_good() -> None:
     """Where ComfyUI is used as a library, and has no workflows to start."""
-    if backend := _backend():
+    if backend := begin_workflow():
         _hooks.enter_context(always_on.applied(backend))
-
-
-def _backend() -> str | None:
-    setting = read()
-    if setting.problem:
-        log_once(setting.problem)
-    return setting.backend
-
-
-def _under_setting(execute: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(execute)
-    def under_setting(*args: Any, **kwargs: Any) -> Any:
-        backend = _backend()
-        with always_on.applied(backend, functools.partial(_record, backend)) if backend else contextlib.nullcontext():
-            return execute(*args, **kwargs)
-
-    return under_setting
-
-
-def _record(backend: str, report: dict[str, Any]) -> None:
-    """Add one sampler's, VAE's or text encoder's report to those of its workflow."""
-    global _last_run
-    if not report["calls"] and not report["notes"]:
-        return
-    parts = dict(_last_run["parts"]) if _last_run and _last_run["prompt_id"] == report["prompt_id"] else {}
-    earlier = parts.get(report["part"], {"calls": {}, "notes": []})
-    parts[report["part"]] = {
-        "calls": dict(Counter(earlier["calls"]) + Counter(report["calls"])),
-        "notes": list(dict.fromkeys([*earlier["notes"], *report["notes"]])),
-        "finished": report["finished"],
-    }
-    _last_run = {"prompt_id": report["prompt_id"], "backend": backend, "parts": parts}
-    events.send(events.ALWAYS_ON_RAN, _last_run)

@@ -1,4 +1,4 @@
-"""Gives a backend to every model, VAE and text encoder that no node has chosen one for."""
+"""Gives a backend to every model, VAE, text encoder and other network that no node has chosen one for."""
 
 from __future__ import annotations
 
@@ -15,10 +15,12 @@ import comfy.sampler_helpers
 from comfy_execution.caching import CacheKeySetInputSignature
 from comfy_execution.graph_utils import is_link
 
-from . import encoders
+from . import allocation_graph, ambient, encoders, receipt
 from .patch import add_default
+from .report import Tally
 from .selection import Choice, Selection
 from .swaps import swapped
+from .taps import TAPS
 
 NETWORK_TYPES = {"MODEL", "CLIP", "VAE", "GUIDER", "CONTROL_NET"}
 DATA_TYPES = {"IMAGE", "MASK", "LATENT", "CONDITIONING", "AUDIO", "VIDEO", "STRING", "INT", "FLOAT", "BOOLEAN"}
@@ -30,8 +32,7 @@ _suspended = contextvars.ContextVar("suspended", default=False)
 def applied(backend: str, on_report: Callable[[dict[str, Any]], None] | None = None) -> Iterator[None]:
     """Afterwards nothing of it is left in ComfyUI."""
     for_models = Choice(Selection(backend), on_report=on_report, by_setting=True)
-    exact = backend if backend in encoders.backend_names() else "auto"
-    for_encoders = Choice(Selection(exact), on_report=on_report, by_setting=True)
+    for_encoders = Choice(Selection(_exact(backend)), on_report=on_report, by_setting=True)
     helpers, keys = comfy.sampler_helpers, CacheKeySetInputSignature
     swaps = [
         (helpers, "prepare_model_patcher", _adding_default(helpers.prepare_model_patcher, for_models)),
@@ -43,11 +44,40 @@ def applied(backend: str, on_report: Callable[[dict[str, Any]], None] | None = N
 
 
 @contextlib.contextmanager
+def around_node(name: str, backend: str, on_report: Callable[[dict[str, Any]], None] | None = None) -> Iterator[None]:
+    """Takes the attention that a node runs outside ComfyUI's samplers, VAEs and text encoders."""
+    evaluation = ambient.NodeEvaluation(backend, _exact(backend))
+    tally = Tally(Choice(Selection(backend), on_report=on_report, by_setting=True))
+    try:
+        with TAPS, ambient.standing(evaluation):
+            yield
+    except BaseException as failure:
+        if evaluation.counts:
+            tally.add(evaluation)
+            tally.publish(name, failure)
+        raise
+    finally:
+        allocation_graph.forget()
+    if evaluation.counts and evaluation.clock:
+        tally.add(evaluation)
+        tally.publish(name, None, receipt=receipt.receipt_of(evaluation.clock, receipt.NODE_WORK))
+
+
+def _exact(backend: str) -> str:
+    return backend if backend in encoders.backend_names() else "auto"
+
+
+def is_suspended() -> bool:
+    return _suspended.get()
+
+
+@contextlib.contextmanager
 def suspended() -> Iterator[None]:
     """Samplers in here run as if the setting were off."""
     token = _suspended.set(True)
     try:
-        yield
+        with ambient.standing(None):
+            yield
     finally:
         _suspended.reset(token)
 

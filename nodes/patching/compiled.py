@@ -16,8 +16,9 @@ import comfy.ldm.modules.attention as comfy_attention
 
 from ...attention_backends import graph_op
 from ...attention_backends.call import Call
+from .ambient import evaluation_in_force
 from .calls import HOOK
-from .evaluation import Evaluation, current, needs_full_precision
+from .evaluation import Evaluation, needs_full_precision
 
 RECEIVER = "comfyui"
 PYTORCH = "scaled_dot_product_attention"  # in place of the name of one of ComfyUI's functions
@@ -41,7 +42,7 @@ def attend_in_graph(
 
 
 def _receive(call: Call, name: str, flags: list[bool]) -> Tensor:
-    evaluation = current.evaluation or Evaluation()
+    evaluation = evaluation_in_force() or Evaluation()
     if name == PYTORCH:
         return evaluation.attend(call, None)
     full_precision, upcast, sees_override = flags

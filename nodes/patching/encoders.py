@@ -22,7 +22,7 @@ from .evaluation import TEXT_ENCODER, VAE, Evaluation, current
 from .report import Tally
 from .selection import Choice
 from .swaps import SharedSwaps, Swap, swapped
-from .taps import TAPS, vae_block_swaps
+from .taps import SOFTMAX_TAPS, TAPS, vae_block_swaps
 
 MARK = "attention_pack_choice"
 VAE_METHODS = ("decode", "decode_tiled", "encode", "encode_tiled")
@@ -89,7 +89,7 @@ def _run(forward: Callable[[], Any], owner: Any, choice: Choice, part: str) -> A
     evaluation.part, evaluation.yields_to_packs, evaluation.run = part, choice.by_setting, owner
     blocks = vae_block_swaps(owner.first_stage_model) if part == VAE else ()
     try:
-        with TAPS, swapped(blocks), evaluation.as_current():
+        with TAPS, SOFTMAX_TAPS, swapped(blocks), evaluation.as_current():
             result = tally.guarded(part, redo.repeatable(forward, vars(evaluation)), owner.patcher.load_device)
     except BaseException as failure:
         tally.publish(part, failure)

@@ -10,7 +10,7 @@ import dis
 import functools
 from types import CodeType, FunctionType
 
-from .evaluation import Evaluation
+from .clock import TimedEvaluation
 from .override import Override, layer, make_override
 from .selection import Choice
 
@@ -37,9 +37,11 @@ class Hook:
         last_first = reversed(self.choices)
         return next((one for one in last_first if not isinstance(one, Choice) or one.selection.covers(step)), None)
 
-    def evaluation(self, step: int) -> Evaluation:
+    def evaluation(self, step: int) -> TimedEvaluation:
         winner = self.winner(step)
-        return Evaluation(winner.selection, step=step) if isinstance(winner, Choice) else Evaluation(None, winner, step)
+        if isinstance(winner, Choice):
+            return TimedEvaluation(winner.selection, step=step)
+        return TimedEvaluation(None, winner, step)
 
 
 def replaces_attention(override: Override) -> bool:

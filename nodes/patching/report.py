@@ -16,6 +16,7 @@ from ...system.errors import UserError
 from .. import events
 from ..capture_files import keep_caught_call
 from .evaluation import MODEL, TEXT_ENCODER, VAE, Evaluation
+from .receipt import Receipt
 from .selection import Choice
 from .sparsity import SparseRun
 
@@ -62,7 +63,9 @@ class Tally:
     def handed_over(self) -> Counter[str]:
         return sum((guard.handed_over for guard in self._guards.values()), Counter[str]()) + self._handed_over
 
-    def publish(self, part: str, failure: BaseException | None, remarks: Sequence[str] = ()) -> None:
+    def publish(
+        self, part: str, failure: BaseException | None, remarks: Sequence[str] = (), receipt: Receipt | None = None
+    ) -> None:
         """`failure` is what ended the run early."""
         choice, calls, finished = self.choice, self.calls, failure is None
         if finished:
@@ -82,20 +85,27 @@ class Tally:
             "handed_over": dict(self.handed_over),
             "notes": list(dict.fromkeys([*guard_notes, *own_notes])),
         }
+        if receipt:
+            report["receipt"] = receipt.as_dict()
         if finished and self.sparse and (summary := self.sparse.memory.summary()):
             report["sparse"] = {**summary._asdict(), "text": self.sparse.describe(summary)}
             logger.info("Attention Pack: %s", report["sparse"]["text"])
         if choice.on_report:
             choice.on_report(report)
-        if choice.node_id is None and not choice.by_setting:
+        if not choice.is_shown:
             return
         for note in own_notes:
             logger.warning("Attention Pack: %s", note)
         if calls:
             counts = ", ".join(f"{count} calls on {name}" for name, count in calls.most_common())
-            logger.info("Attention Pack: %s%s", counts, "" if part == MODEL else f" in the {part}")
+            logger.info(
+                "Attention Pack: %s%s", counts, "" if part == MODEL else f" in {'the ' * (part in WORDING)}{part}"
+            )
+        if receipt:
+            logger.info("Attention Pack: %s", receipt)
         if choice.node_id is not None:
             events.send(events.RAN, report)
+        events.keep(events.RAN if choice.node_id is not None else events.ALWAYS_ON_RAN, report, choice.selection)
 
     def _keep_call(self, call: Call, backend: str, _cause: str) -> None:
         if self.choice.selection.keep_caught_call and (path := keep_caught_call(call, backend)):

@@ -14,8 +14,11 @@ from torch.compiler import is_compiling
 
 from comfy.patcher_extension import WrappersMP, add_wrapper_with_key
 
-from . import allocation_graph, memory_estimate, redo, report
+from ...system.errors import UserError
+from . import allocation_graph, ambient, memory_estimate, preferred, receipt, redo, report
 from .calls import HOOK, Observer
+from .clock import Clock, TimedEvaluation
+from .coverage import Coverage
 from .encoders import ENCODER_HOOKS
 from .evaluation import CONDITIONING, CONTROLNET, MODEL, Evaluation, current
 from .hook import Hook
@@ -23,7 +26,7 @@ from .report import Tally
 from .selection import Choice
 from .sparsity import LAYOUT, SparseRun
 from .swaps import Swap, swapped
-from .taps import TAPS
+from .taps import SOFTMAX_TAPS, TAPS
 
 WRAPPER_KEY = "attention_pack"
 SIGMA_TOLERANCE = 1e-4  # Samplers take sigmas through logarithms and back.
@@ -43,6 +46,9 @@ class Sampling:
         self.winners: dict[int, object] = {}  # by step
         self.guards_within = False  # whether _diffusion_model is known to run
         self.ended = False  # Another pack may have kept one of the run's stand-ins.
+        self.clock = Clock() if any(choice.is_shown for choice in self.tallies) else None
+        self.coverage: Coverage | None = None
+        self.keeps_preferences = False  # of the checkpoint, on the steps of the always-on setting
 
     @contextlib.contextmanager
     def running(self, guider: Any, steps: int) -> Iterator[None]:
@@ -63,8 +69,17 @@ class Sampling:
         hook = self.hook.beside(transformer_options.get(HOOK))
         covered = all(isinstance(self._winner(hook, step), Choice) for step in range(steps))
         conditioning = self._conditioning(model.model, transformer_options, model.load_device)
+        kept = list(preferred.kept_from(self.default.selection.backend, model.model)) if self.default else []
+        self.keeps_preferences, self.coverage = bool(kept), Coverage(model.model, model.object_patches)
         try:
-            with TAPS, ENCODER_HOOKS, memory_estimate.assuming(fused=covered), swapped([conditioning]):
+            with (
+                TAPS,
+                SOFTMAX_TAPS,
+                ENCODER_HOOKS,
+                ambient.standing(None),
+                memory_estimate.assuming(fused=covered),
+                swapped([conditioning, *kept]),
+            ):
                 yield
         except BaseException as failure:
             for tally in self.tallies.values():
@@ -72,8 +87,12 @@ class Sampling:
             raise
         finally:
             self.ended = True
+        bypass = self.coverage.finding()
+        cost = self.clock and receipt.receipt_of(self.clock, receipt.SAMPLING, receipt.offloaded_share(model))
         for choice, tally in self.tallies.items():
-            tally.publish(MODEL, None, report.remarks(choice, self.winners))
+            had_steps = choice in self.winners.values()
+            remarks = [bypass] if bypass and had_steps else report.remarks(choice, self.winners)
+            tally.publish(MODEL, None, remarks, cost if had_steps and not bypass else None)
 
     def _winner(self, hook: Hook, step: int) -> object:
         return hook.winner(step) or self.default
@@ -89,13 +108,15 @@ class Sampling:
         hook = self.hook.beside(options.pop(HOOK, None))
         winner = self._winner(hook, step)
         tally = self.tallies[winner] if isinstance(winner, Choice) else None
-        evaluation = Evaluation(tally.choice.selection, step=step) if tally else hook.evaluation(step)
+        evaluation = TimedEvaluation(tally.choice.selection, step=step) if tally else hook.evaluation(step)
+        evaluation.clock = self.clock
         evaluation.part, evaluation.transformer_options, evaluation.run = part, options, self
         evaluation.yields_to_packs = bool(tally and tally.choice.by_setting)
         if tally and tally.sparse:
             evaluation.sparse = tally.sparse.begin(part, options, step)
         # Any override, even one that passes calls on, costs a model its preferred attention. Taps count without one.
-        if override := hook.override if winner else hook.on_top:
+        by_taps = not winner or (evaluation.yields_to_packs and self.keeps_preferences and not hook.on_top)
+        if override := hook.on_top if by_taps else hook.override:
             options[HOOK] = override
         if part == MODEL:
             self.winners[step] = winner
@@ -130,10 +151,21 @@ class Sampling:
                 self.guards_within = True
                 return guarded(redo.repeatable(inner, *states, network=network))
 
-            with evaluation.as_current(guarded_within):
+            with self._covering(executor.class_obj, evaluation), evaluation.as_current(guarded_within):
                 if self.guards_within:
                     return forward()
                 return guarded(redo.repeatable(forward, *states, redo.cache_state(options), network=network))
+
+    @contextlib.contextmanager
+    def _covering(self, model: Any, evaluation: Evaluation) -> Iterator[None]:
+        coverage, selection = self.coverage, evaluation.selection
+        if coverage is None or model is not coverage.model:  # The copy on another GPU has the same patches.
+            yield
+            return
+        with coverage.watching(evaluation):
+            yield
+        if selection and selection.strict and (bypass := coverage.finding()):
+            raise UserError(f"{bypass} Remove that node to run on {selection.backend}, or turn strict off.")
 
     def _conditioning(self, model: Any, options: dict[str, Any], device: torch.device) -> Swap:
         """Some models run part of themselves on the prompt, once, before the first step."""

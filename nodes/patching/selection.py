@@ -62,3 +62,8 @@ class Choice:
     node_id: str | None = None
     on_report: Callable[[dict[str, Any]], None] | None = None
     by_setting: bool = False  # the always-on setting made it, and no node
+
+    @property
+    def is_shown(self) -> bool:
+        """Whether the user hears how it went, and not only a program."""
+        return self.node_id is not None or self.by_setting

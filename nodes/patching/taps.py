@@ -2,7 +2,7 @@
 
 Models import ComfyUI's attention functions by name, so replacing a name would miss them. But all those names lead to
 a few wrappers, and a tap replaces the function inside each. Taps stand only during a run, and take only the calls of
-a thread that is inside one of its forward passes.
+a thread that has an evaluation.
 """
 
 from __future__ import annotations
@@ -15,14 +15,16 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
+from torch.jit._builtins import _register_builtin
 
 import comfy.ldm.modules.attention as comfy_attention
 import comfy.ldm.modules.diffusionmodules.model as comfy_vae
 
 from ...attention_backends.names import HOST
-from . import allocation_graph, compiled
+from . import allocation_graph, compiled, imported_names
+from .ambient import evaluation_in_force
 from .calls import AttentionFunction
-from .evaluation import Evaluation, current
+from .evaluation import Evaluation
 from .override import LAYERED, UNTAPPED
 from .serving import serve, serve_containers, serve_sdpa, serve_vae_block
 from .swaps import SharedSwaps, Swap
@@ -42,12 +44,17 @@ def _swaps() -> Iterator[Swap]:
                 yield wrapper, "container_function", _container_tap(function, wrapper.container_function)
     functional = torch.nn.functional
     yield functional, "scaled_dot_product_attention", _sdpa_tap(functional.scaled_dot_product_attention)
-    for owner in (torch, Tensor):  # torch.nn.functional's calls the method.
-        yield owner, "softmax", _softmax_tap(owner.softmax)
+    for module, name in imported_names.holders():
+        yield module, name, _sdpa_tap(imported_names.PYTORCH_SDPA)
     yield from allocation_graph.swaps()
 
 
-TAPS = SharedSwaps(_swaps)
+def _softmax_swaps() -> Iterator[Swap]:
+    for owner in (torch, Tensor):  # torch.nn.functional's calls the method.
+        yield owner, "softmax", _softmax_tap(owner.softmax)
+
+
+TAPS, SOFTMAX_TAPS = SharedSwaps(_swaps), SharedSwaps(_softmax_swaps)
 
 
 def vae_block_swaps(network: torch.nn.Module) -> Iterator[Swap]:
@@ -60,9 +67,13 @@ def vae_block_swaps(network: torch.nn.Module) -> Iterator[Swap]:
 
 
 def _listening() -> Evaluation | None:
-    evaluation = current.evaluation
+    evaluation = evaluation_in_force()
     # The compiler's later stages call PyTorch's functions too, on tensors without data.
     return None if evaluation is None or evaluation.busy or torch._C._get_dispatch_mode(FAKE_MODE) else evaluation
+
+
+def _needs_gradients(operands: tuple[Any, ...]) -> bool:
+    return torch.is_grad_enabled() and any(operand.requires_grad for operand in operands[:3])
 
 
 # Each tap is made once, since plans and compiled graphs are keyed by it.
@@ -74,8 +85,9 @@ def _tap(function: AttentionFunction) -> AttentionFunction:
     def tap(*args: Any, **options: Any) -> Tensor:
         if LAYERED not in options:
             if is_dynamo_compiling():
-                return serve(None, function, False, *args, **options)
-            if evaluation := _listening():
+                if not _needs_gradients(args):
+                    return serve(None, function, False, *args, **options)
+            elif evaluation := _listening():
                 return serve(evaluation, function, False, *args, **options)
         return function(*args, **options)
 
@@ -86,10 +98,12 @@ def _tap(function: AttentionFunction) -> AttentionFunction:
 @functools.cache
 def _container_tap(function: AttentionFunction, own_way: AttentionFunction | None) -> AttentionFunction:
     def tap(q: Any, k: Any, v: Any, *args: Any, **options: Any) -> Tensor:
-        if is_dynamo_compiling():
-            return serve_containers(None, function, (HOST, own_way), q, k, v, *args, **options)
-        if evaluation := _listening():
-            return serve_containers(evaluation, function, (HOST, own_way), q, k, v, *args, **options)
+        if LAYERED not in options:
+            if is_dynamo_compiling():
+                if not _needs_gradients((q.peek(), k.peek(), v.peek())):
+                    return serve_containers(None, function, (HOST, own_way), q, k, v, *args, **options)
+            elif evaluation := _listening():
+                return serve_containers(evaluation, function, (HOST, own_way), q, k, v, *args, **options)
         if own_way:
             return own_way(q, k, v, *args, **options)
         return function(q.take(), k.take(), v.take(), *args, **options)
@@ -105,6 +119,7 @@ def _sdpa_tap(sdpa: AttentionFunction) -> AttentionFunction:
         evaluation = _listening()
         return serve_sdpa(evaluation, sdpa, *args, **options) if evaluation else sdpa(*args, **options)
 
+    _register_builtin(scaled_dot_product_attention, "aten::scaled_dot_product_attention")  # for torch.jit.script
     return scaled_dot_product_attention
 
 

@@ -56,11 +56,13 @@ class Server:
     def post(self, path, body):
         return self._request(path, json.dumps(body).encode())
 
-    def run(self, prompt):
+    def run(self, prompt, extra_data=None):
         # In a thread, since Playwright keeps an event loop running in this one.
         pool = ThreadPoolExecutor(1)
         try:
-            return pool.submit(asyncio.run, asyncio.wait_for(self._run(prompt), PROMPT_SECONDS)).result()
+            return pool.submit(
+                asyncio.run, asyncio.wait_for(self._run(prompt, extra_data or {}), PROMPT_SECONDS)
+            ).result()
         finally:
             pool.shutdown(wait=False)
 
@@ -69,13 +71,14 @@ class Server:
         with _direct.open(request, timeout=PROMPT_SECONDS) as response:
             return json.loads(response.read() or "null")
 
-    async def _run(self, prompt):
+    async def _run(self, prompt, extra_data):
         client = uuid.uuid4().hex
         events = []
         async with aiohttp.ClientSession() as session, session.ws_connect(f"{self.url}/ws?clientId={client}") as ws:
             await ws.receive()  # The greeting: from here on the server knows this client.
             try:
-                prompt_id = self.post("/prompt", {"prompt": prompt, "client_id": client})["prompt_id"]
+                job = {"prompt": prompt, "client_id": client, "extra_data": extra_data}
+                prompt_id = self.post("/prompt", job)["prompt_id"]
             except urllib.error.HTTPError as error:
                 raise PromptError(error.read().decode()) from None
             async for message in ws:
@@ -104,7 +107,7 @@ def _free_port():
 
 
 @contextlib.contextmanager
-def start_server(base, environment=None, *, folder=PACK_FOLDER, gpu=False, frontend=None):
+def start_server(base, environment=None, *, folder=PACK_FOLDER, gpu=False, frontend=None, flags=()):
     """Everything the server writes stays under `base`. A pack that is already in `folder` there is kept."""
     custom_nodes = base / "custom_nodes"
     if not (custom_nodes / folder).exists():
@@ -116,7 +119,7 @@ def start_server(base, environment=None, *, folder=PACK_FOLDER, gpu=False, front
 
     port, home = _free_port(), base / "attention-pack-home"
     command = [sys.executable, str(comfyui_path() / "main.py"), "--listen", "127.0.0.1", "--port", str(port)]
-    command += ["--disable-api-nodes", "--base-directory", str(base), "--database-url", "sqlite:///:memory:"]
+    command += ["--disable-api-nodes", "--base-directory", str(base), "--database-url", "sqlite:///:memory:", *flags]
     command += ["--front-end-root", str(frontend)] if frontend else []
     variables = {
         **os.environ,

@@ -2,11 +2,14 @@
 
 from pathlib import Path
 
+import torch
+
 import comfy.sd
 from comfy_api.latest import io
 
 from .comfy_server import TINY_CHECKPOINT
 from .faults import FAULTS, misbehaving
+from .own_sampler import denoise
 from .tiny_encoders import flux_vae, text_encoder
 from .tiny_models import RECIPES, TinyClip, tiny
 
@@ -61,6 +64,27 @@ class Misbehave(io.ComfyNode):
         return io.NodeOutput(misbehaving(model, backend, fault, from_step))
 
 
+class OwnSampler(io.ComfyNode):
+    @classmethod
+    def define_schema(cls):
+        inputs = [io.Custom("WRAPPED_MODEL").Input("model")]
+        return io.Schema(node_id="OwnSampler", display_name="Own Sampler", inputs=inputs, outputs=[io.Latent.Output()])
+
+    @classmethod
+    def execute(cls, model):
+        return io.NodeOutput({"samples": denoise(model)})
+
+
+class OwnLoader(io.ComfyNode):
+    @classmethod
+    def define_schema(cls):
+        return io.Schema(node_id="OwnLoader", outputs=[io.Custom("WRAPPED_MODEL").Output()])
+
+    @classmethod
+    def execute(cls):
+        return io.NodeOutput(torch.randn(1, 2, 24, 64, generator=torch.Generator().manual_seed(0)).half())
+
+
 class ShowLatent(io.ComfyNode):
     @classmethod
     def define_schema(cls):
@@ -78,4 +102,6 @@ def _load_checkpoint(path, *args, load=comfy.sd.load_checkpoint_guess_config, **
 
 
 comfy.sd.load_checkpoint_guess_config = _load_checkpoint
-NODE_CLASS_MAPPINGS = {node.__name__: node for node in (TinyModel, TinyEncoders, Misbehave, ShowLatent)}
+NODE_CLASS_MAPPINGS = {
+    node.__name__: node for node in (TinyModel, TinyEncoders, Misbehave, OwnSampler, OwnLoader, ShowLatent)
+}

@@ -1,0 +1,95 @@
+"""The receipt, on a clock that only the test moves."""
+
+import types
+
+import pytest
+import torch
+
+from attention_pack.attention_backends import timer
+from attention_pack.attention_backends.registry import BACKENDS
+from attention_pack.nodes.patching import always_on, baseline, clock, receipt
+from attention_pack.system import activity
+from support.tiny_models import sample, tiny
+
+from comfy.ldm.modules import attention
+
+STEPS = 40
+CALLS = 2 * STEPS
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="A GPU keeps its own time.")
+
+
+@pytest.fixture
+def now(monkeypatch):
+    """A call takes 1 s on sdpa_math and 3 s on ComfyUI's attention, and the rest of a step 6 s."""
+    time = types.SimpleNamespace(seconds=0.0, comfyui_calls=0)
+
+    def taking(seconds, run):
+        def slow(*args, **options):
+            time.seconds += seconds
+            time.comfyui_calls += seconds == 3
+            return run(*args, **options)
+
+        return slow
+
+    for module in (clock, timer, activity):
+        monkeypatch.setattr(module, "perf_counter", lambda: time.seconds)
+    monkeypatch.setattr(BACKENDS["sdpa_math"], "run", taking(1, BACKENDS["sdpa_math"].run))
+    monkeypatch.setattr(
+        attention, "efficient_dot_product_attention", taking(3, attention.efficient_dot_product_attention)
+    )
+    last_layer = tiny("flux").model.model.diffusion_model.final_layer
+    monkeypatch.setattr(last_layer, "forward", taking(6, last_layer.forward))
+    monkeypatch.setattr(receipt, "BASELINE", baseline.Baseline())
+    return time
+
+
+def receipt_of_a_run():
+    reports = []
+    with always_on.applied("sdpa_math", reports.append):
+        sample(tiny("flux"), steps=STEPS)
+    return reports[0]["receipt"]
+
+
+def test_it_gives_attentions_time_and_share_and_compares_once_the_runs_have_paid_for_that(now, caplog):
+    with caplog.at_level("INFO"):
+        first = receipt_of_a_run()
+    assert (first["attention_seconds"], first["seconds"]) == (CALLS, pytest.approx(8 * STEPS, abs=3))
+    assert (first["comfyui_seconds"], now.comfyui_calls) == (None, 0)
+    assert "Attention Pack: Attention took 80.0 s, 25% of sampling" in caplog.text
+
+    *_, third, fourth = (receipt_of_a_run() for _ in range(3))
+    assert third["comfyui_seconds"] == fourth["comfyui_seconds"] == 3 * CALLS
+    assert "ComfyUI's own would have taken about 240 s." in fourth["text"]
+    assert 3 * now.comfyui_calls < 0.01 * now.seconds
+
+
+def test_few_small_calls_are_timed(now, monkeypatch):
+    marks = []
+    monkeypatch.setattr(clock, "timer_mark", lambda _: marks.append(now.seconds) or now.seconds)
+    assert receipt_of_a_run()["attention_seconds"] == CALLS
+    assert len(marks) == 4
+
+
+def test_a_compile_in_mid_run_is_told_apart(now, monkeypatch):
+    run, launches = BACKENDS["sdpa_math"].run, []
+
+    def compiling_once(*args):
+        launches.append(True)
+        if len(launches) == 9:
+            with activity.announced("Compiling."):
+                now.seconds += 60
+        return run(*args)
+
+    monkeypatch.setattr(BACKENDS["sdpa_math"], "run", compiling_once)
+    monkeypatch.setattr(clock, "LARGE_QUERY", 0)
+    found = receipt_of_a_run()
+    assert (found["attention_seconds"], found["seconds"]) == (CALLS, pytest.approx(8 * STEPS, abs=3))
+    assert "Compiling and racing took 60.0 s more" in found["text"]
+
+
+def test_samplers_add_up_and_offloading_is_named_where_attention_is_minor():
+    parts = [receipt.Receipt("sampling", 50, 5, 8, 0, offloaded).as_dict() for offloaded in (0.4, 0)]
+    assert str(receipt.added_up(parts)) == (
+        "Attention took 10.0 s, 10% of sampling (100 s). ComfyUI's own would have taken about 16.0 s. "
+        "40% of the model did not fit on the GPU: a smaller file of it may gain more than any backend."
+    )
