@@ -42,8 +42,8 @@ class Coverage:
             return None
         cause = f"Another node has replaced {self._described(list(self._forwards))}." if self._forwards else ""
         return (
-            f"Most of this model's attention never reached the backend: its {blocks} blocks made {calls} calls "
-            f"in a step. {cause or 'Its loader, or another node, brings a kernel of its own.'}"
+            f"Most of this model's attention never reached the backend (blocks: {blocks}, calls in a step: {calls}). "
+            f"{cause or 'Its loader, or another node, brings a kernel of its own.'}"
         )
 
     @functools.cached_property

@@ -56,6 +56,11 @@ class Tally:
             self.sparse.memory.adopt(evaluation.lessons)
 
     @property
+    def counters(self) -> list[Counter[str]]:
+        """Those that a sampler's restart rewinds. The guards rewind their own."""
+        return [self._counts, self._handed_over]
+
+    @property
     def calls(self) -> Counter[str]:
         return sum((guard.calls for guard in self._guards.values()), Counter[str]()) + self._counts
 

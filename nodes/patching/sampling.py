@@ -15,7 +15,7 @@ from torch.compiler import is_compiling
 from comfy.patcher_extension import WrappersMP, add_wrapper_with_key
 
 from ...system.errors import UserError
-from . import allocation_graph, ambient, memory_estimate, preferred, receipt, redo, report
+from . import allocation_graph, ambient, memory_estimate, preferred, receipt, redo, report, restart
 from .calls import HOOK, Observer
 from .clock import Clock, TimedEvaluation
 from .coverage import Coverage
@@ -186,7 +186,10 @@ class Sampling:
         copies = [copy for control in controls for copy in getattr(control, "multigpu_clones", {}).values()]
         distinct = {id(control): control for control in (*controls, *copies)}.values()
         with swapped(map(self._control, distinct)):
-            return executor(guider, *args, **kwargs)
+            if self.needs_steps or self.hook.on_top:
+                return executor(guider, *args, **kwargs)
+            counts = [counter for tally in self.tallies.values() for counter in tally.counters]
+            return restart.sample(executor, guider, *args, counts=counts, **kwargs)
 
     def _control(self, control: Any) -> Swap:
         run = control.get_control

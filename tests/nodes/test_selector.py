@@ -125,7 +125,8 @@ def test_a_model_that_makes_no_attention_call_is_pointed_out():
     model = built.model.clone()
     model.add_wrapper(WrappersMP.DIFFUSION_MODEL, lambda executor, x, *args, **kwargs: x)
     sampled = Selected(model, "fa2_triton").sample(built)
-    assert (sampled.calls, sampled.notes) == ({}, [report.NO_CALLS])
+    assert sampled.calls == {}
+    assert "never reached the backend" in sampled.notes[0]
 
 
 @pytest.mark.parametrize("lora_first", [True, False])

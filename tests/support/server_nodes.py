@@ -68,7 +68,7 @@ class OwnSampler(io.ComfyNode):
     @classmethod
     def define_schema(cls):
         inputs = [io.Custom("WRAPPED_MODEL").Input("model")]
-        return io.Schema(node_id="OwnSampler", display_name="Own Sampler", inputs=inputs, outputs=[io.Latent.Output()])
+        return io.Schema(node_id="OwnSampler", inputs=inputs, outputs=[io.Latent.Output()])
 
     @classmethod
     def execute(cls, model):

@@ -59,7 +59,7 @@ def test_a_kernel_that_a_loader_built_in_is_noticed_too(h3):
     for block in h3.model.model.diffusion_model.blocks:
         block.attn.forward = types.MethodType(own_kernel, block.attn)
     [note] = Selected(h3.model, "sdpa_math").sample(h3).notes
-    assert f"its {BLOCKS} blocks made 0 calls" in note
+    assert f"blocks: {BLOCKS}, calls in a step: 0" in note
 
 
 def test_a_patch_that_calls_comfyuis_attention_is_no_bypass(h3):
