@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..system import packages, rocm
 from ..system.command import pack_command
+from ..system.privacy import shareable
 from .backend import Backend
 
 MAX_ERROR_LENGTH = 240
@@ -21,7 +22,7 @@ _STAY = contextlib.nullcontext()
 
 def describe_error(error: BaseException) -> str:
     """One line. Triton's errors quote pages of source first, and name the fault last."""
-    text = " ".join(str(error).split()).rstrip(".")
+    text = " ".join(shareable(str(error)).split()).rstrip(".")
     if len(text) > MAX_ERROR_LENGTH:
         text = f"{text[: MAX_ERROR_LENGTH // 2]} ... {text[-MAX_ERROR_LENGTH // 2 :]}"
     return f"{type(error).__name__}: {text}" if text else type(error).__name__

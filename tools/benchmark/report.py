@@ -13,6 +13,7 @@ from typing import Any
 
 from ...attention_backends.auto.ranking import kernel_behind_sdpa
 from ...attention_backends.names import AUTO_NAMES, BACKEND_NAMES
+from ...system.privacy import shareable, shareable_data
 
 FORMAT = "attention-pack-report"
 FORMAT_VERSION = 1
@@ -54,7 +55,7 @@ class Row:
 
     def reject(self, status: str, detail: str) -> None:
         """A rejected row keeps no time, so that nothing can rank or chart it."""
-        self.status, self.detail = status, " ".join(detail.split())[:MAX_DETAIL_LENGTH]
+        self.status, self.detail = status, " ".join(shareable(detail).split())[:MAX_DETAIL_LENGTH]
         self.seconds = self.spread = self.tflops = self.attention_share = None
 
 
@@ -95,7 +96,7 @@ class Report:
         )
 
     def as_dict(self) -> dict[str, Any]:
-        return {"format": FORMAT, "version": FORMAT_VERSION, **dataclasses.asdict(self)}
+        return shareable_data({"format": FORMAT, "version": FORMAT_VERSION, **dataclasses.asdict(self)})
 
     def as_json(self) -> str:
         return json.dumps(self.as_dict(), indent=2, allow_nan=False) + "\n"

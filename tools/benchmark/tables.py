@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 
+from ...system.privacy import shareable
 from .remarks import remarks
 from .report import BASELINE, OK, Case, Report, Row
 
@@ -110,7 +111,8 @@ def _note(row: Row) -> str:
 
 
 def printable(text: str) -> str:
-    return "".join(character if character.isprintable() else " " for character in text)
+    """Every line of a report passes through here."""
+    return "".join(character if character.isprintable() else " " for character in shareable(text))
 
 
 def _escape(text: str) -> str:

@@ -10,6 +10,7 @@ import torch
 
 from ...system.errors import UserError
 from ...system.gpu import detect, unlike_places
+from ...system.privacy import shareable
 from ..benchmark.shapes import parse_shapes
 from .report import CANCELLED, DONE, FAILED, RUNNING
 from .tuner import DEFAULT_SHAPES, Options, Tuner
@@ -58,8 +59,8 @@ def status() -> dict[str, Any]:
         "elapsed": report.elapsed,
         "budget": report.budget,
         "tried": report.resumed + report.tried,
-        "message": " ".join(which + message),
-        "winners": [winner for each in tuners for winner in each.report.winners],
+        "message": shareable(" ".join(which + message)),
+        "winners": [shareable(winner) for each in tuners for winner in each.report.winners],
     }
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...system.command import pack_command
+from ...system.privacy import shareable_data
 from ..benchmark.tables import format_seconds, printable
 
 FORMAT = "attention-pack-tuning"
@@ -79,7 +80,7 @@ class TuningReport:
 
     def as_dict(self) -> dict[str, Any]:
         fields = {name: value for name, value in dataclasses.asdict(self).items() if name != "doing"}
-        return {"format": FORMAT, "version": FORMAT_VERSION, **fields}
+        return shareable_data({"format": FORMAT, "version": FORMAT_VERSION, **fields})
 
     def as_text(self) -> str:
         rejected = self.rejected[:MOST_REJECTED_SHOWN]
