@@ -93,23 +93,26 @@ def describe(path: Path) -> Workload:
     return Workload(path.stem, *sizes, dtype_name(call.query.dtype), 0.0, str(path), remark, masking)
 
 
-def read(path: Path, device: torch.device) -> Call:
-    """For the meta device only the header is read."""
+def read(path: Path, device: torch.device, sizes: tuple[int, int, int, int] | None = None) -> Call:
+    """Reads only the corner of `sizes`: batches, heads, queries and keys. For the meta device, only the header."""
     with _opened(path) as file:
         _check_sizes(path, file)
         metadata = file.metadata()
+        stored = {name: file.get_slice(name) for name in (*_TENSORS, "mask") if name in file.keys()}  # noqa: SIM118
+        whole = Call(**{name: torch.empty(part.get_shape(), device="meta") for name, part in stored.items()})
+        wanted = corner(whole, *sizes) if sizes else whole
 
         def load(name: str, dtype_of: str) -> torch.Tensor:
-            dtype = _STORED_DTYPES[file.get_slice(dtype_of).get_dtype()]
-            if device.type == "meta":
-                tensor = torch.empty(file.get_slice(name).get_shape(), dtype=dtype, device=device)
-            else:
-                tensor = file.get_tensor(name).to(device, dtype)
-            tokens_first = metadata.get(f"{name}_layout") == "BNHD"
-            return tensor.transpose(1, 2).contiguous().transpose(1, 2) if tokens_first else tensor
+            shape, dtype = getattr(wanted, name).shape, _STORED_DTYPES[stored[dtype_of].get_dtype()]
+            tensor = torch.empty(shape, dtype=dtype, device=device)
+            if metadata.get(f"{name}_layout") == "BNHD":
+                tensor = tensor.view(shape[0], shape[2], shape[1], shape[3]).transpose(1, 2)
+            if device.type != "meta":
+                tensor.copy_(stored[name][tuple(map(slice, shape))])
+            return tensor
 
         query, key, value = (load(name, dtype_of="query") for name in _TENSORS)  # as the selector does
-        mask = load("mask", dtype_of="mask") if "mask" in file.keys() else None  # noqa: SIM118
+        mask = load("mask", dtype_of="mask") if "mask" in stored else None
         return Call(query, key, value, mask, _causal(path, metadata), _scale(path, metadata))
 
 

@@ -7,7 +7,6 @@ from pathlib import Path
 import torch
 
 from ...attention_backends.call import Call
-from ...attention_backends.pieces import corner
 from . import captures
 from .workload import DTYPES, Workload
 
@@ -19,7 +18,7 @@ def call_for(workload: Workload, device: torch.device) -> Call:
     """On the meta device it costs nothing, and is enough for compiling."""
     batch, heads, queries, keys = workload.batch, workload.heads, workload.queries, workload.keys
     if workload.capture:
-        return corner(captures.read(Path(workload.capture), device), batch, heads, queries, keys)
+        return captures.read(Path(workload.capture), device, (batch, heads, queries, keys))
     generator = None if device.type == "meta" else torch.Generator(device).manual_seed(0)
 
     def normal(tokens: int) -> torch.Tensor:

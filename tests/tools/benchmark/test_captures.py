@@ -11,6 +11,7 @@ from attention_pack.attention_backends.call import Call
 from attention_pack.system.errors import UserError
 from attention_pack.tools.benchmark import captures
 from attention_pack.tools.benchmark.inputs import call_for
+from support.memory import peak_bytes
 
 SAMPLE = Path(__file__).with_name("samples") / "capture-v1.safetensors"
 CPU = torch.device("cpu")
@@ -129,3 +130,12 @@ def test_a_damaged_number_still_reads_and_a_damaged_header_reads_right_or_is_ref
             assert call.query.shape == (1, 2, 4, 8)
             assert (call.query.flatten() != torch.arange(64)).sum() <= (place >= header_end)
     assert 50 < refused < 250
+
+
+def test_a_corner_of_a_capture_takes_only_its_own_memory(tmp_path):
+    tokens = torch.randn(1, 2048, 16, 64).half().transpose(1, 2)
+    captures.write(path := tmp_path / "a.safetensors", Call(tokens, tokens, tokens), "", 2**30)
+    cut = captures.describe(path).cut_for_cpu()
+    mapped = path.stat().st_size  # The profiler counts that too, though it is not read.
+    assert peak_bytes(lambda: call_for(cut, CPU), CPU) < mapped + 2 * cut.input_bytes
+    assert torch.equal(call_for(cut, CPU).value, tokens[:, :1, :64])
