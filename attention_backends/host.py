@@ -13,6 +13,8 @@ from .call import Call
 from .guard import incidents
 from .names import HOST
 
+HIDES_ITS_FAILURES = "attention_flash"  # It logs a warning for each, and runs SDPA.
+
 
 class Host(Backend):
     """Plans are keyed by this object, so keep one per function."""
@@ -33,6 +35,8 @@ class Host(Backend):
     def refusals(self, call: Call) -> list[str]:
         if call.causal or call.dropout:
             return ["it has neither causal attention nor dropout"]
+        if self.function_name == HIDES_ITS_FAILURES:
+            return ["it hides its failures, and runs only what flash_attn and sdpa run"]
         if self.uses_sdpa and incidents.against("sdpa", None, call):
             return ["it runs sdpa, which was set aside"]
         if self.uses_sdpa and torch_sdpa.needs_too_many_scores(call):

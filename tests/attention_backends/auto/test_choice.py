@@ -305,3 +305,12 @@ def test_a_race_waits_for_another_workers_and_takes_its_result(track, monkeypatc
         store.put(race._key(bucket, field), measurements.entry(bucket, {"sdpa": 1.0, "fa2_triton": 2.0}))
     assert ranking.result() == ["sdpa", "fa2_triton"]
     assert track.launches == ["sdpa", "fa2_triton"]  # Each was checked, and neither was timed.
+
+
+@pytest.mark.parametrize("backend", ["auto", "flash_ck"])
+def test_comfyuis_flash_attention_is_neither_raced_nor_fallen_back_to(backend, track):
+    """It would log a warning for each call that it fails on, and its time would be SDPA's."""
+    calls = []
+    host = Host("attention_flash", lambda call: calls.append(call) or right_output(call).half())
+    assert winner(backend, normal_call(host=host)) != "comfyui"
+    assert not calls
