@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from ..kernels.tile import Tile
-from ..system.gpu import Gpu
+from ..system import tritons
+from ..system.gpu import Gpu, detect
 from .call import Call, dtype_name
 
 FULL, INT8, FP8, SPARSE = "full", "int8", "fp8", "sparse"
@@ -86,6 +87,14 @@ class Backend:
     def why_unavailable(self, device: torch.device) -> str | None:
         """Launches nothing."""
         return None
+
+    def why_only_by_name(self, device: torch.device) -> str | None:
+        """Why it runs here only for a user who names it: no race, default list or trial may. Imports nothing."""
+        return None if self.precision == FULL else tritons.int8_hazard(detect(device), bundled=bool(self.kernel))
+
+    def is_turned_off(self) -> bool:
+        """Whether even asking `why_unavailable`, which imports its package, must wait until the user names it."""
+        return False
 
     def refusals(self, call: Call) -> list[str]:
         """Asked only where the backend is available."""

@@ -18,4 +18,4 @@ BACKENDS: dict[str, Backend] = {
 def contenders(device: torch.device, quantized: bool) -> list[Backend]:
     """What `auto`, or with `quantized` `auto_quantized`, chooses among, whether or not it is installed."""
     allowed = (backend for backend in BACKENDS.values() if quantized or backend.precision == FULL)
-    return [backend for backend in allowed if backend.competes(device)]
+    return [backend for backend in allowed if backend.competes(device) and not backend.why_only_by_name(device)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from typing import Any
 
 import torch
@@ -19,13 +20,18 @@ CHOICES = {
 }
 
 
-def availability(device: torch.device) -> list[dict[str, Any]]:
-    """Every backend, in the order of BACKEND_NAMES. Imports Triton and the optional packages."""
-    rows = [(name, description, precision, "", "") for name, (description, precision) in CHOICES.items()]
+def availability(device: torch.device, named: Container[str] = ()) -> list[dict[str, Any]]:
+    """Every backend, in the order of BACKEND_NAMES. Imports Triton and the optional packages.
+
+    One that the user has turned off, and has not `named`, is not imported: it counts as available if it is installed.
+    """
+    rows = [(name, description, precision, "", "", "") for name, (description, precision) in CHOICES.items()]
     for name, backend in BACKENDS.items():
-        reason = backend.why_unavailable(device) or ""
-        rows.append((name, backend.description, backend.precision, reason, backend.build()))
-    fields = ("name", "description", "precision", "reason", "detail")
+        unasked = backend.is_turned_off() and name not in named and backend.build()
+        reason = "" if unasked else backend.why_unavailable(device) or ""
+        only_by_name = "" if reason else backend.why_only_by_name(device) or ""
+        rows.append((name, backend.description, backend.precision, reason, backend.build(), only_by_name))
+    fields = ("name", "description", "precision", "reason", "detail", "only_by_name")
     return [{**dict(zip(fields, row, strict=True)), "available": not row[3]} for row in rows]
 
 

@@ -60,7 +60,8 @@ def run(args: argparse.Namespace) -> int:
         print(json.dumps(result) if args.json else text)
         return 0
     chosen, kernels = workloads(args, DEFAULT_SHAPES), _kernels(args.backends or [])
-    options = Options(chosen, kernels, args.budget, args.device, args.jobs, args.start_from, args.fresh)
+    named = split_names(args.backends or [])
+    options = Options(chosen, kernels, args.budget, args.device, args.jobs, args.start_from, args.fresh, named=named)
     with ProgressLine() as progress:
         tuner = Tuner(options, progress)
         with on_interrupt(lambda *_: tuner.cancel()):

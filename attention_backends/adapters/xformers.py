@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ...kernels.tile import Tile
+from .. import turned_off
 from ..call import Call
 from ..operands import aligned
 from ..outside import load, on_device_of
@@ -29,10 +30,20 @@ class Xformers(OutsideModule):
     function = "memory_efficient_attention"
     gives_lse = True
 
+    def is_turned_off(self) -> bool:
+        return self.distribution in turned_off.packages()
+
+    def why_only_by_name(self, device: torch.device) -> str | None:
+        return "ComfyUI was started with --disable-xformers" if self.is_turned_off() else None
+
     def why_unavailable(self, device: torch.device) -> str | None:
+        # From 0.0.36 on, it has no extension: its attention is the mslk package's, and is missing without that.
+        if self.build() and hasattr(self.module, "fmha") and not hasattr(self.module, self.function):
+            return "this xformers takes its attention from the mslk package; install the mslk for this torch"
         if reason := super().why_unavailable(device):
             return reason
-        if not getattr(load("xformers"), "_has_cpp_library", True):  # It imports all the same, and refuses every call.
+        is_its_own = getattr(self.module, self.function).__module__.startswith("xformers")
+        if is_its_own and not getattr(load("xformers"), "_has_cpp_library", True):  # It would refuse every call.
             return "its extension does not load; install the xformers that was built for this torch and its CUDA"
         return None
 

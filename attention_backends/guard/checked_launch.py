@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -21,6 +22,7 @@ from . import incidents, plain_inputs
 from .verdict import MISSHAPEN, Verdict, judge
 
 DIED = "was starting when the process ended, twice, which looks like a crash"
+DIED_ONCE = "was starting when the process or the machine went down, and on this GPU once is enough"
 
 
 class Caught(Exception):
@@ -73,14 +75,21 @@ def attempt(plan: Plan, call: Call, turn: int = 0) -> Outcome:
     raise Caught(_set_aside(incident, call))
 
 
-def _launch(plan: Plan, call: Call, turn: int) -> tuple[Tensor, Verdict]:
+@contextlib.contextmanager
+def marked(plan: Plan, call: Call) -> Iterator[None]:
+    """Around a first launch, until the GPU has finished it. If the process dies in here, the next start will know."""
     device = call.query.device
+    crash = _incident(plan, call, CRASHED, DIED if incidents.deaths_of_a_crash(device) > 1 else DIED_ONCE)
     with contextlib.ExitStack() as precautions:
-        crash = _incident(plan, call, CRASHED, DIED)
         if crash.lasting and not is_proved(plan, call):
             precautions.enter_context(incidents.accusing(device, crash, " | ".join(_first_use(plan, call))))
-        out = plan.launch(call)
+        yield
         settle(device)
+
+
+def _launch(plan: Plan, call: Call, turn: int) -> tuple[Tensor, Verdict]:
+    with marked(plan, call):
+        out = plan.launch(call)
     return out, judge(call, out, plan.backend.tolerance(call) if plan.compared else None, turn)
 
 

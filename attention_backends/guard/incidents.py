@@ -10,6 +10,8 @@ from typing import Any
 import torch
 
 from ...kernels.tile import Tile
+from ...system import tritons
+from ...system.gpu import detect
 from ...system.state import DAMAGE, Store
 from .. import device_state
 from ..call import Call
@@ -45,8 +47,14 @@ def record(device: torch.device, incident: Incident) -> None:
 
 
 def accusing(device: torch.device, crash: Incident, launch: str) -> contextlib.AbstractContextManager[None]:
-    """If the process dies in here twice, on the same `launch`, then `crash` stands."""
-    return markers.marking(marker_folder(device), {**dataclasses.asdict(crash), "launch": launch})
+    """If the process dies in here often enough, on the same `launch`, then `crash` stands."""
+    note = {**dataclasses.asdict(crash), "launch": launch}
+    return markers.marking(marker_folder(device), note, deaths_of_a_crash(device))
+
+
+def deaths_of_a_crash(device: torch.device) -> int:
+    """One, on a card that has frozen whole machines."""
+    return 1 if tritons.at_risk_from_int8(detect(device)) else markers.DEATHS_OF_A_CRASH
 
 
 def take_untold(device: torch.device, backend: str | None = None) -> list[Incident]:

@@ -2,13 +2,14 @@
 
 Its owner holds a lock beside it. The system frees the lock when the process dies, so a marker whose lock can be
 taken is a death, however process ids are reused. A crash and a forced kill leave the same marker, so it takes two
-with the same note to make a crash. An orderly end does not count.
+with the same note to make a crash, but for a GPU whose crash costs a reset. An orderly end does not count.
 """
 
 from __future__ import annotations
 
 import contextlib
 import json
+import os
 import sys
 import uuid
 from collections.abc import Iterator, Sequence
@@ -29,22 +30,41 @@ class Death(NamedTuple):
 
 
 @contextlib.contextmanager
-def marking(folder: Path, note: dict[str, Any]) -> Iterator[None]:
-    """Coming through alive also clears an earlier death with this note."""
-    if child.SERVE_FLAG in sys.argv:  # A worker is killed on Cancel, and its parent sees its crashes anyway.
+def marking(folder: Path, note: dict[str, Any], deaths: int = DEATHS_OF_A_CRASH) -> Iterator[None]:
+    """Coming through alive also clears an earlier death with this note.
+
+    A worker's parent sees its crashes, and kills it on Cancel. So a worker marks only what can take both down at
+    once, and a parent that lives must `forgive` it.
+    """
+    if child.SERVE_FLAG in sys.argv and deaths > 1:
         yield
         return
-    path = folder / f"{_PROCESS}-{uuid.uuid4().hex}.json"
+    path = Path(f"{own_prefix(folder)}-{uuid.uuid4().hex}.json")
     with contextlib.ExitStack() as held:
         held.callback(_remove, path)
         with contextlib.suppress(OSError):  # A read-only folder costs the marker, not the launch.
             held.enter_context(state.locked(path.with_suffix(".lock"), timeout=0))
             held.enter_context(orderly_end.noted_in(path.with_suffix(".ended")))
             held.callback(_unlink, path)  # while the lock is still held
-            document = {"version": state.FORMAT_VERSION, "note": note, "deaths": DEATHS_OF_A_CRASH}
+            document = {"version": state.FORMAT_VERSION, "note": note, "deaths": deaths}
             state.write_atomically(path, json.dumps(document))
+            with path.open("ab") as file:  # Its new name must outlast a reset too.
+                os.fsync(file.fileno())
         yield
     discard(folder, [note])
+
+
+def own_prefix(folder: Path) -> str:
+    """How the paths of this process's markers begin."""
+    return str(folder / _PROCESS)
+
+
+def forgive(prefix: str) -> None:
+    """Remove the markers of a worker that has ended."""
+    start = Path(prefix)
+    with contextlib.suppress(OSError):
+        for path in list(start.parent.glob(f"{start.name}-*")):
+            _unlink(path)
 
 
 def crashes(folder: Path) -> list[dict[str, Any]]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from ...attention_backends.names import AUTO_NAMES, BACKEND_NAMES, DENSE_NAME, SPARSE_NAME, check_name, check_sparsity
@@ -33,7 +33,19 @@ class Entrant(NamedTuple):
         return self.backend == SPARSE_NAME and self.density is None
 
 
-def parse_backends(texts: Iterable[str]) -> list[str]:
+class Lineup(list[str]):
+    """Backends' names. `unasked` are those that only "all" brought in."""
+
+    unasked: frozenset[str] = frozenset()
+
+
+def asked_for(backends: Sequence[str]) -> list[str]:
+    """The backends that the user has named, without their settings."""
+    unasked = backends.unasked if isinstance(backends, Lineup) else ()
+    return [entrant(name).backend for name in backends if name not in unasked]
+
+
+def parse_backends(texts: Iterable[str]) -> Lineup:
     """Names, the words of GROUPS, and `-name` to leave one out. The baseline always runs, and first."""
     words = split_names(texts)
     left_out = [word[1:] for word in words if word.startswith("-")]
@@ -45,7 +57,9 @@ def parse_backends(texts: Iterable[str]) -> list[str]:
     if BASELINE in left_out:
         raise UserError(f"{BASELINE} cannot be left out: every speed-up is measured against it.")
     chosen = dict.fromkeys([BASELINE, *(name for name in names if name not in left_out)])
-    return sorted(chosen, key=lambda name: name in AUTO_NAMES)  # They choose among the others, so those go first.
+    lineup = Lineup(sorted(chosen, key=lambda name: name in AUTO_NAMES))  # They choose among those before them.
+    lineup.unasked = frozenset(chosen) - {name for word in named if word != "all" for name in GROUPS.get(word, [word])}
+    return lineup
 
 
 def entrant(name: str) -> Entrant:

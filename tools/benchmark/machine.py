@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import platform
+from collections.abc import Container
 
 import torch
 
@@ -11,6 +12,8 @@ from ...attention_backends import status
 from ...attention_backends.registry import BACKENDS
 from ...system.errors import UserError
 from ...system.fingerprint import fingerprint
+
+ONLY_BY_NAME = "it runs only if you name it"
 
 
 def find_device(name: str | None) -> torch.device:
@@ -41,5 +44,12 @@ def machine_details(device: torch.device) -> dict[str, str]:
     return details | ({"Packages": "; ".join(builds)} if builds else {})
 
 
-def unavailable(device: torch.device) -> dict[str, str]:
-    return {row["name"]: row["reason"] for row in status.availability(device) if not row["available"]}
+def unavailable(device: torch.device, named: Container[str] = ()) -> dict[str, str]:
+    """Why each backend is left out that cannot run here, or may not unless it is `named`."""
+    reasons = {}
+    for row in status.availability(device, named):
+        if not row["available"]:
+            reasons[row["name"]] = row["reason"]
+        elif row["only_by_name"] and row["name"] not in named:
+            reasons[row["name"]] = f"{ONLY_BY_NAME}: {row['only_by_name']}"
+    return reasons

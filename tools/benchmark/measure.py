@@ -8,7 +8,7 @@ from typing import Any
 
 from ...system.errors import UserError
 from .compile_pool import CompilePool, can_compile_for, default_jobs
-from .lineup import PATCHED_SAGE, entrant, for_random_inputs
+from .lineup import PATCHED_SAGE, asked_for, entrant, for_random_inputs
 from .report import Case, Report, Row
 from .session import NO_GPU_NOTE, POLL_SECONDS, Checkpoint, Contender, Session
 from .timing import race
@@ -47,7 +47,10 @@ def measure(
         raise UserError(f"The seconds per backend must be above 0 and at most {MOST_SECONDS:g}, not {seconds}.")
     progress(0, "starting")
     jobs = min(default_jobs() if jobs is None else jobs, len(workloads) * len(backends))
-    with CompilePool(jobs if jobs > 1 and device != "cpu" else 0) as pool, Session(device, checkpoint) as session:
+    with (
+        CompilePool(jobs if jobs > 1 and device != "cpu" else 0) as pool,
+        Session(device, checkpoint, asked_for(backends)) as session,
+    ):
         machine = session.machine
         workloads = session.fitted(workloads)
         present = [name for name in backends if entrant(name).backend not in machine.unavailable]

@@ -7,6 +7,8 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from ...attention_backends import turned_off
+from ...attention_backends.guard import markers
 from ...kernels.tile import Tile
 from ...system.child import ChildError, Worker
 from ...system.command import pack_command
@@ -59,9 +61,14 @@ class Rejected(Exception):
 
 
 class Session:
-    def __init__(self, device: str | None = None, checkpoint: Checkpoint = lambda: None) -> None:
+    """`named` are the backends that the user asked for by name. Some are unavailable to anyone else."""
+
+    def __init__(
+        self, device: str | None = None, checkpoint: Checkpoint = lambda: None, named: Sequence[str] = ()
+    ) -> None:
         self.checkpoint = checkpoint
-        self._device = device
+        self._settings = {"device": device, "named": list(named), "off": sorted(turned_off.packages())}
+        self._markers: str | None = None  # the worker's
         self._worker = Worker()
         self._thread = ThreadPoolExecutor(1)
         self._started = False
@@ -77,7 +84,7 @@ class Session:
 
     def __exit__(self, *_: object) -> None:
         self._thread.shutdown()
-        self._worker.close()
+        self._stop()
 
     def fitted(self, workloads: Sequence[Workload]) -> list[Workload]:
         """The workloads as they will run here. Refuses one that cannot, before anything is timed."""
@@ -117,17 +124,19 @@ class Session:
 
     def _start(self) -> Machine:
         try:
-            found = self._call("tools.benchmark.stage:start", START_SECONDS, device=self._device)
+            found = self._call("tools.benchmark.stage:start", START_SECONDS, **self._settings)
         except ChildError as error:
             raise UserError(f"The measuring process did not start: {error}. Run `{pack_command('doctor')}`.") from None
         if "refusal" in found:
             raise UserError(found["refusal"])
-        self._started = True
+        self._started, self._markers = True, found.pop("markers")
         return Machine(**{**found, "gpu": Gpu(**found["gpu"])})
 
     def _stop(self) -> None:
         self._started = False
         self._worker.close()
+        if self._markers:
+            markers.forgive(self._markers)
 
     def _call(self, function: str, limit: float, **arguments: Any) -> Any:
         pending = self._thread.submit(self._worker.call, function, limit, **arguments)

@@ -15,10 +15,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...attention_backends import attention, dispatch, status, timer, unguarded
+from ...attention_backends import attention, dispatch, status, timer, turned_off, unguarded
 from ...attention_backends.backend import TOLERANCES
 from ...attention_backends.bundled import Bundled
-from ...attention_backends.guard import incidents, staleness
+from ...attention_backends.guard import checked_launch, incidents, markers, staleness
 from ...attention_backends.guard.verdict import judge
 from ...attention_backends.incident import RAISED, Incident
 from ...attention_backends.names import BACKEND_NAMES
@@ -40,8 +40,9 @@ from .workload import Workload
 _device = torch.device("cpu")
 
 
-def start(device: str | None) -> dict[str, Any]:
+def start(device: str | None, named: list[str], off: list[str]) -> dict[str, Any]:
     global _device
+    turned_off.inherit(off)
     try:
         _device = find_device(device)
     except UserError as error:
@@ -62,7 +63,8 @@ def start(device: str | None) -> dict[str, Any]:
         "gpu": dataclasses.asdict(gpu.detect(_device)),
         "details": machine_details(_device),
         "free_bytes": free_bytes,
-        "unavailable": {**unavailable(_device), **patched_sage.unavailable(), **sparse_peers.unavailable(_device)},
+        "unavailable": unavailable(_device, named) | patched_sage.unavailable() | sparse_peers.unavailable(_device),
+        "markers": markers.own_prefix(incidents.marker_folder(_device)),
         "precisions": {name: precision_of(name) for name in (*BACKEND_NAMES, PATCHED_SAGE, *SPARSE_PEERS)},
     }
 
@@ -136,7 +138,10 @@ def examine(stage: Stage, backend: str, tile: Tile | None, crashed: list[str]) -
         incidents.record(_device, Incident(name, RAISED, "crashed or hung", told=True))
     staleness.drop_stale_plans(_device)
     run = stage.runner(backend, tile)
-    first_seconds = timer.seconds_per_call(run, _device)
+    with contextlib.ExitStack() as precautions:
+        if tile:  # Without one, the guard sees to this.
+            precautions.enter_context(checked_launch.marked(unguarded.prepare(backend, stage.call, tile), stage.call))
+        first_seconds = timer.seconds_per_call(run, _device)
     stage.warm.add((backend, tile))
     before = _reset_peak()
     outputs: list[Tensor] = []

@@ -15,13 +15,16 @@ import torch
 from ...attention_backends import device_state, registry, tuned_tiles
 from ...attention_backends.auto import measurements, ranking
 from ...attention_backends.bucket import Bucket
+from ...attention_backends.guard import incidents
+from ...attention_backends.incident import CRASHED
 from ...kernels import config
 from ...kernels.tile import Tile
+from ...system import tritons
 from ...system.errors import UserError
 from ...system.gpu import detect
 from ...system.state import HOME_VARIABLE, locked
 from ..benchmark.compile_pool import CompilePool, can_compile_for, default_jobs
-from ..benchmark.machine import find_device
+from ..benchmark.machine import ONLY_BY_NAME, find_device
 from ..benchmark.report import OK, UNSUPPORTED, Row
 from ..benchmark.session import NO_GPU_NOTE, POLL_SECONDS, Contender, Session
 from ..benchmark.timing import race
@@ -29,7 +32,7 @@ from ..benchmark.workload import Workload
 from . import tile_search
 from .journal import Journal
 from .report import CANCELLED, DONE, OUT_OF_TIME, STARTING, BackendWinner, TileWinner, TuningReport
-from .searches import Search, lightened, plan_searches
+from .searches import BACKEND_OF_KERNEL, Search, lightened, plan_searches
 
 DEFAULT_SHAPES = "flux, sdxl, wan-480p, sd15, sdxl-cross"
 DEFAULT_BUDGET, MOST_BUDGET = 120.0, 86_400.0
@@ -52,6 +55,7 @@ class Options:
     start_from: str | None = None  # a GPU family whose config the search starts from, blind to this GPU's
     fresh: bool = False
     fresh_once_tuned: bool = False  # resume, but start again if nothing is left to do
+    named: Sequence[str] = ()  # the backends that the user asked for by name
 
     def __post_init__(self) -> None:
         if not self.workloads:
@@ -87,7 +91,7 @@ class Tuner:
             with (
                 _alone(self._device),
                 CompilePool(jobs) as self._pool,
-                Session(str(self._device), self._checkpoint) as self._session,
+                Session(str(self._device), self._checkpoint, self.options.named) as self._session,
             ):
                 state = self._tune(self.options.fresh)
                 if self.options.fresh_once_tuned and state == DONE and self.report.doing == STARTING:
@@ -107,7 +111,7 @@ class Tuner:
         self._journal = Journal(self._device)
         if fresh:
             self._journal.clear()
-        searches = plan_searches(workloads, options.kernels, machine, options.start_from)
+        searches = plan_searches(workloads, self._kernels_to_search(), machine, options.start_from)
         if not searches:
             why = machine.unavailable.get("fa2_triton", "they do not take these shapes on this GPU")
             self.report.notes.append(f"No tiles were searched for the bundled kernels: {why}.")
@@ -120,6 +124,22 @@ class Tuner:
         for asked, workload in zip(options.workloads, workloads, strict=True):
             self._race_backends(asked if machine.has_gpu else workload, workload)
         return DONE if complete else OUT_OF_TIME
+
+    def _kernels_to_search(self) -> list[str]:
+        """Tiles are launched past the guard, so what it holds back is left out here, with a note."""
+        machine, kernels = self._session.machine, []
+        crashes = {one.backend: one for one in incidents.standing(self._device) if one.cause == CRASHED and one.whole}
+        for kernel in self.options.kernels:
+            name = BACKEND_OF_KERNEL[kernel]
+            if name in self.options.named:
+                kernels.append(kernel)
+            elif name in crashes and tritons.at_risk_from_int8(machine.gpu):
+                self.report.notes.append(f"{name} is tuned only if you name it, since it {crashes[name].happening}.")
+            elif machine.unavailable.get(name, "").startswith(ONLY_BY_NAME):
+                self.report.notes.append(f"{name} was not tuned, since {machine.unavailable[name]}.")
+            else:
+                kernels.append(kernel)
+        return kernels
 
     def _search(self, searches: Sequence[Search]) -> bool:
         """Compile in parallel, and time each tile as it comes in. Returns whether nothing is left to try."""

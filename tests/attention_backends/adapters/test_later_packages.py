@@ -5,6 +5,7 @@ quirks of its source.
 """
 
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from attention_pack.attention_backends.adapters import flash_attn_3, flash_attn_
 from attention_pack.attention_backends.registry import BACKENDS
 from attention_pack.system import gpu
 from attention_pack.system.errors import UserError
+from attention_pack.tools.benchmark.machine import unavailable
 from support.calls import normal_call, right_output
 from support.hard_inputs import relative_error
 from support.machines import distribution, lay_out
@@ -60,7 +62,7 @@ PACKAGES = {
     "xformers": ("xformers", {"xformers/__init__.py": "", "xformers/ops.py": EXACT + XFORMERS}, "sm89"),
     "sageattention_3": ("sageattn3", {"sageattn3.py": EXACT + SAGE_3}, "sm120"),
 }
-MODULES = ("flash_attn_interface", "flash_attn", "flash_attn.cute", "xformers", "xformers.ops", "sageattn3")
+MODULES = ("flash_attn_interface", "flash_attn", "flash_attn.cute", "xformers", "xformers.ops", "mslk", "sageattn3")
 every_backend = pytest.mark.parametrize("name", PACKAGES)
 
 
@@ -142,7 +144,35 @@ def test_an_xformers_built_for_another_cuda_says_so(install):
     assert "its extension does not load" in BACKENDS["xformers"].why_unavailable(CUDA)
 
 
-def test_auto_may_pick_the_exact_ones_and_never_fp4():
+@pytest.mark.parametrize("has_mslk", [True, False])
+def test_xformers_0_0_36_needs_no_extension_but_mslk(has_mslk, install):
+    mslk = {"mslk.py": EXACT + XFORMERS} if has_mslk else {}
+    ops = "fmha = None\ntry:\n    from mslk import *\nexcept ImportError:\n    pass"
+    install("xformers", **mslk, **{"xformers/__init__.py": "_has_cpp_library = False", "xformers/ops.py": ops})
+    if has_mslk:
+        assert_right("xformers", normal_call())
+    else:
+        assert "install the mslk" in BACKENDS["xformers"].why_unavailable(CUDA)
+
+
+def test_xformers_that_is_turned_off_stays_unimported_until_it_is_named(install, monkeypatch):
+    install("xformers")
+    monkeypatch.setitem(sys.modules, "comfy.cli_args", SimpleNamespace(args=SimpleNamespace(disable_xformers=True)))
+    monkeypatch.setitem(vars(BACKENDS["xformers"]), "competes", lambda device: True)
+    cpu = torch.device("cpu")
+    [row] = (row for row in status.availability(cpu) if row["name"] == "xformers")
+    assert row["available"]
+    assert "--disable-xformers" in row["only_by_name"]
+    assert "--disable-xformers" in unavailable(cpu)["xformers"]
+    for choice in ("auto", "auto_quantized", "flash_ck"):
+        attention(*normal_call().tensors, backend=choice)
+    assert "xformers" not in sys.modules
+    assert "xformers" not in unavailable(cpu, named=["xformers"])
+    assert_right("xformers", normal_call())
+
+
+def test_auto_may_pick_the_exact_ones_and_never_fp4(monkeypatch):
+    monkeypatch.setattr("attention_pack.attention_backends.backend.detect", lambda device: gpu.named("sm120"))
     for quantized in (False, True):
         names = {backend.name for backend in registry.contenders(CUDA, quantized)}
         assert names & set(PACKAGES) == {"flash_attn_3", "flash_attn_4", "xformers"}

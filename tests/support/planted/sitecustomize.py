@@ -1,6 +1,7 @@
 """On a child process's path, this makes real backends misbehave.
 
 PLANTED_FAULTS maps "backend" or "backend tile" to a fault's name. Each call is noted in the file PLANTED_LOG.
+PLANTED_RX_6000 makes the device count as one, with a Triton that is not known to be stable on it.
 """
 
 import importlib
@@ -53,6 +54,9 @@ def import_module(name, package=None, real=importlib.import_module):
     module = real(name, package)
     if name == "attention_pack.tools.benchmark.stage":
         importlib.import_module = real
+        if os.environ.get("PLANTED_RX_6000"):
+            tritons = sys.modules["attention_pack.system.tritons"]
+            tritons.at_risk_from_int8, tritons.is_stable = lambda gpu: True, lambda gpu, version: False
         for backend in sys.modules["attention_pack.attention_backends.registry"].BACKENDS.values():
             plant(backend)
     return module
