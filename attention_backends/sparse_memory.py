@@ -15,11 +15,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..kernels.sparse import BLOCK, Pattern, Spans
+from ..kernels.sparse import Pattern, Spans
 from . import timer
 from .call import Call
 
 MOST_BYTES = 4 << 30  # Calls past this are grouped anew at every step.
+SHEET = 1 << 16  # findings that share one pinned allocation, since each new one is slow
 
 
 class Exact(NamedTuple):
@@ -33,10 +34,11 @@ class Lesson(NamedTuple):
     """What one call found, on its way to the computer's memory."""
 
     step: int
+    serves: range  # the steps that may use its grouping
     device: torch.device
     pattern: Pattern
-    errors: Tensor | None
-    key_blocks: int
+    findings: Tensor  # [heads, 2]: error and density
+    is_budgeted: bool  # whether the errors decided how much was skipped
 
     @property
     def size(self) -> int:
@@ -45,46 +47,60 @@ class Lesson(NamedTuple):
 
 class Summary(NamedTuple):
     density: float  # the mean share of exact blocks
-    dense_share: float  # of the heads
+    dense_share: float  # of the heads: those that could not keep max_error otherwise
     mean_error: float | None
     worst_error: float | None
 
 
 class Memory:
-    """Of one sampling run. A lesson serves for `period` steps."""
+    """Of one sampling run."""
 
-    def __init__(self, period: int) -> None:
-        self.period = period
+    def __init__(self) -> None:
         self._lessons: dict[Hashable, Lesson] = {}
-        self._findings: list[tuple[torch.device, Tensor, int, Tensor | None]] = []
+        self._findings: list[tuple[torch.device, Tensor, bool]] = []
+        self._sheet = torch.empty(0, 2, device="cpu")
         self._mutex = threading.Lock()
 
-    def recall(self, key: Hashable, step: int) -> Pattern | None:
+    def recall(self, key: Hashable, step: int) -> Lesson | None:
         lesson = self._lessons.get(key)
-        return lesson.pattern if lesson and 0 <= step - lesson.step < self.period else None
+        return lesson if lesson and step in lesson.serves else None
+
+    def write_down(self, findings: Tensor) -> Tensor:
+        """A copy in the computer's memory, which is there once the GPU has come this far."""
+        count = findings.shape[0]
+        with self._mutex:
+            if self._sheet.shape[0] < count:
+                self._sheet = findings.new_empty((max(count, SHEET), 2), device="cpu", pin_memory=findings.is_cuda)
+            lines, self._sheet = self._sheet[:count], self._sheet[count:]
+        return lines.copy_(findings, non_blocking=True)
 
     def adopt(self, lessons: dict[Hashable, Lesson]) -> None:
         """Only once their pass stands, so that one that the guard repeats leaves no trace."""
+        if not lessons:
+            return
+        step = next(iter(lessons.values())).step
         with self._mutex:
-            held = sum(lesson.size for key, lesson in self._lessons.items() if key not in lessons)
+            # A context window that has moved on never asks for its lessons again.
+            lasting = {key: old for key, old in self._lessons.items() if step in old.serves and key not in lessons}
+            held = sum(lesson.size for lesson in lasting.values())
             for key, lesson in lessons.items():
-                self._findings.append((lesson.device, lesson.pattern.kept, lesson.key_blocks, lesson.errors))
+                self._findings.append((lesson.device, lesson.findings, lesson.is_budgeted))
                 held += lesson.size
                 if held <= MOST_BYTES:
-                    self._lessons[key] = lesson
+                    lasting[key] = lesson
+            self._lessons = lasting
 
     def summary(self) -> Summary | None:
-        """Over every head that was grouped. Waits for the GPU."""
+        """Over every head of every sparse call. Waits for the GPU."""
         if not self._findings:
             return None
         for device in {device for device, *_ in self._findings}:
             timer.synchronize(device)
-        densities = torch.cat([kept.flatten() / blocks for _, kept, blocks, _ in self._findings])
-        shares = densities.mean().item(), (densities == 1).float().mean().item()
-        if not (measured := [errors.flatten() for *_, errors in self._findings if errors is not None]):
-            return Summary(*shares, None, None)
-        errors = torch.cat(measured).nan_to_num(0.0, 0.0)  # The guard tells of NaN.
-        return Summary(*shares, errors.mean().item(), errors.max().item())
+        errors, densities = torch.cat([findings for _, findings, _ in self._findings]).T
+        errors = errors.nan_to_num(0.0, 0.0)  # The guard tells of NaN.
+        budgeted = torch.tensor([each for _, findings, each in self._findings for _ in range(len(findings))])
+        dense_share = (budgeted & (densities == 1)).float().mean()
+        return Summary(densities.mean().item(), dense_share.item(), errors.mean().item(), errors.max().item())
 
 
 @dataclass
@@ -95,23 +111,22 @@ class Place:
     exact: Exact = field(default_factory=Exact)
     memory: Memory | None = None
     key: Hashable = None
-    step: int = 0
+    steps: range = range(1)  # from this one on, those that a new grouping would serve
     lessons: dict[Hashable, Lesson] = field(default_factory=dict)  # of this pass
 
-    @property
-    def keeps(self) -> bool:
-        return self.memory is not None
+    def recall(self) -> Lesson | None:
+        return self.memory.recall(self.key, self.steps.start) if self.memory else None
 
-    def recall(self, device: torch.device) -> Pattern | None:
-        kept = self.memory and self.memory.recall(self.key, self.step)
-        return Pattern(*(tensor.to(device, non_blocking=True) for tensor in kept)) if kept else None
-
-    def learn(self, pattern: Pattern, errors: Tensor | None) -> None:
-        if self.keeps:
-            stored = Pattern(*(tensor.to("cpu", non_blocking=True) for tensor in pattern))
-            errors = None if errors is None else errors.to("cpu", non_blocking=True)
-            key_blocks = -(-self.call.key.shape[2] // BLOCK)
-            self.lessons[self.key] = Lesson(self.step, self.call.query.device, stored, errors, key_blocks)
+    def learn(self, earlier: Lesson | None, pattern: Pattern, findings: Tensor, is_budgeted: bool) -> None:
+        """`earlier` is the lesson whose grouping the call used."""
+        if self.memory is None:
+            return
+        if earlier:
+            stored = earlier.pattern._replace(kept=pattern.kept.to("cpu", non_blocking=True))
+        else:
+            stored = pattern.to(torch.device("cpu"))
+        serves, written = earlier.serves if earlier else self.steps, self.memory.write_down(findings.view(-1, 2))
+        self.lessons[self.key] = Lesson(self.steps.start, serves, findings.device, stored, written, is_budgeted)
 
 
 class _Current(threading.local):

@@ -17,6 +17,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from environment import load_pack
 
@@ -28,14 +29,17 @@ import support.comfyui  # noqa: F401
 from attention_pack.attention_backends import attention, sparse_memory
 from attention_pack.attention_backends.call import Call
 from attention_pack.attention_backends.dispatch import attend
+from attention_pack.attention_backends.names import DEFAULT_MAX_ERROR
 from attention_pack.attention_backends.plan import Request
 from attention_pack.attention_backends.registry import BACKENDS
+from attention_pack.kernels.sparse import forward as kernels
 from attention_pack.nodes.patching.patch import observe, patch_model
 from attention_pack.nodes.patching.selection import Selection
-from attention_pack.nodes.patching.sparsity import LONGEST_PERIOD, dense_steps_of
+from attention_pack.nodes.patching.sparsity import LONGEST_PERIOD
 from attention_pack.tools.benchmark import lineup, sparse_peers
 from support.full_models import FULL_MODELS
 from support.random_models import build, sample
+from support.true_errors import TrueErrors, in_moving_tiles, in_windows
 
 import comfy.model_management
 
@@ -46,20 +50,26 @@ CAREFUL = "sparse_triton@0.1"
 OURS = ("sage_triton", "sparse_triton", CAREFUL, "sparse_triton@10%")
 DENSE = ("fa2_triton", "sage_triton_fp8", "comfy_kitchen", "sageattention")  # for docs/performance.md
 SHAPES = {"480p": (test_bed.WAN_480P, 12), "720p": ((21, 90, 160), 40)}  # the latent, and Wan's heads
-STEPS, SEEDS, CAPTURED_STEPS = 20, (0, 1), (4, 10, 17)
+STEPS, DENSE_STEPS, SEEDS, CAPTURED_STEPS = 20, 4, (0, 1), (4, 10, 17)
+LONG_CLIP, WIDE_CLIP = (41, 60, 104), (21, 60, 208)  # Their windows and tiles are of 480p's size.
 WAN_14B = {"dim": 5120, "ffn_dim": 13824, "num_heads": 40, "num_layers": 40, "text_dim": 4096}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--weights", type=Path, help="the test bed's: gives quality, time per call, errors and memory")
+    parser.add_argument("--budget", action="store_true", help="of the test bed, only how max_error holds in a run")
     parser.add_argument("--vision-model", help="a model such as facebook/dinov2-small: gives its errors")
     parser.add_argument("--wan", nargs="+", default=[], choices=["1.3B", "14B"], help="gives the time per step")
     args = parser.parse_args()
     print(torch.cuda.get_device_name(), "torch", torch.__version__)
     with torch.inference_mode():
         if args.weights:
-            on_test_bed(test_bed.load(args.weights))
+            model = test_bed.load(args.weights)
+            print_true_errors(model)
+            print_cost_of_measuring(model)
+            if not args.budget:
+                on_test_bed(model)
         if args.vision_model:
             print_errors(args.vision_model, vision_calls(args.vision_model))
     for size in args.wan:
@@ -75,10 +85,69 @@ def selected(model: Any, name: str, reports: list[dict[str, Any]], **options: An
         return patch_model(model, Selection(**lineup.entrant(name)._asdict(), **options), on_report=reports.append)
 
     def on_peer(observed: Any, proceed: Callable[[], torch.Tensor]) -> torch.Tensor:
-        is_dense = observed.step < options.get("dense_steps", dense_steps_of(STEPS))
+        is_dense = observed.step < options.get("dense_steps", DENSE_STEPS)
         return proceed() if is_dense or sparse_peers.refusals(observed.call) else sparse_peers.run(name, observed.call)
 
     return observe(model, on_peer)
+
+
+def print_true_errors(model: Any) -> None:
+    """Of every sparse call and head, against exact attention on the same inputs."""
+    runs: dict[str, tuple[Any, dict[str, Any]]] = {
+        "euler": (model, {}),
+        "euler, 4 steps": (model, {"steps": 4}),
+        **{name: (model, {"sampler": name}) for name in ("euler_ancestral", "dpmpp_2m_sde", "uni_pc")},
+        "lcm, 8 steps": (model, {"sampler": "lcm", "steps": 8}),
+        "standard_uniform windows": (in_windows(model, "standard_uniform", 21, 7), {"size": LONG_CLIP}),
+        "moving tiles": (in_moving_tiles(model, test_bed.WAN_480P[2]), {"size": WIDE_CLIP}),
+    }
+    print("run, heads, within 1.25x, worst, the node's mean and worst over the true ones, density, PSNR")
+    for name, (base, options) in runs.items():
+        reports: list[dict[str, Any]] = []
+        truth = TrueErrors(selected(base, "sparse_triton", reports))
+        clip = test_bed.sample(truth.model, **options)
+        errors, told = truth.all(), reports[0]["sparse"]
+        print(
+            name,
+            len(errors),
+            f"{(errors <= 1.25 * DEFAULT_MAX_ERROR).float().mean():.1%}",
+            f"{errors.max() / DEFAULT_MAX_ERROR:.2f}x",
+            f"{told['mean_error'] / errors.mean():.2f} and {told['worst_error'] / errors.max():.2f}",
+            f"{told['density']:.1%}",
+            f"{test_bed.psnr(clip, test_bed.sample(selected(base, 'sdpa_cudnn', []), **options)):.1f}",
+            sep=", ",
+            flush=True,
+        )
+
+
+def without_measuring() -> contextlib.AbstractContextManager[Any]:
+    """A call takes its sample only to calibrate, and its first attempt stands."""
+    take_sample, calibrate = kernels.take_sample, kernels.calibrate
+
+    def attend_once(_: Any, attempt: Any, kept: torch.Tensor, *others: Any) -> None:
+        attempt(kept)
+        others[-1].kept.view(-1).narrow(0, others[-1].first, len(kept)).copy_(kept)
+
+    return mock.patch.multiple(
+        kernels,
+        take_sample=lambda *arguments: arguments,
+        calibrate=lambda rated, kept, put_off, *others: calibrate(rated, kept, take_sample(*put_off), *others),
+        attend_within=attend_once,
+    )
+
+
+def print_cost_of_measuring(model: Any) -> None:
+    """Whole Euler runs, by the wall clock and in turns."""
+    patched = selected(model, "sparse_triton", [])
+    seconds: dict[Any, list[float]] = {contextlib.nullcontext: [], without_measuring: []}
+    for _ in range(5):
+        for context, times in seconds.items():
+            with context():
+                begun = time.perf_counter()
+                test_bed.sample(patched)
+                times.append(time.perf_counter() - begun)
+    measured, unmeasured = map(statistics.median, seconds.values())
+    print(f"A run takes {measured:.3f} s, and {unmeasured:.3f} s without measuring: {measured / unmeasured - 1:+.1%}")
 
 
 def on_test_bed(model: Any) -> None:
@@ -128,7 +197,7 @@ def call_costs(name: str, call: Call) -> list[str]:
         settings = lineup.entrant(name)._asdict()
         alone = in_a_run = functools.partial(attention, *call.tensors, strict=True, **settings)
         if settings["backend"] == "sparse_triton":
-            memory, steps = sparse_memory.Memory(LONGEST_PERIOD), iter(range(10**6))
+            memory, steps = sparse_memory.Memory(), iter(range(10**6))
             in_a_run = functools.partial(remembering, Request(**settings, strict=True), call, memory, steps)
     alone()
     torch.cuda.reset_peak_memory_stats()
@@ -139,7 +208,8 @@ def call_costs(name: str, call: Call) -> list[str]:
 
 
 def remembering(request: Request, call: Call, memory: sparse_memory.Memory, steps: Any) -> None:
-    place = sparse_memory.Place(call, memory=memory, step=next(steps))
+    step = next(steps)
+    place = sparse_memory.Place(call, memory=memory, steps=range(step, step + LONGEST_PERIOD))
     with sparse_memory.standing_at(place):
         attend(request, call)
     memory.adopt(place.lessons)

@@ -67,12 +67,11 @@ class SparseTriton(Bundled):
 
         assert tile is not None
         place = sparse_memory.place_of(call)
-        settings = Settings(self.max_error, self.density, *place.exact, measures=place.keeps)
+        settings = Settings(self.max_error, self.density, *place.exact)
         arguments = (*call.tensors, call.mask, call.softmax_scale, settings, tile, detect(call.query.device), overflow)
-        known = place.recall(call.query.device)
-        result = forward(*arguments, known)
-        if known is None:
-            place.learn(result.pattern, result.errors)
+        earlier = place.recall()
+        result = forward(*arguments, earlier.pattern.to(call.query.device) if earlier else None)
+        place.learn(earlier, result.pattern, result.findings, result.is_budgeted)
         return result.out
 
     def tolerance(self, call: Call) -> Tolerance:

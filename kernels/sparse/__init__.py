@@ -2,7 +2,8 @@
 
 Queries, and apart from them keys, are grouped into blocks of similar rows (`grouping`, `packing`). Each block of
 queries attends exactly to the key blocks that matter most to it (`selection`), and to the others through their means
-(`attention`). How many are exact is chosen per head, from the error on a sample of rows (`calibration`).
+(`attention`). How many are exact is chosen per head (`calibration`), and raised where a sample of the result's rows is
+too far off (`measuring`).
 """
 
 from __future__ import annotations
@@ -26,3 +27,7 @@ class Pattern(NamedTuple):
     query_order: torch.Tensor  # [batches, heads, queries]
     key_order: torch.Tensor
     kept: torch.Tensor  # [batches, turns of queries, heads]: key blocks per query block
+
+    def to(self, device: torch.device) -> Pattern:
+        """Without waiting for the copies."""
+        return Pattern(*(tensor.to(device, non_blocking=True) for tensor in self))

@@ -58,6 +58,8 @@ def attend_sparse(
     TILES: tl.constexpr = BLOCK // FORM.block_n
     program = first_program + tl.program_id(0)
     plane = program // tl.cdiv(query_count, BLOCK)
+    if tl.load(kept + plane) > key_blocks:  # An earlier launch settled this head.
+        return
     key_plane = plane // group
     width = table_width(key_blocks)
     queries = Queries(*load_queries(query_rows, query_steps, program, FORM))

@@ -20,8 +20,9 @@ from ..quantize import gather_statistics, int8_shape
 from ..tile import Tile
 from . import BLOCK, Pattern, Spans, selection
 from .attention import SHARES, attend
-from .calibration import calibrate, kept_at
+from .calibration import calibrate
 from .grouping import blocks_holding, group, metric_of
+from .measuring import Ledger, attend_within, kept_at, take_sample
 from .packing import DEAD, pack_keys, pack_queries, whole_blocks
 from .tiles import Launcher
 
@@ -36,13 +37,17 @@ class Settings(NamedTuple):
     density: float | None = None  # in place of max_error
     exact_keys: Spans = ()
     dense_queries: Spans = ()
-    measures: bool = True
 
 
 class Result(NamedTuple):
     out: torch.Tensor
     pattern: Pattern
-    errors: torch.Tensor | None  # shaped as `kept`: on the sampled rows, where the call was calibrated
+    findings: torch.Tensor  # for each of `kept`: the error on the sampled rows, and the share of exact blocks
+    is_budgeted: bool  # whether max_error decided, and had blocks to decide on
+
+    @property
+    def errors(self) -> torch.Tensor:
+        return self.findings[..., 0]
 
 
 class _Turn(NamedTuple):
@@ -79,12 +84,13 @@ def forward(
     live = None if bias is None else (bias > DEAD.value).view(torch.int8)
     turns = list(_turns(query, key, value))
     key_blocks, exact_blocks = triton.cdiv(key_count, BLOCK), blocks_holding(settings.exact_keys)
-    errors = None
+    budget = settings.max_error if settings.density is None else None
+    calibrates = pattern is None and budget is not None
     if pattern is None:
         count = 0 if settings.density is None else kept_at(settings.density, key_blocks, exact_blocks)
         kept = query.new_full((batches, turns[-1].number + 1, heads), count, dtype=torch.int32)
         pattern = Pattern(*_orders(query, key, live, settings, gpu, launch), kept)
-        errors = torch.zeros_like(kept, dtype=torch.float32) if settings.density is None else None
+    next_kept, findings = torch.empty_like(pattern.kept), query.new_empty((*pattern.kept.shape, 2), dtype=torch.float32)
 
     out = query.new_empty((batches, query_count, heads, value.shape[3])).transpose(1, 2)
     overflow = pattern.kept.new_empty(1) if overflow is None else overflow
@@ -104,24 +110,29 @@ def forward(
         del v
         order = _even(pattern.query_order[own][:, turn.rows.start : turn.rows.stop])
         queries = pack_queries(query[own], order, statistics[shared], heads // key_heads, float(scale), launch)
-        kept = pattern.kept[batch, turn.number, turn.heads].clone()
+        kept = _even(pattern.kept[batch, turn.number, turn.heads])
         rated = selection.rate(queries, keys, kept, exact_blocks, run)
         dense_blocks = max(blocks_holding(settings.dense_queries) - turn.rows.start // BLOCK, 0)
-        found = None
-        if errors is not None and (sparse_rows := range(dense_blocks * BLOCK, len(turn.rows))):
-            found = calibrate(rated, kept, sparse_rows, exact_blocks, settings.max_error)
-            pattern.kept[batch, turn.number, turn.heads] = kept
-        elif errors is not None:
-            pattern.kept[batch, turn.number, turn.heads] = kept.fill_(key_blocks)
-        attend(rated, selection.choose(rated, kept, dense_blocks), kept, order, value_scales, out[own], overflow)
-        if errors is not None and found and settings.measures:
-            errors[batch, turn.number, turn.heads] = _errors(out[own], order[:, found.picks], found.exact, value_scales)
+        sampled = range(dense_blocks * BLOCK, len(turn.rows)) or range(len(turn.rows))
+        sample = take_sample(rated, kept, sampled, value_scales)
+        if calibrates:
+            calibrate(rated, kept, sample, value_scales, settings.max_error)
+        own_out = out[own]
+
+        def attempt(counts: torch.Tensor) -> selection.Selection:
+            chosen = selection.choose(rated, counts, dense_blocks)
+            attend(rated, chosen, counts, order, value_scales, own_out, overflow)
+            return chosen
+
+        ledger = Ledger(next_kept, findings, (batch * next_kept.shape[1] + turn.number) * heads + turn.heads.start)
+        attend_within(budget, attempt, kept, rated, sample, order, own_out, ledger)
 
     for batch, turn in itertools.product(range(batches), turns):
         take(batch, turn)
     if out.shape[3] != value_size:
         out = out[..., :value_size].transpose(1, 2).contiguous().transpose(1, 2)
-    return Result(out.to(dtype), pattern, errors)
+    is_budgeted = budget is not None and kept_at(0, key_blocks, exact_blocks) < key_blocks
+    return Result(out.to(dtype), pattern._replace(kept=next_kept), findings, is_budgeted)
 
 
 def _key_bias(mask: torch.Tensor) -> torch.Tensor:
@@ -165,13 +176,3 @@ def _turns(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> Itera
 def _even(tensor: torch.Tensor) -> torch.Tensor:
     """Triton would compile a kernel again for a tensor that starts off a 16-byte boundary."""
     return tensor.clone() if tensor.storage_offset() % 4 else tensor
-
-
-def _errors(out: torch.Tensor, tokens: torch.Tensor, exact: torch.Tensor, scales: torch.Tensor | None) -> torch.Tensor:
-    if scales is not None:
-        steps = scales.view(-1, 2, out.shape[2])[:, :1]
-        exact = exact * steps.repeat_interleave(len(out) // len(steps), 0)
-    rows = out.take_along_dim(tokens.long()[..., None], 1)
-    return torch.linalg.vector_norm(rows - exact, dim=(1, 2)) / torch.linalg.vector_norm(exact, dim=(1, 2)).clamp_min(
-        1e-30
-    )

@@ -50,6 +50,7 @@ class PackedKeys(NamedTuple):
     summaries: torch.Tensor  # each block's mean; then each block's scout, the key farthest from that mean
     summary_steps: torch.Tensor
     mean_values: torch.Tensor
+    distances: torch.Tensor  # per key: squared, from its block's mean, times its share of the block
 
 
 @triton.jit
@@ -174,6 +175,7 @@ def pack_key_blocks(
     key_steps: tl.tensor,
     summaries: tl.tensor,
     summary_steps: tl.tensor,
+    key_distances: tl.tensor,
     key_h: tl.int64,
     key_n: tl.int32,
     count: tl.int32,
@@ -209,6 +211,7 @@ def pack_key_blocks(
     mean = tl.sum(block * shares[None, :, None], 1, keep_dims=True)
     store_summary(summaries, summary_steps, 2 * plane * padded_blocks + index, mean, 1 / 127.0, STORED)
     distances = tl.sum(tl.sum((block - mean) * (block - mean), 0), 1) * shares
+    tl.store(key_distances + start + places, distances)
     farthest = tl.min(tl.where(distances == tl.max(distances, 0), tl.arange(0, BLOCK), BLOCK - 1), 0)
     is_scout = tl.arange(0, BLOCK) == farthest
     # The scout's row is already stored as INT8, and copying it is cheaper than picking it out of the block.
@@ -266,6 +269,7 @@ def pack_keys(
         key.new_empty((heads, 2 * padded_blocks, shape["STORED"]), dtype=torch.int8),
         statistics.new_zeros((heads, 2 * padded_blocks)),
         value.new_zeros((heads, padded_blocks, v_size)),
+        statistics.new_empty((heads, padded)),
     )
     grid = heads * padded // BLOCK.value, 1, 1
     targets = packed.values, packed.mean_values, packed.biases, packed.clear
@@ -274,7 +278,7 @@ def pack_keys(
     launch(
         pack_value_blocks, grid, (value, bias, order, *targets, *scalars), {**layout, "BLOCK_N": tile.block_n}, WARPS
     )
-    targets = packed.rows, packed.steps, packed.summaries, packed.summary_steps
+    targets = packed.rows, packed.steps, packed.summaries, packed.summary_steps, packed.distances
     arguments = (key, packed.biases, order, statistics, *targets, *key.stride()[:2], count, padded_blocks)
     launch(pack_key_blocks, grid, arguments, {**shape, "BLOCK_N": tile.block_n}, WARPS)
     return packed

@@ -18,13 +18,14 @@ from ..keys import Keys
 from ..launch import entry_point
 from ..softmax import ORIGIN, ORIGIN_BITS, Queries, multiply_parts
 from .grouping import BLOCK
+from .odd_keys import CAPACITY, find_odd_keys, mark_needed_blocks
 from .packing import DEAD, PackedKeys, PackedQueries
+from .ranking import ALWAYS, keep_best, lanes_for, rating_of
 from .tiles import Launcher, add_mass, columns_of, load_queries, locate_keys, locate_means, scores_of, table_width
 
 COLUMNS = tl.constexpr(16)  # key blocks that one program weighs
-HIGHEST_WORTH = tl.constexpr(0x7E000000)
-ALWAYS = tl.constexpr(0x7F000000)
 DECISIVE_BITS = tl.constexpr(4.0)  # A key this far above a row's heaviest block decides that row.
+NEEDED_BITS = tl.constexpr(2.0)  # A row needs a key that weighs a quarter as much as all its others.
 
 
 class Rated(NamedTuple):
@@ -40,6 +41,7 @@ class Rated(NamedTuple):
     group: int
     query_blocks: int
     key_blocks: int
+    exact_blocks: int  # The first key blocks, which outrank all others.
 
 
 class Selection(NamedTuple):
@@ -104,6 +106,10 @@ def rate_blocks(
     query_steps: tl.tensor,
     summaries: tl.tensor,
     summary_steps: tl.tensor,
+    key_rows: tl.tensor,
+    key_steps: tl.tensor,
+    odd_places: tl.tensor,
+    odd_counts: tl.tensor,
     kept: tl.tensor,
     excess: tl.tensor,
     worth: tl.tensor,
@@ -112,6 +118,7 @@ def rate_blocks(
     query_blocks: tl.int32,
     key_blocks: tl.int32,
     exact_blocks: tl.int32,
+    stretches: tl.int32,
     index_mask: tl.int32,
     first_program: tl.int32,
     FORM: tl.constexpr,
@@ -140,6 +147,7 @@ def rate_blocks(
             peaks = tl.maximum(peaks, turned_scores(means, tile, queries, FORM) + own_excess[:, None])
         peak = tl.max(peaks, 0, keep_dims=True)
         tl.store(row_peaks + first + tl.arange(0, BLOCK)[None, :], peak)
+        totals = tl.zeros([FORM.block_n, BLOCK], tl.float32)
         for index in range(tiles):
             tile = tl.cast(index, tl.int32)
             columns = columns_of(tile, FORM)
@@ -149,9 +157,20 @@ def rate_blocks(
             masses = tl.maximum(masses, turned_scores(means, tiles + tile, queries, FORM))
             above = masses - peak
             shares = tl.exp2(tl.where(above > DECISIVE_BITS, DECISIVE_BITS, tl.minimum(above, 0.0)))
-            bits = tl.minimum(tl.sum(shares * shares, 1).to(tl.int32, bitcast=True) & 0x7FFFFFFF, HIGHEST_WORTH)
-            bits = tl.where(columns < exact_blocks, ALWAYS, tl.where(own_excess > DEAD / 2, bits, 0))
+            is_live = own_excess > DEAD / 2
+            totals += tl.where(is_live[:, None], shares, 0.0)
+            bits = tl.where(is_live, rating_of(tl.sum(shares * shares, 1)), 0)
+            bits = tl.where(columns < exact_blocks, ALWAYS, bits)
             tl.store(worth + columns, tl.where(columns < key_blocks, (bits | index_mask) - columns, -1))
+
+        bar = peak + tl.log2(tl.sum(totals, 0, keep_dims=True)) - NEEDED_BITS
+        k_head, _, steps = locate_keys(key_rows, key_steps, key_rows, plane // group, key_blocks, FORM)
+        lists = (plane // group).to(tl.int64) * stretches
+        tl.debug_barrier()  # Other threads wrote the worths that are about to be raised.
+        mark_needed_blocks(
+            odd_places + lists * CAPACITY, odd_counts + lists, stretches,
+            queries, bar, k_head, steps.per_key, worth, exact_blocks, index_mask, FORM,
+        )  # fmt: skip
 
 
 @triton.jit
@@ -161,20 +180,6 @@ def turned_scores(means: Keys, tile: tl.tensor, queries: Queries, FORM: tl.const
     sums = multiply_parts(k, queries.parts, tl.full([FORM.block_n, BLOCK], ORIGIN_BITS, tl.int32), FORM)
     steps = tl.load(means.steps.per_key + columns_of(tile, FORM))[:, None]
     return (sums.to(tl.float32, bitcast=True) * steps - ORIGIN * steps) * queries.scale
-
-
-@triton.jit
-def least_of_the_best(ratings: tl.tensor, count: tl.tensor, key_blocks: tl.tensor) -> tl.tensor:
-    """A cutoff that exactly `count` ratings reach, found bit by bit."""
-    cutoff = 0
-    reaching = key_blocks
-    bit = 1 << 30
-    while (reaching > count) & (bit > 0):
-        found = tl.sum((ratings >= cutoff | bit).to(tl.int32), 0)
-        cutoff = tl.where(found >= count, cutoff | bit, cutoff)
-        reaching = tl.where(found >= count, found, reaching)
-        bit >>= 1
-    return cutoff
 
 
 @entry_point
@@ -195,13 +200,15 @@ def choose_blocks(
     """List one query block's worthiest key blocks, and take them out of its tail."""
     program = tl.program_id(0)
     plane = program // query_blocks
+    if tl.load(kept + plane) > key_blocks:  # An earlier launch settled this head.
+        return
     width = table_width(key_blocks)
     row = program.to(tl.int64) * width
     columns = tl.arange(0, WIDTH)
     exists = columns < key_blocks
     count = tl.where(program % query_blocks < dense_blocks, key_blocks, tl.load(kept + plane))
     ratings = tl.where(exists, tl.load(worth + row + columns, mask=exists & (count < key_blocks), other=0), -1)
-    cutoff = least_of_the_best(ratings, count, key_blocks)
+    cutoff, count = keep_best(ratings, count, key_blocks)
     chosen = ratings >= cutoff
     is_clear = chosen & (tl.load(clear + (plane // group).to(tl.int64) * width + columns, mask=exists, other=0) != 0)
     clear_so_far = tl.cumsum(is_clear.to(tl.int32), 0)
@@ -215,7 +222,7 @@ def choose_blocks(
 
 
 def rate(queries: PackedQueries, keys: PackedKeys, kept: torch.Tensor, exact_blocks: int, run: Launcher) -> Rated:
-    """The first `exact_blocks` key blocks outrank all others. Heads that keep all their blocks are not rated."""
+    """Heads that keep all their blocks are not rated."""
     heads, query_blocks, width = len(queries.rows), queries.rows.shape[1] // BLOCK.value, keys.clear.shape[1]
     sizes = heads // len(keys.rows), query_blocks, keys.rows.shape[1] // BLOCK.value
     excess, worth = (like.new_empty((heads, query_blocks, width)) for like in (queries.steps, kept))
@@ -229,9 +236,13 @@ def rate(queries: PackedQueries, keys: PackedKeys, kept: torch.Tensor, exact_blo
         (queries.centres, queries.centre_steps, keys.rows, keys.steps, descriptors[0], keys.biases, *summaries,
          kept, excess, *sizes),
     )  # fmt: skip
-    arguments = (queries.rows, queries.steps, *summaries, kept, excess, worth, peaks, *sizes, exact_blocks)
-    run(rate_blocks, heads * query_blocks, 2 * width, (*arguments, triton.next_power_of_2(width) - 1))
-    return Rated(queries, keys, descriptors, run, excess, worth, peaks, *sizes)
+    odd = find_odd_keys(keys, run.launch)
+    arguments = (
+        queries.rows, queries.steps, *summaries, keys.rows, keys.steps, *odd, kept, excess, worth, peaks,
+        *sizes, exact_blocks, odd.counts.shape[1], triton.next_power_of_2(width) - 1,
+    )  # fmt: skip
+    run(rate_blocks, heads * query_blocks, 2 * width + odd.counts.shape[1] * CAPACITY.value, arguments)
+    return Rated(queries, keys, descriptors, run, excess, worth, peaks, *sizes, exact_blocks)
 
 
 def choose(rated: Rated, kept: torch.Tensor, dense_blocks: int) -> Selection:
@@ -257,9 +268,3 @@ def choose(rated: Rated, kept: torch.Tensor, dense_blocks: int) -> Selection:
         *lanes_for(rated.key_blocks),
     )
     return chosen
-
-
-def lanes_for(key_blocks: int) -> tuple[dict[str, int], dict[str, int]]:
-    """The constants and options of a kernel that holds one row of a table."""
-    lanes = max(triton.next_power_of_2(key_blocks), 512)
-    return {"WIDTH": lanes}, {"num_warps": min(max(lanes // 1024, 1), 16)}

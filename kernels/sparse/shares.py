@@ -1,6 +1,6 @@
 """Attention of a few picked rows, each with a cutoff of its own, in shares of the keys so that it fills the GPU.
 
-The tail's correction and the calibration are both made of it.
+The tail's correction, the measuring and the calibration are all made of it.
 """
 
 from __future__ import annotations
@@ -14,10 +14,10 @@ from ..dialect import tl, triton
 from ..keys import Keys
 from ..launch import entry_point
 from ..softmax import Queries, empty_sums, row_totals
-from .grouping import BLOCK, gather_rows
+from .grouping import BLOCK
 from .packing import DEAD
 from .selection import Rated
-from .tiles import add_biased_tile, add_clear_tile, columns_of, locate_keys, locate_means, table_width
+from .tiles import add_biased_tile, add_clear_tile, columns_of, gather_parts, locate_keys, locate_means, table_width
 
 
 class Shares(NamedTuple):
@@ -25,16 +25,6 @@ class Shares(NamedTuple):
 
     outputs: torch.Tensor
     masses: torch.Tensor  # in bits
-
-
-@triton.jit
-def gather_queries(rows: tl.tensor, steps: tl.tensor, picks: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
-    every = picks >= 0
-    parts: tl.tuple = (gather_rows(Head(rows, FORM.k_size), picks, every, FORM.k_size, FORM.k_main),)
-    if FORM.k_tail:
-        tail = Head(rows + FORM.k_main, FORM.k_size)
-        parts += (gather_rows(tail, picks, every, FORM.k_size - FORM.k_main, FORM.k_tail),)
-    return parts, tl.load(steps + picks)
 
 
 @entry_point
@@ -79,7 +69,8 @@ def attend_share(
         places = tl.minimum(program % pick_blocks * BLOCK + tl.arange(0, BLOCK), pick_count - 1)
         picked = tl.load(picks + places)
         start = plane.to(tl.int64) * stored_rows
-        queries = Queries(*gather_queries(query_rows + start * FORM.k_size, query_steps + start, picked, FORM))
+        parts = gather_parts(Head(query_rows + start * FORM.k_size, FORM.k_size), picked, FORM)
+        queries = Queries(parts, tl.load(query_steps + start + picked))
         cutoff = tl.load(cutoffs + plane * pick_count + places)
         table = plane.to(tl.int64) * query_blocks * width
         table_rows = picked // rows_per_block * width
@@ -122,6 +113,33 @@ def attend_share(
             channels = (part * FORM.v_main + tl.arange(0, acc[part].shape[1]))[None, :]
             result = acc[part] * (1.0 / total)[:, None]
             tl.store(outputs + slots[:, None] * FORM.v_size + channels, result, mask=channels < FORM.v_size)
+
+
+@triton.jit
+def join_shares(
+    outputs: tl.tensor,
+    masses: tl.tensor,
+    slots: tl.tensor,
+    shares: tl.tensor,
+    value_scales: tl.tensor,
+    key_plane: tl.tensor,
+    MOST_SHARES: tl.constexpr,
+    SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
+    """Some rows' whole outputs, in V's own scale."""
+    numbers = tl.arange(0, MOST_SHARES)[None, :]
+    cells = slots[:, None] * shares + numbers
+    mass = tl.load(masses + cells, mask=numbers < shares, other=float("-inf"))
+    weights = tl.exp2(mass - tl.max(mass, 1, keep_dims=True))
+    weights /= tl.sum(weights, 1, keep_dims=True)
+    channels = tl.arange(0, WIDTH)
+    wanted = (numbers < shares)[:, :, None] & (channels < SIZE)[None, None, :]
+    parts = tl.load(outputs + cells[:, :, None] * SIZE + channels[None, None, :], wanted, 0.0)
+    joined = tl.sum(parts * weights[:, :, None], 1)
+    if value_scales is not None:
+        joined *= tl.load(value_scales + key_plane * (2 * SIZE) + channels, channels < SIZE, 0.0)[None, :]
+    return joined
 
 
 def attend_shares(

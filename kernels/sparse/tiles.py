@@ -15,7 +15,7 @@ from ..quantize import OwnSteps, locate_steps
 from ..softmax import Queries, accumulate, raise_anchor, tile_products, tile_scores, tile_step, weigh
 from ..tile import Tile
 from ..watchdog import launch_shares
-from .grouping import BLOCK
+from .grouping import BLOCK, gather_rows
 
 
 class Launcher(NamedTuple):
@@ -39,6 +39,17 @@ def load_queries(rows: tl.tensor, steps: tl.tensor, block: tl.tensor, FORM: tl.c
     first = block.to(tl.int64) * BLOCK
     parts = load_parts(Head(rows, FORM.k_size), first, None, BLOCK, FORM.k_size, FORM.k_main, FORM.k_tail)
     return parts, tl.load(steps + first + tl.arange(0, BLOCK))
+
+
+@triton.jit
+def gather_parts(head: Head, picks: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
+    """Some INT8 rows, in the parts that a product takes."""
+    every = picks >= 0
+    parts: tl.tuple = (gather_rows(head, picks, every, FORM.k_size, FORM.k_main),)
+    if FORM.k_tail:
+        tail = Head(head.start + FORM.k_main, FORM.k_size)
+        parts += (gather_rows(tail, picks, every, FORM.k_size - FORM.k_main, FORM.k_tail),)
+    return parts
 
 
 @triton.jit

@@ -25,16 +25,18 @@ def dense_steps_of(steps: int) -> int:
 class SparseRun:
     def __init__(self, steps: int, dense_steps: int | None) -> None:
         self.dense_steps = dense_steps_of(steps) if dense_steps is None else dense_steps
-        self.memory = Memory(min(max(math.ceil(steps * PERIOD_SHARE), 1), LONGEST_PERIOD))
+        self.period = min(max(math.ceil(steps * PERIOD_SHARE), 1), LONGEST_PERIOD)
+        self.memory = Memory()
         self._passes: Counter[Hashable] = Counter()
         self._hints: dict[Hashable, dict[str, Any]] = {}
 
     def begin(self, part: str, options: Mapping[str, Any], step: int) -> SparsePass:
-        """Context windows and tiles make several passes for one conditioning in a step, each on other tokens."""
+        """A context window is known by its frames. Other passes for one conditioning, as of tiles, by their turn."""
         conditioning = part, tuple(options.get("uuids", ()))
-        self._passes[conditioning, step] += 1
-        identity = conditioning, self._passes[conditioning, step]
-        return SparsePass(self.memory, identity, step, step < self.dense_steps, self._hints.setdefault(identity, {}))
+        tokens = conditioning, tuple(getattr(options.get("context_window"), "index_list", ()))
+        self._passes[tokens, step] += 1
+        identity, hints = (tokens, self._passes[tokens, step]), self._hints.setdefault(conditioning, {})
+        return SparsePass(self.memory, identity, range(step, step + self.period), step < self.dense_steps, hints)
 
     def describe(self, summary: Summary) -> str:
         text = f"sparse_triton computed {summary.density:.0%} of the attention exactly"
@@ -49,12 +51,12 @@ class SparseRun:
 
 
 class SparsePass:
-    def __init__(self, memory: Memory, identity: Hashable, step: int, is_dense: bool, hints: dict[str, Any]) -> None:
+    def __init__(self, memory: Memory, identity: Hashable, steps: range, is_dense: bool, hints: dict[str, Any]) -> None:
         self.is_dense = is_dense
         self.hints = hints  # They outlast the pass, since Flux tells its layout only to its later blocks.
         self._memory = memory
         self._identity = identity
-        self._step = step
+        self._steps = steps
 
     def take_hints(self, call: Call) -> Mapping[str, Any]:
         options = (call.extras or {}).get("transformer_options") or {}
@@ -66,7 +68,7 @@ class SparsePass:
         exact = exact_tokens(self.hints, call.query.shape[2], call.key.shape[2])
         shapes = call.query.shape, call.key.shape
         key = self._identity, position, options.get("block_index"), shapes, call.query.device, exact
-        return Place(call, exact, self._memory, key, self._step, lessons)
+        return Place(call, exact, self._memory, key, self._steps, lessons)
 
 
 def exact_tokens(hints: Mapping[str, Any], queries: int, keys: int) -> Exact:

@@ -24,12 +24,16 @@ def test_a_calibrated_call_and_the_cost_of_an_exact_block(compiling, arch, most_
     assert kept <= 2  # of 4
     assert error < 0.1
     assert result.errors.item() == pytest.approx(error, abs=0.005)
-    assert launches[-1].name == "attend_sparse"
-    assert not launches[-1].traffic["scratch bytes"]
+    attempts = [each for each in launches if each.name == "attend_sparse"]
+    assert not attempts[0].traffic["scratch bytes"]
+    assert sum(each.issued.total() for each in attempts[1:]) < 0.1 * attempts[0].issued.total()
 
-    one_more = result.pattern._replace(kept=result.pattern.kept + 1)
-    _, longer = compiling(radeon.sparse_attention, arch, tile, q, k, v, one_more, max_error=0.1)
-    per_block = (longer[-1].issued.total() - launches[-1].issued.total()) * radeon.PAIRS / 64**2
+    def issued(blocks):
+        pattern = result.pattern._replace(kept=torch.full_like(result.pattern.kept, blocks))
+        _, launches = compiling(radeon.sparse_attention, arch, tile, q, k, v, pattern, max_error=0.1, density=0.5)
+        return next(each for each in launches if each.name == "attend_sparse").issued.total()
+
+    per_block = (issued(kept + 1) - attempts[0].issued.total()) * radeon.PAIRS / 64**2
     dense = compiling(radeon.loop_cost, arch, "sage", dense_tile, 128, q.dtype).instructions
     print(f"{arch}: {per_block:.0f} instructions in an exact block, {dense:.0f} in sage_triton")
     assert per_block < most_instructions * dense

@@ -39,6 +39,25 @@ def clustered(
     ]
 
 
+def in_ring_order(q, k, v):
+    """One clustered head with neighbours side by side, so that it needs no grouping."""
+    plane = torch.linalg.svd(k[0, 0].float().cpu(), full_matrices=False).Vh[:2].to(k.device)
+    queries, keys = (torch.atan2(*plane @ x[0, 0].float().T).argsort() for x in (q, k))
+    return q[:, :, queries], k[:, :, keys], v[:, :, keys]
+
+
+def small_objects(objects, queries, keys, device="cpu", size=128):
+    """One background. Each of the first queries depends on the key of its number, which lies apart from all others."""
+    generator = torch.Generator().manual_seed(0)
+    axes = torch.linalg.qr(torch.randn(size, size, generator=generator)).Q.T
+    q, k, v = (0.1 * torch.randn(count, size, generator=generator) for count in (queries, keys, keys))
+    q, k, v = q + 3 * axes[-1], k + 3 * axes[-1], v + size**0.5 * axes[-1]
+    q[:objects] += 13 * axes[:objects]
+    k[:objects] += 13 * axes[:objects]
+    v[:objects] = size**0.5 * axes[:objects]
+    return [x.to(device, torch.float16)[None, None] for x in (q, k, v)]
+
+
 def run_sparse(q, k, v, mask=None, *, tile=TILE, gpu=None, overflow=None, pattern=None, max_error=0.1, **settings):
     gpu = gpu or detect(q.device)
     return forward(q, k, v, mask, q.shape[3] ** -0.5, Settings(max_error, **settings), tile, gpu, overflow, pattern)

@@ -9,7 +9,7 @@ from attention_pack.kernels.tile import Tile
 from attention_pack.system.gpu import detect
 from support.hard_inputs import reference, relative_error
 from support.kernel_calls import normal
-from support.sparse_inputs import TILE, clustered, run_sparse
+from support.sparse_inputs import TILE, clustered, in_ring_order, run_sparse, small_objects
 
 pytestmark = pytest.mark.slow
 
@@ -91,6 +91,51 @@ def test_a_small_object_is_not_lost_in_the_average(run, device, times, setting):
     assert relative_error(run(q, k, v, **setting).out[:, :, rows], expected) < 0.02
 
 
+@pytest.mark.parametrize(("objects", "setting"), [(8, {"max_error": 0.17}), (100, {"density": 0.1})])
+def test_objects_that_are_unlike_each_other_all_survive(run, device, times, objects, setting):
+    """Each is one key that one query depends on. They share blocks, and outnumber the blocks that are kept."""
+    q, k, v = small_objects(objects, 128 * times, 512 * times, device)
+    expected = reference(q, k, v)[0, 0, :objects]
+    assert relative_error(expected, v[0, 0, :objects]) < 0.05
+    result = run(q, k, v, **setting)
+    assert ((result.out[0, 0, :objects] - expected).norm(dim=1) / expected.norm(dim=1)).max() < 0.1
+    assert result.pattern.kept.item() <= 2 * times
+
+
+def test_a_pattern_from_other_tokens_is_mended_head_by_head(run, device, times):
+    """The first head's pattern is right, the second's has too few blocks, and the third's groups nothing."""
+    q, k, v = in_ring_order(*clustered(256 * times, 1024 * times, nats=20, device=device))
+    q, k, v = (tensor.expand(-1, 3, -1, -1) for tensor in (q[:, :, : 64 * times], k, v))
+    queries, keys = (torch.arange(x.shape[2], dtype=torch.int32, device=device).repeat(1, 3, 1) for x in (q, k))
+    keys[:, 2] = torch.randperm(k.shape[2], generator=torch.Generator().manual_seed(0))
+    stale = sparse.Pattern(queries, keys, keys.new_tensor([[[8, 3, 3]]]) * times)
+
+    def errors(out):
+        return [relative_error(out[:, head], reference(q, k, v)[:, head]) for head in range(3)]
+
+    unmended = run(q, k, v, pattern=stale, density=0.5)
+    before = errors(unmended.out)
+    assert unmended.errors.flatten().tolist() == pytest.approx(before, rel=0.1, abs=0.01)
+    max_error = before[1] / 1.3
+    assert before[0] < max_error < before[2]
+
+    result = run(q, k, v, pattern=stale, max_error=max_error)
+    assert max(errors(result.out)) < max_error
+    assert result.errors.flatten().tolist() == pytest.approx(errors(result.out), rel=0.1, abs=0.01)
+    assert torch.equal(result.out[:, 0], unmended.out[:, 0])
+    same, raised, _ = result.pattern.kept.flatten().tolist()
+    assert same == 8 * times
+    assert 3 * times < raised < 10 * times
+    assert result.findings[0, 0, 1, 1].item() == pytest.approx(raised / (16 * times), abs=0.07)
+
+
+def test_a_pattern_serves_under_another_mask(run, device, times):
+    q, k, v = clustered(64 * times, 640 * times, device=device)
+    early = (torch.arange(k.shape[2], device=device) < k.shape[2] // 2).view(1, 1, 1, -1)
+    out = run(q, k, v, ~early, pattern=run(q, k, v, early).pattern).out
+    assert relative_error(out, reference(q, k, v, ~early)) < 0.1 * 1.25
+
+
 def test_marked_keys_and_queries_stay_exact(run, device):
     q, k, v = normal(device, 130, 330, 32, heads=1)
     marked = torch.zeros(330, dtype=torch.bool, device=device)
@@ -111,10 +156,10 @@ def test_peaks_far_above_their_estimate_and_nan_are_noticed(run, device):
     k[0, 0, :20], q = 6 * q[0, 0], 6 * q
     orders = (torch.arange(count, dtype=torch.int32, device=device)[None, None] for count in (20, 200))
     pattern = sparse.Pattern(*orders, kept=flag.new_full((1, 1, 1), 3))
-    assert relative_error(run(q, k, v, pattern=pattern, overflow=flag).out, reference(q, k, v)) < 0.02
+    assert relative_error(run(q, k, v, pattern=pattern, overflow=flag, density=0.75).out, reference(q, k, v)) < 0.02
     assert not flag
     v[0, 0, 150, 3] = torch.nan
-    run(q, k, v, pattern=pattern, overflow=flag)
+    run(q, k, v, pattern=pattern, overflow=flag, density=0.75)
     assert flag
 
 

@@ -11,12 +11,16 @@ import support.comfyui  # noqa: F401
 from attention_pack.attention_backends.adapters import sparse_triton
 from attention_pack.attention_backends.sparse_memory import Exact
 from attention_pack.kernels.sparse import forward as kernels
+from attention_pack.nodes.patching import sparsity
+from attention_pack.nodes.patching.evaluation import current
+from attention_pack.nodes.patching.patch import observe
 from attention_pack.nodes.patching.sparsity import dense_steps_of, exact_tokens
 from support.faults import misbehaving
 from support.hard_inputs import relative_error
 from support.random_models import build
 from support.selecting import Selected, unpatched
 from support.tiny_models import RECIPES, tiny
+from support.true_errors import TrueErrors, in_moving_tiles, in_windows
 
 
 @pytest.fixture
@@ -35,8 +39,8 @@ def launches(monkeypatch):
     return seen
 
 
-def one_head_wan():
-    recipe = RECIPES["wan"]
+def one_head_wan(**changes):
+    recipe = replace(RECIPES["wan"], **changes)
     return build(replace(recipe, config={**recipe.config, "dim": 64, "num_heads": 1}), torch.float16)
 
 
@@ -69,6 +73,32 @@ def test_each_conditioning_has_its_own_patterns_and_a_repeated_step_leaves_none(
     repeated = selected.sample(built, misbehaving(selected.model, "sdpa_flash", "nan", from_step=2), steps=3)
     assert [given is not None for _, given, _ in launches] == [False, False, True, True, False, False, False]
     assert relative_error(repeated.latent, clean.latent) < 0.005
+
+
+@pytest.mark.slow
+def test_a_context_window_is_known_by_its_frames(launches, monkeypatch):
+    monkeypatch.setattr(sparsity, "PERIOD_SHARE", 1)
+    built, windows = one_head_wan(latent=(1, 16, 4, 4, 4)), []
+    selected = Selected(in_windows(built.model, "standard_uniform", 2, 0), "sparse_triton", density=1.0, dense_steps=0)
+
+    def note_window(observed, proceed):
+        if observed.index == 0:
+            windows.append(current.evaluation.transformer_options["context_window"].index_list)
+        return proceed()
+
+    selected.sample(built, observe(selected.model, note_window), steps=3, cfg=1.0)
+    assert windows == [[0, 1], [2, 3], [2, 3], [0, 1], [1, 2], [2, 3], [0, 1]]
+    assert [given is not None for _, given, _ in launches] == [False, False, True, True, False, True, True]
+
+
+@pytest.mark.slow
+def test_every_call_of_tiles_is_measured(launches):
+    built = one_head_wan()
+    selected = Selected(in_moving_tiles(built.model, 4), "sparse_triton", density=1.0, dense_steps=0)
+    truth = TrueErrors(selected.model)
+    selected.sample(built, truth.model, steps=1, cfg=1.0)
+    assert len(truth.all()) == len(launches) == 2
+    assert selected.reports[-1]["sparse"]["worst_error"] == pytest.approx(truth.all().max().item(), abs=0.02)
 
 
 @pytest.mark.slow
