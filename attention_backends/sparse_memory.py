@@ -30,15 +30,22 @@ class Exact(NamedTuple):
     queries: Spans = ()
 
 
+class Record(NamedTuple):
+    """How one call went."""
+
+    device: torch.device
+    findings: Tensor  # [heads, 2]: error and density
+    pairs: int  # of a query and a key, in each head
+    is_budgeted: bool  # whether the errors decided how much was skipped
+
+
 class Lesson(NamedTuple):
     """What one call found, on its way to the computer's memory."""
 
     step: int
     serves: range  # the steps that may use its grouping
-    device: torch.device
     pattern: Pattern
-    findings: Tensor  # [heads, 2]: error and density
-    is_budgeted: bool  # whether the errors decided how much was skipped
+    record: Record
 
     @property
     def size(self) -> int:
@@ -46,7 +53,7 @@ class Lesson(NamedTuple):
 
 
 class Summary(NamedTuple):
-    density: float  # the mean share of exact blocks
+    density: float  # the share of exact blocks
     dense_share: float  # of the heads: those that could not keep max_error otherwise
     mean_error: float | None
     worst_error: float | None
@@ -57,7 +64,7 @@ class Memory:
 
     def __init__(self) -> None:
         self._lessons: dict[Hashable, Lesson] = {}
-        self._findings: list[tuple[torch.device, Tensor, bool]] = []
+        self._records: list[Record] = []
         self._sheet = torch.empty(0, 2, device="cpu")
         self._mutex = threading.Lock()
 
@@ -84,7 +91,7 @@ class Memory:
             lasting = {key: old for key, old in self._lessons.items() if step in old.serves and key not in lessons}
             held = sum(lesson.size for lesson in lasting.values())
             for key, lesson in lessons.items():
-                self._findings.append((lesson.device, lesson.findings, lesson.is_budgeted))
+                self._records.append(lesson.record)
                 held += lesson.size
                 if held <= MOST_BYTES:
                     lasting[key] = lesson
@@ -92,15 +99,17 @@ class Memory:
 
     def summary(self) -> Summary | None:
         """Over every head of every sparse call. Waits for the GPU."""
-        if not self._findings:
+        if not self._records:
             return None
-        for device in {device for device, *_ in self._findings}:
+        devices, findings, pairs, budgeted = zip(*self._records, strict=True)
+        for device in set(devices):
             timer.synchronize(device)
-        errors, densities = torch.cat([findings for _, findings, _ in self._findings]).T
+        errors, densities = torch.cat(findings).T
         errors = errors.nan_to_num(0.0, 0.0)  # The guard tells of NaN.
-        budgeted = torch.tensor([each for _, findings, each in self._findings for _ in range(len(findings))])
-        dense_share = (budgeted & (densities == 1)).float().mean()
-        return Summary(densities.mean().item(), dense_share.item(), errors.mean().item(), errors.max().item())
+        heads = torch.tensor([len(each) for each in findings], device="cpu")
+        weights, is_budgeted = (densities.new_tensor(each).repeat_interleave(heads) for each in (pairs, budgeted))
+        shares = (densities * weights).sum() / weights.sum(), (is_budgeted * (densities == 1)).mean()
+        return Summary(*(figure.item() for figure in (*shares, errors.mean(), errors.max())))
 
 
 @dataclass
@@ -125,8 +134,9 @@ class Place:
             stored = earlier.pattern._replace(kept=pattern.kept.to("cpu", non_blocking=True))
         else:
             stored = pattern.to(torch.device("cpu"))
-        serves, written = earlier.serves if earlier else self.steps, self.memory.write_down(findings.view(-1, 2))
-        self.lessons[self.key] = Lesson(self.steps.start, serves, findings.device, stored, written, is_budgeted)
+        pairs = self.call.query.shape[2] * self.call.key.shape[2]
+        record = Record(findings.device, self.memory.write_down(findings.view(-1, 2)), pairs, is_budgeted)
+        self.lessons[self.key] = Lesson(self.steps.start, earlier.serves if earlier else self.steps, stored, record)
 
 
 class _Current(threading.local):

@@ -24,7 +24,7 @@ ROW_SPREAD, LEAST_ALLOWANCE, MOST_ALLOWANCE = 5, 0.5, 0.95
 
 class SparseTriton(Bundled):
     name = "sparse_triton"
-    description = "The pack's sparse attention, for video: skips what matters least, within max_error"
+    description = "The pack's sparse attention, for video: skips what matters least, and measures its error"
     precision = SPARSE
     kernel = config.SPARSE
     gives_lse = False

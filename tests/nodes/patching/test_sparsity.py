@@ -1,26 +1,26 @@
 """sparse_triton through the selector, in real sampling runs."""
 
-import math
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 import torch
 
 import support.comfyui  # noqa: F401
 from attention_pack.attention_backends.adapters import sparse_triton
-from attention_pack.attention_backends.sparse_memory import Exact
 from attention_pack.kernels.sparse import forward as kernels
-from attention_pack.nodes.patching import sparsity
+from attention_pack.nodes.patching import always_on, sparsity
 from attention_pack.nodes.patching.evaluation import current
 from attention_pack.nodes.patching.patch import observe
-from attention_pack.nodes.patching.sparsity import dense_steps_of, exact_tokens
+from attention_pack.nodes.patching.sparsity import dense_steps_of
+from support.families import FAMILIES
 from support.faults import misbehaving
 from support.hard_inputs import relative_error
-from support.random_models import build
+from support.random_models import build, sample
 from support.selecting import Selected, unpatched
 from support.tiny_models import RECIPES, tiny
 from support.true_errors import TrueErrors, in_moving_tiles, in_windows
+
+import comfy.samplers
 
 
 @pytest.fixture
@@ -59,6 +59,7 @@ def test_the_first_step_is_dense_and_patterns_last_for_some_steps(launches):
     assert report["worst_error"] < 0.01
     assert "Measured error: 0.00" in report["text"]
     assert "The first step ran dense" in report["text"]
+    assert "needed nearly all" not in report["text"]
 
 
 @pytest.mark.slow
@@ -77,7 +78,7 @@ def test_each_conditioning_has_its_own_patterns_and_a_repeated_step_leaves_none(
 
 @pytest.mark.slow
 def test_a_context_window_is_known_by_its_frames(launches, monkeypatch):
-    monkeypatch.setattr(sparsity, "PERIOD_SHARE", 1)
+    monkeypatch.setattr(sparsity, "PERIOD_PERCENT", 100)
     built, windows = one_head_wan(latent=(1, 16, 4, 4, 4)), []
     selected = Selected(in_windows(built.model, "standard_uniform", 2, 0), "sparse_triton", density=1.0, dense_steps=0)
 
@@ -98,7 +99,9 @@ def test_every_call_of_tiles_is_measured(launches):
     truth = TrueErrors(selected.model)
     selected.sample(built, truth.model, steps=1, cfg=1.0)
     assert len(truth.all()) == len(launches) == 2
-    assert selected.reports[-1]["sparse"]["worst_error"] == pytest.approx(truth.all().max().item(), abs=0.02)
+    report = selected.reports[-1]["sparse"]
+    assert report["worst_error"] == pytest.approx(truth.all().max().item(), abs=0.02)
+    assert "in the worst head. density is set, so max_error did not apply." in report["text"]
 
 
 @pytest.mark.slow
@@ -109,17 +112,51 @@ def test_a_models_prompt_tokens_reach_the_kernel_in_every_block(launches):
     assert relative_error(run.latent, unpatched("flux", cfg=1.0)) < 0.02
 
 
-def test_a_fifth_of_the_steps_stay_dense():
-    assert [dense_steps_of(steps) for steps in (1, 4, 5, 6, 15, 20, 50)] == [1, 1, 1, 2, 3, 4, 10]
+@pytest.mark.parametrize("kind", ["wan", "flux", "unet"])
+def test_the_noisiest_fifth_of_a_schedule_stays_dense(kind):
+    noise = tiny(kind).model.get_model_object("model_sampling")
+    schedules = [comfy.samplers.calculate_sigmas(noise, "simple", steps) for steps in (1, 4, 5, 6, 15, 20, 50)]
+    assert [dense_steps_of(noise, sigmas) for sigmas in schedules] == [1, 1, 1, 2, 3, 4, 10]
 
 
-def test_the_tokens_that_stay_exact():
-    kinds = [(0, 10, "text"), (10, 40, "ref_img"), (40, 50, "audio"), (50, 200, "video")]
-    h3 = {"minimax_h3_layout": SimpleNamespace(seq_len=200, segments=kinds)}
-    assert exact_tokens(h3, 200, 200) == Exact(((0, 50),), ((0, 10), (40, 50)))
-    assert exact_tokens(h3, 10, 10) == Exact()
-    kontext = {"img_slice": [7, 100], "reference_image_num_tokens": [20, 10]}
-    assert exact_tokens(kontext, 100, 100) == Exact(((0, 7), (70, 100)), ((0, 7),))
-    grid = (2, 4, 5)
-    assert exact_tokens({"grid_sizes": grid}, math.prod(grid), math.prod(grid)) == Exact()
-    assert exact_tokens({"grid_sizes": grid}, 45, 45) == Exact(((0, 5), (40, 45)))
+@pytest.mark.slow
+def test_samplers_that_share_a_schedule_share_its_dense_steps(launches):
+    built = one_head_wan()
+    selected = Selected(built.model, "sparse_triton", cross_backend="sdpa")
+    halves = [selected.sample(built, steps=4, cfg=1.0, **steps) for steps in ({"last_step": 2}, {"start_step": 2})]
+    assert [(half.calls.get("sage_triton", 0), half.calls["sparse_triton"]) for half in halves] == [(1, 1), (0, 2)]
+    assert [given is not None for _, given, _ in launches] == [False, False, True]
+    assert "ran dense" not in selected.reports[-1]["sparse"]["text"]
+    assert "sage_triton" not in selected.sample(built, steps=1, cfg=1.0, denoise=0.2).calls
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("options", "sampling", "why"),
+    [({"dense_steps": 1}, {"denoise": 0.2}, "dense_steps is 1"), ({}, {}, "the noise was still high")],
+)
+def test_a_run_of_dense_steps_alone_says_so(launches, options, sampling, why):
+    built = one_head_wan()
+    selected = Selected(built.model, "sparse_triton", **options)
+    selected.sample(built, steps=1, cfg=1.0, **sampling)
+    assert not launches
+    assert f"Every step ran dense, since {why}" in selected.reports[-1]["sparse"]["text"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("frames", "is_sparse"), [(1, False), (2, True)])
+def test_always_on_makes_only_video_sparse(launches, frames, is_sparse):
+    built, reports = one_head_wan(latent=(1, 16, frames, 8, 8)), []
+    with always_on.applied("sparse_triton", reports.append):
+        sample(built, steps=2, cfg=1.0)
+        assert bool(launches) == is_sparse
+        assert (reports[-1]["sparse"]["text"] == sparsity.STILL_IMAGE) != is_sparse
+        assert Selected(built.model, "sparse_triton").sample(built, cfg=1.0).calls["sparse_triton"] == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "is_sparse"), [("qwen", False), ("zimage", False), ("h3", True), ("ltx2", True)])
+def test_always_on_tells_the_video_models_from_the_others(launches, family, is_sparse):
+    with always_on.applied("sparse_triton"):
+        sample(build(FAMILIES[family], torch.bfloat16), steps=1, cfg=1.0, denoise=0.5)
+    assert bool(launches) == is_sparse
