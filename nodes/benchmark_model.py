@@ -18,6 +18,7 @@ from torch import Tensor
 import comfy.ldm.modules.attention
 import comfy.model_management
 import comfy.sample
+import comfy.samplers
 
 from ..attention_backends.guard import incidents
 from ..attention_backends.names import AUTO_NAMES, DENSE_NAME, HOST, SPARSE_NAME
@@ -138,7 +139,9 @@ def _sample(row: Row, sampling: Sampling, advance: Callable[[int], None]) -> lis
     device, runs = sampling.model.load_device, list[dict[str, Any]]()
     model = sampling.model
     if row.backend in SPARSE_PEERS:
-        model = observe(model, functools.partial(_on_sparse_peer, row, dense_steps_of(sampling.steps)))
+        noise = model.get_model_object("model_sampling")
+        dense_steps = dense_steps_of(noise, comfy.samplers.calculate_sigmas(noise, sampling.scheduler, sampling.steps))
+        model = observe(model, functools.partial(_on_sparse_peer, row, dense_steps))
     elif row.backend != HOST:
         model = patch_model(model, Selection(**entrant(row.backend)._asdict()), on_report=runs.append)
 

@@ -152,7 +152,8 @@ def sparse_inputs() -> list[io.Input]:
             max=LAST_STEP,
             optional=True,
             advanced=True,
-            tooltip="For sparse_triton: how many of the first steps stay dense. -1 is a fifth of them, rounded up.",
+            tooltip="For sparse_triton: how many of the first steps stay dense. "
+            "-1 is those in the noisiest fifth of the schedule, also where samplers share it.",
         ),
     ]
 

@@ -68,7 +68,7 @@ class Worker:
     ) -> Any:
         options, self.lessons, self.position = transformer_options, {}, 0
         if self.selection.is_sparse and (schedule := options.get("sample_sigmas")) is not None:
-            self.sparse_run = self.sparse_run or SparseRun(len(schedule) - 1, self.selection.dense_steps)
+            self.sparse_run = self.sparse_run or SparseRun(self.selection, executor.class_obj.model_sampling)
             self.sparse = self.sparse_run.begin("model", options, step_of(options.get("sigmas", t), schedule))
         with raylight.forward_pass(processor, options):
             result = executor(x, t, c_concat, c_crossattn, control, options, **conditioning)
@@ -100,6 +100,6 @@ class Worker:
             )
             return
         text = ", ".join(f"{name} {count}" for name, count in self.calls.most_common())
-        if self.sparse_run and (summary := self.sparse_run.memory.summary()):
-            text += f". {self.sparse_run.describe(summary)}"
+        if self.sparse_run and (sparse := self.sparse_run.report()):
+            text += f". {sparse['text']}"
         logger.info("Attention Pack: this Raylight worker's calls: %s", text)

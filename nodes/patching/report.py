@@ -92,9 +92,9 @@ class Tally:
         }
         if receipt:
             report["receipt"] = receipt.as_dict()
-        if finished and self.sparse and (summary := self.sparse.memory.summary()):
-            report["sparse"] = {**summary._asdict(), "text": self.sparse.describe(summary)}
-            logger.info("Attention Pack: %s", report["sparse"]["text"])
+        if finished and self.sparse and (sparse := self.sparse.report()):
+            report["sparse"] = sparse
+            logger.info("Attention Pack: %s", sparse["text"])
         if choice.on_report:
             choice.on_report(report)
         if not choice.is_shown:

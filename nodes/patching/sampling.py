@@ -24,7 +24,7 @@ from .evaluation import CONDITIONING, CONTROLNET, MODEL, Evaluation, current
 from .hook import Hook
 from .report import Tally
 from .selection import Choice
-from .sparsity import LAYOUT, SparseRun
+from .sparsity import SparseRun
 from .swaps import Swap, swapped
 from .taps import SOFTMAX_TAPS, TAPS
 
@@ -64,7 +64,7 @@ class Sampling:
             add_wrapper_with_key(place, WRAPPER_KEY, wrapper, options, is_model_options=True)
         for choice, tally in self.tallies.items():
             if choice.selection.is_sparse:
-                tally.sparse = SparseRun(steps, choice.selection.dense_steps)
+                tally.sparse = SparseRun(choice.selection, model.get_model_object("model_sampling"), choice.by_setting)
         transformer_options = options["transformer_options"]
         hook = self.hook.beside(transformer_options.get(HOOK))
         covered = all(isinstance(self._winner(hook, step), Choice) for step in range(steps))
@@ -141,8 +141,8 @@ class Sampling:
         with self._pass(MODEL, options, self._step(options, t), x.device) as (evaluation, guarded):
             evaluation.observers = self.observers
             evaluation.has_cross_attention = not redo.caches_prefix(network)
-            if evaluation.sparse and "minimax_payload" in conditioning:  # Older ComfyUIs keep H3's layout only here.
-                evaluation.sparse.hints[LAYOUT] = conditioning["minimax_payload"].get("layout")
+            if evaluation.sparse:
+                evaluation.sparse.take_inputs(network, x, c_crossattn, conditioning)
             states = vars(evaluation), control, options
 
             def guarded_within(inner: Callable[[], Any]) -> Any:
@@ -206,6 +206,9 @@ class Sampling:
                 self._pass(CONTROLNET, options, step, x_noisy.device) as (evaluation, guarded),
                 evaluation.as_current(),
             ):
+                if evaluation.sparse:
+                    network = getattr(control, "control_model", None)
+                    evaluation.sparse.take_inputs(network, x_noisy, cond.get("c_crossattn"), cond)
                 return guarded(redo.repeatable(forward, vars(evaluation)))
 
         return control, "get_control", get_control
