@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -48,6 +49,25 @@ def attention(
     """
     if backend not in BACKEND_NAMES or max_error is not None or density is not None:
         check_request(backend, max_error, density)
+    request = Request(backend, strict, None, False, max_error, density)
+    return attention_by(request, query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, return_lse)
+
+
+def attention_by(
+    request: Request,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    return_lse: bool = False,
+    serve: Callable[[Request, Call], Tensor] = attend,
+) -> Any:
+    """`attention`, for a request that has been checked."""
+    backend, strict = request.backend, request.strict
     if not 0 <= dropout_p <= 1:
         raise UserError(f"dropout_p is a probability, from 0 to 1, not {dropout_p}.")
     if scale is not None and not -math.inf < scale < math.inf:
@@ -75,16 +95,16 @@ def attention(
     if not query.dtype == key.dtype == value.dtype or not query.device == key.device == value.device:
         check_call(call)  # The rest is checked once per shape.
     if is_compiling():
-        name = f"{backend} {max_error or 0} {density or 0}"
-        arguments = query, key, value, mask, call.causal, scale, "api", name, [strict]
+        name = f"{backend} {request.max_error or 0} {request.density or 0}"
+        arguments = query, key, value, mask, call.causal, scale, "api", name, [strict, request.waits]
         out, lse = _attend_in_graph_with_lse(*arguments) if return_lse else (_attend_in_graph(*arguments), None)
         out = out.transpose(1, 2)
     elif return_lse:
         slot = LseSlot()
-        out = attend(Request(backend, strict, None, False, max_error, density), call._replace(extras=slot))
+        out = serve(request, call._replace(extras=slot))
         lse = slot["lse"]
     else:
-        out, lse = attend(Request(backend, strict, None, False, max_error, density), call), None
+        out, lse = serve(request, call), None
     if len(leading) != 2:
         out = out.reshape(*leading, *out.shape[2:])
     return out if lse is None else (out, lse.reshape(out.shape[:-1]))
@@ -120,7 +140,8 @@ def _is_special(tensor: Any) -> bool:
 
 def _receive(call: Call, name: str, flags: list[bool]) -> Tensor:
     backend, max_error, density = name.split()
-    return attend(Request(backend, flags[0], max_error=float(max_error) or None, density=float(density) or None), call)
+    strict, waits = flags
+    return attend(Request(backend, strict, None, False, float(max_error) or None, float(density) or None, waits), call)
 
 
 graph_op.RECEIVERS["api"] = _receive

@@ -32,6 +32,11 @@ class SageAttention(Outside):
     def is_version_1(self) -> bool:
         return not hasattr(self.module, "sageattn_qk_int8_pv_fp16_triton")
 
+    def why_unavailable(self, device: torch.device) -> str | None:
+        if getattr(self.module, "is_attention_pack", False):
+            return "the sageattention package is not installed, and the pack's stand-in for it runs sage_triton"
+        return super().why_unavailable(device)
+
     def refusals(self, call: Call) -> list[str]:
         reasons = (VERSION_1_LIMITS if self.is_version_1 else VERSION_2_LIMITS).refusals(call)
         keys = call.key.shape[2]
