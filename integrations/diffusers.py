@@ -3,15 +3,22 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from typing import Any
 
 from diffusers import ModelMixin
 from diffusers.models import attention_dispatch
 from diffusers.models.attention_dispatch import AttentionBackendName
 from torch import Tensor
+from torch.nn import Module
 
 from ..system.errors import UserError
+from .guarded_model import guard_passes
 from .route import Redirected, Route
+
+NAME_PREFIX = "attention_pack_"
+# Each model's modules' attributes. Walking the modules would take a millisecond of every pass.
+_fields: weakref.WeakKeyDictionary[Module, list[dict[str, Any]]] = weakref.WeakKeyDictionary()
 
 
 def set_backend(
@@ -32,6 +39,11 @@ def set_backend(
             processor._attention_backend = _registered(route)
         else:
             processor.__class__ = _redirected(_own_class(processor), route)
+    for model in _models(target):
+        # A VAE's `encode` and `decode` go past its `forward`.
+        for part in (model, *filter(None, (getattr(model, name, None) for name in ("encoder", "decoder")))):
+            if isinstance(part, Module):
+                guard_passes(part, _is_on_a_backend_and_stateless)
 
 
 def reset_backend(target: Any) -> None:
@@ -42,13 +54,32 @@ def reset_backend(target: Any) -> None:
             processor._attention_backend = None
 
 
-def _processors(target: Any) -> list[Any]:
+def _models(target: Any) -> list[Any]:
     models: list[Any] = [target]
     if not isinstance(target, ModelMixin):
         models = [part for part in getattr(target, "components", {}).values() if not hasattr(part, "decode")]
-    models = [model for model in models if isinstance(model, ModelMixin)]
-    modules = (module for model in models for module in model.modules())
+    return [model for model in models if isinstance(model, ModelMixin)]
+
+
+def _processors(target: Any) -> list[Any]:
+    modules = (module for model in _models(target) for module in model.modules())
     return [module.processor for module in modules if getattr(module, "processor", None) is not None]
+
+
+def _is_on_a_backend_and_stateless(model: Module) -> bool:
+    """diffusers' caches are hooks, which remember each pass."""
+    if model not in _fields:
+        _fields[model] = [vars(module) for module in model.modules() if module is not model]
+    parts = [vars(model), *_fields[model]]
+    registries = (part["_diffusers_hook"] for part in parts if "_diffusers_hook" in part)
+    if any(hook._is_stateful for registry in registries for hook in registry.hooks.values()):
+        return False
+    return any(_is_routed(part.get("processor") or part["_modules"].get("processor")) for part in parts)
+
+
+def _is_routed(processor: Any) -> bool:
+    name = getattr(processor, "_attention_backend", None) or ""
+    return hasattr(processor, "_class_without_route") or name.startswith(NAME_PREFIX)
 
 
 def _own_class(processor: Any) -> type:
@@ -129,7 +160,7 @@ def _arrived(tensor: Any) -> Tensor:
 
 def _new_name() -> AttentionBackendName:
     """The registry is keyed by a closed enum, which has to gain a member."""
-    text = f"attention_pack_{len(AttentionBackendName.__members__)}"
+    text = f"{NAME_PREFIX}{len(AttentionBackendName.__members__)}"
     name = str.__new__(AttentionBackendName, text)
     name._name_, name._value_ = text.upper(), text
     AttentionBackendName._member_map_[name._name_] = AttentionBackendName._value2member_map_[text] = name

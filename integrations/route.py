@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
-from ..attention_backends.public import attention, check_request
+from ..attention_backends.plan import Request
+from ..attention_backends.public import attention_by, check_request
 
 
 class Route(NamedTuple):
@@ -24,8 +25,9 @@ class Route(NamedTuple):
         return self
 
     def attend(self, *args: Any, **kwargs: Any) -> Any:
+        """Outside a guarded pass it waits for the output, so that no NaN reaches the model."""
         backend, strict, max_error, density = self
-        return attention(*args, **kwargs, backend=backend, strict=strict, max_error=max_error, density=density)
+        return attention_by(Request(backend, strict, None, False, max_error, density, waits=True), *args, **kwargs)
 
 
 class Redirected(TorchFunctionMode):

@@ -11,8 +11,10 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from ..system.errors import UserError
+from .guarded_model import guard_passes
 from .route import Redirected, Route
 
+NAME_PREFIX = "attention_pack_sdpa_"
 _numbers = itertools.count(1)
 
 
@@ -37,12 +39,19 @@ def set_backend(
     model.set_attn_implementation(name)
     if model.config._attn_implementation != name:
         raise UserError(f"This transformers cannot change {kind}'s attention. A later one may.")
+    for part in model.modules():  # `generate` calls an encoder by itself.
+        if isinstance(part, PreTrainedModel):
+            guard_passes(part, _is_on_a_backend)
+
+
+def _is_on_a_backend(model: Any) -> bool:
+    return str(model.config._attn_implementation).startswith(NAME_PREFIX)
 
 
 @functools.cache
 def _registered(route: Route) -> str:
     # transformers reads meaning into names: "sdpa" gets SDPA's checks, and "flash" would get other masks.
-    name = f"attention_pack_sdpa_{next(_numbers)}"
+    name = f"{NAME_PREFIX}{next(_numbers)}"
 
     def forward(*args: Any, **kwargs: Any) -> Any:
         with Redirected(route):  # Their function knows when a call is causal, and about position biases.

@@ -94,6 +94,11 @@ class GuardedRun:
         self._look_at_result(result, watch)
         return result
 
+    @property
+    def is_careful(self) -> bool:
+        """Whether it checks every call from now on."""
+        return self._careful
+
     def finish(self) -> None:
         """Waits for the last result, to tell the user if it holds NaN."""
         self._read_results(wait=True)

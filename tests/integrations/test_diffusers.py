@@ -1,5 +1,6 @@
 """Real diffusers models on the pack's kernels, in one process and in two."""
 
+import copy
 import json
 import os
 import subprocess
@@ -8,6 +9,7 @@ import sys
 import pytest
 import torch
 
+from support.calls import one_nan
 from support.hard_inputs import relative_error
 from support.locations import ROOT
 
@@ -53,6 +55,29 @@ def test_a_mask_of_keys_means_what_it_means_to_diffusers(hook, tap, device):
     out = dispatch_attention_fn(query, key, key, mask, backend=model.blocks[0].attn1.processor._attention_backend)
     assert relative_error(out, dispatch_attention_fn(query, key, key, mask)) < 0.003
     assert len(launches.calls) == 1
+
+
+@pytest.mark.parametrize("how", ["plain", "compiled", "with a cache"])
+@torch.no_grad()
+def test_nan_from_attention_never_reaches_the_caller(how, hook, tap, device):
+    from diffusers.hooks import HookRegistry, ModelHook
+
+    from support.two_ranks import small_wan
+
+    class Remembering(ModelHook):
+        _is_stateful = True
+
+    (model, inputs), launches, passes = small_wan(device), tap("sdpa_math"), []
+    expected = model(*inputs).sample
+    hook.set_backend(model, "sdpa_math")
+    model = copy.deepcopy(model)
+    if how == "with a cache":
+        HookRegistry.check_if_exists_or_initialize(model.blocks[0]).register_hook(Remembering(), "cache")
+    model.proj_out.register_forward_hook(lambda *_: passes.append(1))
+    run = torch.compile(model, backend="eager") if how == "compiled" else model
+    for launches.fault in (None, None, one_nan, one_nan):
+        assert relative_error(run(*inputs).sample, expected) < 0.003
+    assert len(passes) == 4 + (how == "plain")  # Only there is a pass repeated.
 
 
 def test_what_holds_no_attention_is_refused(hook):

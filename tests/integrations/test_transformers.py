@@ -53,6 +53,26 @@ def test_a_decoder_with_grouped_heads_stays_causal_through_its_cache(set_backend
     assert len(launches.calls) == 4
 
 
+@pytest.mark.parametrize("use_cache", [False, True])
+@torch.no_grad()
+def test_nan_from_attention_never_reaches_the_caller_or_the_cache(set_backend, use_cache, tap, device):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "num_hidden_layers": 2}
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=50, initializer_range=0.2, **sizes)).to(device).eval()
+    tokens = torch.randint(3, 50, (1, 9), device=device)
+
+    def logits():
+        options = {"max_new_tokens": 5, "eos_token_id": -1, "output_logits": True, "return_dict_in_generate": True}
+        return torch.stack(model.generate(tokens, use_cache=use_cache, **options).logits)
+
+    expected = logits()
+    launches = tap("sdpa_math", lambda out, tile: out * torch.nan if len(launches.calls) > 5 else out)
+    set_backend(model, "sdpa_math")
+    assert relative_error(logits(), expected) < 0.005
+    assert len(launches.calls) > 5
+
+
 def test_a_wrong_name_or_object_is_refused(set_backend):
     with pytest.raises(ValueError, match="Did you mean 'sage_triton'"):
         set_backend(None, "sage-triton")
