@@ -36,10 +36,10 @@ def start(*devices: torch.device) -> bool:
         return True
 
 
-def cancel() -> None:
-    """Returns at once. The child processes are gone a moment later."""
+def cancel(why: str = "") -> None:
+    """Returns at once. The child processes are gone a moment later. `why` then leads the status's message."""
     for tuner in _tuners:
-        tuner.cancel()
+        tuner.cancel(why)
 
 
 def status() -> dict[str, Any]:
@@ -53,13 +53,14 @@ def status() -> dict[str, Any]:
     message = {RUNNING: [report.doing], FAILED: report.faults}.get(
         state, [report.summary, *report.faults, *report.notes]
     )
+    why = [tuner.why_cancelled] if state == CANCELLED and tuner.why_cancelled else []
     return {
         "state": state,
         "fraction": min(report.elapsed / report.budget, 1.0),
         "elapsed": report.elapsed,
         "budget": report.budget,
         "tried": report.resumed + report.tried,
-        "message": shareable(" ".join(which + message)),
+        "message": shareable(" ".join(why + which + message)),
         "winners": [shareable(winner) for each in tuners for winner in each.report.winners],
     }
 

@@ -15,6 +15,7 @@ from ...system.state import DAMAGE
 from .report import BackendWinner, TileWinner
 
 DIED = "the tuner ended while this tile ran"
+WHOLE_RUN = "tuning"  # a topic
 
 
 class Entry(NamedTuple):
@@ -60,6 +61,13 @@ class Journal:
 
     def conclude(self, topic: str, result: dict[str, Any]) -> None:
         self.store.put(topic, {"topic": topic, "result": result})
+
+    def is_unfinished(self) -> bool:
+        """Whether the last run was stopped, or ran out of time, with tiles left to try."""
+        return bool(self.conclusion(WHOLE_RUN).get("unfinished"))
+
+    def mark_unfinished(self, unfinished: bool) -> None:
+        self.conclude(WHOLE_RUN, {"unfinished": unfinished})
 
     def clear(self) -> None:
         self.store.remove(self.store.entries())

@@ -76,12 +76,15 @@ class Tuner:
     def __init__(self, options: Options, on_progress: Callable[[float, str], None] = lambda *_: None) -> None:
         self.options = options
         self.report = TuningReport(options.budget)
+        self.why_cancelled = ""
         self._on_progress = on_progress
         self._begun: float | None = None
         self._cancelled = False
         self._trial_seconds: list[float] = []
 
-    def cancel(self) -> None:
+    def cancel(self, why: str = "") -> None:
+        if not self._cancelled:
+            self.why_cancelled = why
         self._cancelled = True
 
     def run(self) -> TuningReport:
@@ -118,11 +121,13 @@ class Tuner:
         self.report.resumed = sum(len(self._journal.trials(search.topic)) for search in searches)
 
         self._begun = monotonic()
+        self._journal.mark_unfinished(True)
         complete = self._search(searches)
         for search in searches:
             self._settle(search)
         for asked, workload in zip(options.workloads, workloads, strict=True):
             self._race_backends(asked if machine.has_gpu else workload, workload)
+        self._journal.mark_unfinished(not complete)
         return DONE if complete else OUT_OF_TIME
 
     def _kernels_to_search(self) -> list[str]:

@@ -3,6 +3,7 @@ import time
 import torch
 
 from attention_pack.tools.tuning import job as tuning_job
+from attention_pack.tools.tuning.journal import Journal
 
 CPU = torch.device("cpu")
 
@@ -21,10 +22,14 @@ def test_one_job_runs_at_a_time_and_can_be_stopped():
         assert not tuning_job.start(CPU)
         running = status_once(lambda status: status["tried"])
     finally:
-        tuning_job.cancel()
+        tuning_job.cancel("A workflow got the GPU.")
+        tuning_job.cancel("So did another.")
     assert (running["state"], running["budget"]) == ("running", 120)
     assert 0 < running["fraction"] < 1
-    assert status_once(lambda _: False)["state"] == "cancelled"
+    ended = status_once(lambda _: False)
+    assert ended["state"] == "cancelled"
+    assert ended["message"].startswith("A workflow got the GPU. Tried")
+    assert Journal(CPU).is_unfinished()
 
 
 def test_a_job_that_cannot_keep_its_results_says_why(tmp_path, monkeypatch):

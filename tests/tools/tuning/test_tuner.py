@@ -66,6 +66,7 @@ def test_bad_tiles_cost_one_candidate_each_and_the_winner_is_used(plant, monkeyp
     again = tuner().run()
     assert (again.state, again.tried, again.winners, len(launches())) == ("done", 0, report.winners, made)
     assert Journal(CPU).count_trials() == len(trials)
+    assert not Journal(CPU).is_unfinished()
 
     afresh = tuner(lambda *_: afresh.report.tried and afresh.cancel(), fresh_once_tuned=True)
     assert (afresh.run().resumed, afresh.report.tried, Journal(CPU).count_trials()) == (0, 1, 1)
@@ -95,6 +96,7 @@ def test_a_cancelled_run_resumes_and_a_budget_ends_it(plant):
     assert launches()[0].tile not in done
     assert len(Journal(CPU).trials(TOPIC)) == 3  # The tile that was cut off is not blamed.
     assert not tuned_tiles.saved(CPU)
+    assert Journal(CPU).is_unfinished()
 
 
 def test_starting_from_another_family_hides_this_ones_config(plant):
