@@ -11,7 +11,7 @@ import sys
 from collections.abc import Sequence
 
 from .. import __version__
-from ..system import child
+from ..system import child, portable
 from ..system.command import pack_command
 from ..system.errors import UserError
 
@@ -32,6 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     if words == [child.SERVE_FLAG]:
         return child.serve(__name__.rpartition(".")[0])
+    portable.hide_user_packages()
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # A Windows code page cannot print every path.

@@ -17,6 +17,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from .portable import python_command
 from .privacy import shareable
 
 SERVE_FLAG = "--serve-parent"
@@ -96,10 +97,8 @@ class Worker:
     def _start(self) -> subprocess.Popen[bytes]:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (lives as long as the process)
         self._replies: queue.Queue[bytes] = queue.Queue()
-        # The portable ComfyUI starts with -s, and its children must see the same packages.
-        flags = ["-s"] if sys.flags.no_user_site else []
         self._process = subprocess.Popen(
-            [sys.executable, *flags, str(PACKAGE_ROOT / "__main__.py"), SERVE_FLAG],
+            [*python_command(), str(PACKAGE_ROOT / "__main__.py"), SERVE_FLAG],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 
-from . import cards, packages, pip, tritons
+from . import cards, packages, pip, portable, tritons
 from .errors import UserError
 from .signals import unwinding_on_signals
 
@@ -14,6 +14,7 @@ WITHOUT_TRITON = "The pack works without Triton, on PyTorch's attention."
 @unwinding_on_signals()
 def provide_triton(platform: str) -> str:
     """Returns what happened, for the user."""
+    portable.hide_user_packages()
     chosen = tritons.release_for(cards.radeons_in_use())
     only_chosen = chosen == tritons.STABLE_ON_GFX10
     releases = [packages.release(triton.version) for triton in tritons.present()]

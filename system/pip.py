@@ -8,7 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from . import packages
+from . import packages, portable
 
 
 def install(requirement: str, target: Path | None = None, scratch: Path | None = None) -> bool:
@@ -21,8 +21,7 @@ def install(requirement: str, target: Path | None = None, scratch: Path | None =
 
 
 def _installer() -> list[str]:
-    # The portable build ignores the user's own site-packages, so nothing may land there.
-    python = [sys.executable, "-s"] if "python_embeded" in sys.executable else [sys.executable]
+    python = portable.python_command()
     if not packages.module_path("pip"):  # ComfyUI Desktop's environment is made by uv.
         if packages.module_path("uv"):
             return [*python, "-m", "uv", "pip", "install", "--python", sys.executable]

@@ -9,6 +9,7 @@ import pytest
 from attention_pack.system import tritons
 from support.installs import Environment
 from support.locations import ROOT
+from support.machines import lay_out
 
 TRITON_WINDOWS = ("3.5.1.post24", "3.6.0.post25", "3.6.0.post26", "3.7.1.post27", "3.8.0.post29")
 INSTALL = """
@@ -115,3 +116,14 @@ def test_a_failed_download_does_not_fail_the_install(install, tmp_path, pack_hom
     assert "failed" in message
     assert not added
     assert not [path for path in pack_home.iterdir() if path.is_dir()]
+
+
+@pytest.mark.parametrize(("folder", "stays"), [("python_embeded", False), ("python", True)])
+def test_a_triton_in_the_users_profile_counts_only_where_comfyui_sees_it(tmp_path, folder, stays):
+    """Manager starts install.py without -s, and the portable ComfyUI runs with it."""
+    python = Environment(tmp_path / folder, inherit=False, options=["--without-pip", "--system-site-packages"])
+    python.variables["PYTHONUSERBASE"] = str(tmp_path / "profile")
+    theirs = python.python("-c", "import site; print(site.getusersitepackages())").strip()
+    lay_out(tmp_path / theirs, {"triton/__init__.py": "__version__ = '3.7.1'"})
+    lay_out(python.site, {"torch/__init__.py": "", "torch/version.py": "__version__ = '2.13.0'"})
+    assert ("stays as it is" in python.python(ROOT / "install.py")) == stays

@@ -36,8 +36,8 @@ def commit_project(repository):
 class Environment:
     """A virtual environment whose pip reaches no index. With `inherit` it also sees the packages of this one."""
 
-    def __init__(self, folder, *, inherit):
-        output_of(sys.executable, "-m", "venv", *(["--without-pip"] if inherit else []), folder)
+    def __init__(self, folder, *, inherit, options=()):
+        output_of(sys.executable, "-m", "venv", *(["--without-pip"] if inherit else []), *options, folder)
         self.folder = folder
         self.scripts = folder / Path(sysconfig.get_path("scripts")).name
         self.variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}

@@ -9,7 +9,7 @@ import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
 
-from ...system import packages
+from ...system import packages, portable
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ def current_interpreter(windows: bool) -> Interpreter:
     return Interpreter(
         executable=str(executable),
         version=platform.python_version(),
-        kind="portable" if path_file else kind_of(Path(sys.prefix), Path(sys.base_prefix)),
+        kind="portable" if portable.is_portable() else kind_of(Path(sys.prefix), Path(sys.base_prefix)),
         base=sys.base_prefix,
         headers=Path(sysconfig.get_path("include"), "Python.h").is_file(),
         libs=not windows or any(any(root.glob(library)) for root in roots),
