@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import math
 import traceback
+from collections.abc import Sequence
 
 import torch
 
-from ...attention_backends import status, unguarded
+from ...attention_backends import status, turned_off, unguarded
 from ...attention_backends.backend import FULL, Unsupported, require_support
 from ...attention_backends.call import Call
+from ...attention_backends.guard import checked_launch, incidents, markers
 from ...attention_backends.guard.verdict import judge
 from ...attention_backends.incident import CRASHED
 from ...attention_backends.names import ADAPTER_NAMES
 from ...attention_backends.outside import describe_error
+from ...attention_backends.plan import Plan
 from ...attention_backends.registry import BACKENDS
 from ...system import tritons
 from ...system.gpu import detect
@@ -36,11 +39,22 @@ def trial_call(device: torch.device) -> Call:
     return Call(query, key, value)
 
 
-def prove(backend: str, index: int = 0) -> dict[str, str]:
-    device = torch.device("cuda", index) if torch.cuda.is_available() else torch.device("cpu")
+def marker_prefix(index: int) -> str:
+    return markers.own_prefix(incidents.marker_folder(_device(index)))
+
+
+def _device(index: int) -> torch.device:
+    return torch.device("cuda", index) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def prove(backend: str, index: int = 0, off: Sequence[str] = ()) -> dict[str, str]:
+    """`off` names the packages that ComfyUI was told to leave alone."""
+    turned_off.inherit(off)
+    device = _device(index)
     call = trial_call(device)
     try:
-        require_support(BACKENDS[backend], call)
+        if not BACKENDS[backend].is_turned_off():
+            require_support(BACKENDS[backend], call)
         if reason := _why_untried(backend, device):
             raise Unsupported(f"not tried: {reason}")
         out = _launch(backend, call)
@@ -58,11 +72,10 @@ def prove(backend: str, index: int = 0) -> dict[str, str]:
 
 def _why_untried(name: str, device: torch.device) -> str | None:
     """Nobody named this backend, and the doctor must not be what freezes the machine."""
-    backend, gpu = BACKENDS[name], detect(device)
-    if backend.precision == FULL or not tritons.at_risk_from_int8(gpu):
-        return None
-    crashes = (row["message"] for row in status.set_aside(device) if row["cause"] == CRASHED)
-    return tritons.int8_hazard(gpu, bundled=backend.kernel is not None) or next(crashes, None)
+    backend = BACKENDS[name]
+    may_freeze = backend.precision != FULL and tritons.at_risk_from_int8(detect(device))
+    crashes = (row["message"] for row in status.set_aside(device) if row["cause"] == CRASHED and may_freeze)
+    return backend.why_only_by_name(device) or next(crashes, None)
 
 
 def _launch(backend: str, call: Call) -> torch.Tensor:
@@ -70,9 +83,15 @@ def _launch(backend: str, call: Call) -> torch.Tensor:
     plan = unguarded.prepare(backend, call, density=EVERY_BLOCK)
     for smaller in BACKENDS[backend].tiles(call)[1:]:
         try:
-            return plan.launch(call)
+            return _marked_launch(plan, call)
         except Exception as error:
             if type(error).__name__ != "OutOfResources":
                 raise
         plan = unguarded.prepare(backend, call, smaller, EVERY_BLOCK)
-    return plan.launch(call)
+    return _marked_launch(plan, call)
+
+
+def _marked_launch(plan: Plan, call: Call) -> torch.Tensor:
+    """If this freezes the machine, neither the doctor nor the guard will launch it again unasked."""
+    with checked_launch.marked(plan, call):
+        return plan.launch(call)

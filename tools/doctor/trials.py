@@ -9,6 +9,8 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ...attention_backends import turned_off
+from ...attention_backends.guard import markers
 from ...system.child import ChildError, Worker
 from ...system.gpu import Gpu, unlike_places
 from .faults.radeon import EXPERIMENTAL_AOTRITON
@@ -62,8 +64,12 @@ class Runner:
 
     def prove(self, worker: Worker, backend: str, index: int = 0) -> Proof:
         name = f"{backend} on cuda:{index}" if index else backend
+        arguments = {"backend": backend, "index": index, "off": sorted(turned_off.packages())}
         try:
-            proof = Proof(name, **self.call(worker, name, f"{PROOFS}:prove", backend=backend, index=index))
+            with contextlib.ExitStack() as afterwards:
+                # A worker's marker is to count only if this process goes down with it.
+                afterwards.callback(markers.forgive, self.call(worker, name, f"{PROOFS}:marker_prefix", index=index))
+                proof = Proof(name, **self.call(worker, name, f"{PROOFS}:prove", **arguments))
         except ChildError as error:
             proof = Proof(name, FAILED, str(error).strip().splitlines()[0], f"{error}\n{error.output}")
             proof = replace(proof, timed_out=error.kind == TIMED_OUT)

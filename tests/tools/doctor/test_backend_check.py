@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+from attention_pack.attention_backends import backend, turned_off
+from attention_pack.attention_backends.guard import incidents
 from attention_pack.attention_backends.registry import BACKENDS
 from attention_pack.system import tritons
 from attention_pack.system.gpu import named
@@ -27,7 +29,8 @@ def test_no_backend_refuses_the_doctors_call(kind, monkeypatch):
 def test_int8_is_tried_only_where_it_is_not_known_to_freeze_the_machine(arch, private, crashed, tried, monkeypatch):
     launched = set()
     crash = {"backend": "sage_triton", "cause": "crashed", "message": "sage_triton was starting"}
-    monkeypatch.setattr(backend_check, "detect", lambda device: named(arch))
+    for module in (backend_check, backend):
+        monkeypatch.setattr(module, "detect", lambda device: named(arch))
     monkeypatch.setattr(backend_check, "require_support", lambda *_: None)
     monkeypatch.setattr(backend_check, "_launch", lambda name, call: launched.add(name))
     monkeypatch.setattr(backend_check.status, "set_aside", lambda device: [crash] * crashed)
@@ -38,3 +41,22 @@ def test_int8_is_tried_only_where_it_is_not_known_to_freeze_the_machine(arch, pr
     }
     assert launched == tried
     assert all(proof["detail"].startswith("not tried") for name, proof in proofs.items() if name not in tried)
+
+
+def test_a_trial_is_marked_while_it_runs_on_a_card_that_may_freeze(monkeypatch):
+    notes = []
+    monkeypatch.setattr(incidents, "deaths_of_a_crash", lambda device: 1)
+
+    def run(self, call, *_):
+        notes.extend(path.read_text() for path in incidents.marker_folder(call.query.device).glob("*.json"))
+        return call.query
+
+    monkeypatch.setattr(type(BACKENDS["sage_triton"]), "run", run)
+    backend_check.prove("sage_triton")
+    assert ["sage_triton" in note for note in notes] == [True]
+
+
+def test_a_package_that_comfyui_turned_off_is_not_imported(monkeypatch):
+    monkeypatch.setattr(turned_off, "_inherited", set())
+    monkeypatch.setattr(type(BACKENDS["xformers"]), "why_unavailable", lambda *_: pytest.fail("it imports"))
+    assert "--disable-xformers" in backend_check.prove("xformers", off=["xformers"])["detail"]
