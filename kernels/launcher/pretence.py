@@ -64,10 +64,10 @@ def _avoid_what_the_card_cannot_run(gpu: Gpu) -> None:
     if gpu.arch.startswith("gfx101"):
         # Triton's buffer descriptors lack RDNA's bits here, and such kernels are reported to write nothing.
         knobs.amd.use_buffer_ops = False
-    elif gpu.family == "blackwell" and (driver := cuda_of_driver()):
+    elif gpu.vendor == "nvidia" and (driver := cuda_of_driver()):
         from triton.backends.nvidia.compiler import get_ptxas
 
-        # On Linux, Triton 3.7 and later assemble these with CUDA 13, which a CUDA 12 driver cannot load.
+        # On Linux, Triton 3.7 and later assemble for Blackwell with CUDA 13, which a CUDA 12 driver cannot load.
         if packages.release(get_ptxas(int(gpu.arch.removeprefix("sm"))).version)[0] > driver:
             knobs.nvidia.ptxas_blackwell = knobs.nvidia.ptxas.path
 
