@@ -77,6 +77,16 @@ def installed_version(distribution: str) -> str | None:
         return None
 
 
+def triton_that_torch_requires() -> str | None:
+    """Such as "triton~=3.8.0". AMD's builds can go with another release than PyPI's of the same number."""
+    with contextlib.suppress(metadata.PackageNotFoundError):
+        for line in metadata.requires("torch") or ():
+            match = re.match(r"([\w-]+) *\(?([=~]=[\w.+]+)", line)
+            if match and match[1] in TRITON_DISTRIBUTIONS and "extra" not in line:
+                return match[1] + match[2]
+    return None
+
+
 def installed_versions() -> dict[str, str]:
     """Every distribution, by its name in lower case with hyphens."""
     versions: dict[str, str] = {}

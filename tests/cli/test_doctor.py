@@ -49,7 +49,7 @@ def test_it_works_where_torch_does_not_import_and_hides_the_user(tmp_path):
     assert code == 1
     assert "[torch-broken]" in text
     assert os.path.join("~", "site", "torch", "__init__.py: undefined symbol") in text
-    assert "uninstall" in text
+    assert "--force-reinstall" in text
     assert "Zo" not in text
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ...system.privacy import shareable
-from .faults import TOPICS, backends, crashes, pytorch, radeon, toolchain, triton
+from .faults import TOPICS, backends, crashes, pytorch, radeon, toolchain, triton, unexplained
 from .findings import Finding, worst_first
 from .logs import QUOTE_LENGTH, sightings
 from .snapshot import FAILED, UNAVAILABLE, Snapshot, Trials
@@ -18,6 +18,8 @@ _SETTLED_BY_TRIALS = (
     toolchain.HELPER,
     crashes.PROCESS,
     crashes.GPU_ERROR,
+    unexplained.ERROR_IN_ATTENTION,
+    unexplained.WARNING_IN_ATTENTION,
 )
 
 
@@ -41,7 +43,7 @@ def _explain_errors(snapshot: Snapshot, trials: Trials, found: set[str]) -> Iter
         errors |= {p.name: p.detail for p in trials.proofs if p.status == UNAVAILABLE and installed.get(p.name)}
     for source, error in errors.items():
         for sighting in sightings([error]):
-            if sighting.fault not in _SETTLED_BY_TRIALS:
+            if all(sighting.fault.id != settled.id for settled in _SETTLED_BY_TRIALS):
                 yield sighting.fault.found(snapshot, f"{source}: {sighting.line}")
     if trials.triton_error and not snapshot.zluda:
         yield triton.BROKEN.found(snapshot, _last_line(trials.triton_error))

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
+from .advice import Sentence
 from .log_header import Header
 from .snapshot import Snapshot
 
 ERROR, WARNING, NOTE = SEVERITIES = ("error", "warning", "note")
 Remedy = Callable[[Snapshot], Sequence[str]]
+Text = Sentence | tuple[Sentence, ...]
 
 
 @dataclass(frozen=True)
@@ -37,8 +39,8 @@ class Sign:
 class Fault:
     id: str
     title: str
-    cause: str
-    fix: str
+    cause: Text
+    fix: Text
     remedy: Remedy = lambda snapshot: ()
     signs: tuple[Sign, ...] = ()
     severity: str = ERROR
@@ -46,11 +48,17 @@ class Fault:
 
     def found(self, snapshot: Snapshot, evidence: str = "", commands: Sequence[str] | None = None) -> Finding:
         commands = self.remedy(snapshot) if commands is None else commands
-        return Finding(self.id, self.severity, self.title, evidence, self.cause, self.fix, tuple(commands))
+        cause, fix = _written(self.cause, snapshot), _written(self.fix, snapshot)
+        return Finding(self.id, self.severity, self.title, evidence, cause, fix, tuple(commands))
 
     def shows_in(self, error: str) -> bool:
         """By its words alone."""
         return any(sign.words in error for sign in self.signs)
+
+
+def _written(text: Text, snapshot: Snapshot) -> str:
+    sentences = text if isinstance(text, tuple) else (text,)
+    return " ".join(filter(None, (each if isinstance(each, str) else each(snapshot) for each in sentences)))
 
 
 def worst_first(findings: Iterable[Finding]) -> list[Finding]:

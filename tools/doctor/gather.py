@@ -55,6 +55,7 @@ def gather(shell: Shell) -> Snapshot:
         adapters=tuple(find_adapters(windows)),
         packages=packages.installed_versions(),
         torch=torch,
+        torchs_triton=None if windows else packages.triton_that_torch_requires(),
         triton=triton is not None,
         private_triton=private.version if (private := tritons.private()) else None,
         sdks=tuple(find_sdks(os.environ, windows)),
@@ -67,6 +68,13 @@ def gather(shell: Shell) -> Snapshot:
         zluda_files=bool(shutil.which("zluda")) or any(os.path.isdir(root / "zluda") for root in comfyui_roots),
         kitchen_wanted=next(filter(None, map(pinned_kitchen, comfyui_roots)), None),
     )
+
+
+def set_by_comfyui() -> tuple[str, ...]:
+    """Of VARIABLES, those that ComfyUI's main.py sets, whatever they were before."""
+    flags = getattr(sys.modules.get("comfy.cli_args"), "args", None)
+    chose_device = any(getattr(flags, name, None) is not None for name in ("cuda_device", "default_device"))
+    return ("TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL", *("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES") * chose_device)
 
 
 def pinned_kitchen(comfyui: Path) -> str | None:

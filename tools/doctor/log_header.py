@@ -12,10 +12,12 @@ LONGEST_VALUE = 200
 _FACTS = {
     "torch": (("pytorch version: ", "**PyTorch Version:** "), r"(\d[\w.+]+)"),
     "card": (
-        ("Device: cuda:0 ", "**Name:** cuda:0 ", "Detected GPU via Windows registry: "),
+        ("Device: cuda:0 ", "**Name:** cuda:0 ", "Detected GPU via Windows registry: ", "Using ZLUDA with device: "),
         r"(\w[\w ()\[\].-]*[\w)\]])",
     ),
     "radeon": (("RX ",), r"(\d{4}[MS]?)"),
+    "geforce": (("RTX ",), r"(\d{4})"),
+    "refused_arch": (("Unsupported CUDA architecture: ",), r"(sm\d+)"),
     "reported_arch": (("AMD arch: ",), r"(gfx[\da-f]+)"),
     "override": (("TRITON_OVERRIDE_ARCH",), r"(?:=| already set to: )(gfx[\da-f]+)"),
 }
@@ -26,7 +28,9 @@ class Header:
     torch: str = ""
     card: str = ""
     radeon: str = ""  # the number of one that is named anywhere, for logs with no header
+    geforce: str = ""  # likewise
     reported_arch: str = ""
+    refused_arch: str = ""  # by SageAttention
     override: str = ""  # TRITON_OVERRIDE_ARCH
 
     @property
@@ -40,6 +44,17 @@ class Header:
     @property
     def arch(self) -> str | None:
         return (self.rocm and self.reported_arch) or arch_of_product(self.card or f"RX {self.radeon}")
+
+    @property
+    def vendor(self) -> str | None:
+        if self.zluda or self.rocm or self.arch or re.search("AMD|Radeon", self.card):
+            return "amd"
+        named = re.search("NVIDIA|RTX|GTX|Quadro|Tesla", self.name)
+        return "nvidia" if named or "+cu" in self.torch or self.refused_arch else None
+
+    @property
+    def name(self) -> str:
+        return self.card or (self.geforce and f"RTX {self.geforce}")
 
     @property
     def wrong_override(self) -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 LONGEST_GAP = 12  # lines that are no frames: source lines, markers, and the rest of an error's message
 LONGEST_LINE = 1000
 _FRAME = re.compile(r'File "([^"]*)", line \d+,? in ([\w<>.]+)')
-_CRASH = re.compile(r"Windows fatal exception|Fatal Python error")
+CRASH = re.compile(r"Windows fatal exception|Fatal Python error")
 _ANNOUNCES = re.compile(r"!!! Exception|Exception Message")
 _STARTS_STACK = re.compile(r"most recent call (last|first)")
 
@@ -17,7 +17,7 @@ def stack_of(before: str, after: str) -> list[str]:
     """Frames as "path:function", innermost first. `before` ends, and `after` starts, within the line."""
     earlier, later = before.split("\n"), after.split("\n")
     line = earlier.pop() + later.pop(0)
-    if _CRASH.search(line):  # A crash lists every thread, each with its innermost call first.
+    if CRASH.search(line):  # A crash lists every thread, each with its innermost call first.
         crashed = next((index for index, text in enumerate(later) if "Current thread" in text), 0)
         return _frames(later[crashed:])
     frames_above = [] if _ANNOUNCES.search(line) else _frames(earlier[::-1])

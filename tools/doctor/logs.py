@@ -1,4 +1,4 @@
-"""Finds the known faults in a ComfyUI or build log."""
+"""Finds the faults in a ComfyUI or build log."""
 
 from __future__ import annotations
 
@@ -7,16 +7,18 @@ import heapq
 import itertools
 import os
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ...system.privacy import shareable
 from ...system.text import MEBIBYTE, read_blocks
-from .faults import FAULTS
-from .findings import NOTE, WARNING, Fault, Finding, Sign, worst_first
+from .faults import FAULTS, crashes, unexplained
+from .findings import NOTE, SEVERITIES, WARNING, Fault, Finding, Sign
 from .log_header import NO_HEADER, Header
 from .log_stack import stack_of
+from .log_trouble import troubles
 from .snapshot import Snapshot
 
 LOG_LIMIT_BYTES = 1024 * MEBIBYTE
@@ -25,6 +27,8 @@ QUOTE_LENGTH = 240
 REACH = 64 * 1024  # characters on each side of a sign in which its stack, or a closer cause, is looked for
 MOST_WEIGHED = 32  # lines with one sign in one block: a log can hold the same error a million times
 RUN_STARTS = "got prompt"
+MOST_TROUBLES = 256  # weighed in one block
+_NAME_NO_CAUSE = (crashes.PROCESS, crashes.GPU_ERROR)  # So the general answer says more than they do.
 _ALL_WORDS = {sign.words for fault in FAULTS for sign in fault.signs}
 _COLOURS = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 # What a forum or a word processor makes of a pasted log.
@@ -49,20 +53,23 @@ def examine_log(path: str | os.PathLike[str], snapshot: Snapshot) -> list[Findin
         for seen in sightings(read_blocks(path, LOG_LIMIT_BYTES))
     )
     # What is only a note about a machine has, in a log, already made something fail.
-    return worst_first(replace(found, severity=WARNING) if found.severity == NOTE else found for found in findings)
+    weighed = (replace(found, severity=WARNING) if found.severity == NOTE else found for found in findings)
+    return sorted(weighed, key=lambda found: SEVERITIES.index(found.severity))
 
 
 def sightings(blocks: Iterable[str], header: Header = NO_HEADER) -> list[Sighting]:
-    seen: dict[str, Sighting] = {}
+    seen: dict[str, Sighting] = {}  # by title, since the general answer has one for each suspect
+    warnings: Counter[str] = Counter()
     lines_before, before = 0, ""
     for block, following in itertools.pairwise(itertools.chain(map(_plain, blocks), [""])):
         page = _Page("".join([before, block, following[:REACH]]), header)
         start, end = len(before), len(before) + len(block)
-        for fault in FAULTS:
-            if fault.id not in seen and (match := page.first(fault, start, end)):
+        known = [(fault, page.first(fault, start, end)) for fault in FAULTS if fault.title not in seen]
+        for fault, match in [*known, *page.unexplained(start, end, warnings)]:
+            if match and fault.title not in seen:
                 line_number = lines_before + page.text.count("\n", start, match.position) + 1
-                here = page.header_at(match.position)
-                seen[fault.id] = Sighting(fault, line_number, _quote(page.text, match.position), here, match.grounds)
+                quote, here = _quote(page.text, match.position), page.header_at(match.position)
+                seen[fault.title] = Sighting(fault, line_number, quote, here, match.grounds)
         header, before = page.header_at(end), page.text[max(0, end - REACH) : end]
         lines_before += block.count("\n")
     return sorted(seen.values(), key=lambda sighting: sighting.line_number)
@@ -87,9 +94,24 @@ class _Page:
         matches = itertools.islice(self._matches(fault, start, end), MOST_WEIGHED)
         return next((match for match in matches if not self._better_explained(fault, match.position)), None)
 
+    def unexplained(self, start: int, end: int, warnings: Counter[str]) -> list[tuple[Fault, _Match]]:
+        found: dict[Fault, _Match] = {}
+        causes = [fault for fault in FAULTS if fault not in _NAME_NO_CAUSE]
+        for trouble in itertools.islice(troubles(self.text, start, end, REACH, warnings), MOST_TROUBLES):
+            fault = unexplained.fault_for(trouble.suspect, trouble.is_error)
+            if fault not in found and not self._shows_any(causes, *trouble.span):
+                found[fault] = _Match(trouble.position, ())
+        return list(found.items())
+
+    def _shows_any(self, faults: Iterable[Fault], start: int, end: int) -> bool:
+        return any(next(self._matches(fault, start, end), None) for fault in faults)
+
     def _better_explained(self, fault: Fault, position: int) -> bool:
-        closer = (other for other in FAULTS if other.id in fault.gives_way_to)
-        return any(next(self._matches(other, *self._run_around(position)), None) for other in closer)
+        run = self._run_around(position)
+        if self._shows_any((other for other in FAULTS if other.id in fault.gives_way_to), *run):
+            return True
+        in_attention = troubles(self.text, *run, REACH, Counter()) if fault in _NAME_NO_CAUSE else ()
+        return any(each.is_error and each.span[0] <= position < each.span[1] for each in in_attention)
 
     def _run_around(self, position: int) -> tuple[int, int]:
         """Where the run of one workflow starts and ends, as far as the reach goes."""

@@ -5,13 +5,13 @@ from __future__ import annotations
 import re
 
 from ...system import packages, tritons
+from . import rocm_lines
 from .findings import Remedy
 from .snapshot import Snapshot
 
 TORCH_PACKAGES = ("torch", "torchvision", "torchaudio")
 PYTORCH_INDEX = "https://download.pytorch.org/whl/"
-AMD_INDEX = "https://repo.amd.com/rocm/"
-AMD_NIGHTLY_INDEX = "https://rocm.nightlies.amd.com/"
+TORCHVISION_AHEAD = 15  # torch 2.13 goes with torchvision 0.28
 PYTHON_PACKAGE = "https://www.nuget.org/api/v2/package/python/"  # CPython's own, with include and libs
 LINUX_PACKAGES = {
     "apt": {"verb": "install", "compiler": "build-essential", "headers": "python{release}-dev", "git": "git"},
@@ -26,6 +26,11 @@ def install(snapshot: Snapshot, *arguments: str) -> str:
 
 def uninstall(snapshot: Snapshot, *names: str) -> str:
     return snapshot.shell.command(*snapshot.python.uninstall(*names))
+
+
+def reinstall(snapshot: Snapshot, *arguments: str) -> str:
+    """Never an uninstall first: this way pip removes nothing until it has downloaded all that replaces it."""
+    return install(snapshot, "--force-reinstall", *arguments)
 
 
 def pack(*arguments: str) -> Remedy:
@@ -49,32 +54,57 @@ def install_torch(snapshot: Snapshot) -> list[str]:
     if radeon:
         return install_radeon_torch(snapshot, radeon_arch(snapshot))
     old = card and re.search(r"GTX (9\d0|10\d0)|V100|P100|P40\b", card.name)  # CUDA 13 dropped the cards before Turing.
-    return _replace_torch(snapshot, PYTORCH_INDEX + ("cu126" if old else "cu130"), *TORCH_PACKAGES)
+    return _replace_torch(snapshot, "--index-url", PYTORCH_INDEX + ("cu126" if old else "cu130"), *TORCH_PACKAGES)
 
 
 def install_radeon_torch(snapshot: Snapshot, arch: str | None) -> list[str]:
-    device = f"[device-{arch or 'all'}]"
-    # Later ones go with a Triton that dropped these cards.
-    limit = "<2.15" if arch and arch.startswith("gfx10") else ""
-    requirements = (f"torch{device}{limit}", f"torchvision{device}", "torchaudio")
-    return _replace_torch(snapshot, AMD_INDEX + "whl-multi-arch/", *requirements)
+    """The very build again where it comes for any card, and else AMD's newest. Never an older one."""
+    if rocm_lines.is_past_known(snapshot):
+        return []
+    device, source = f"[device-{arch or 'all'}]", rocm_lines.source_of(snapshot)
+    pins = dict.fromkeys(TORCH_PACKAGES, "")
+    if snapshot.torch and "+rocm" in snapshot.torch.version and source and source.multi_arch:
+        versions, build = {**snapshot.packages, "torch": snapshot.torch.version}, _build(snapshot)
+        pins |= {name: f"=={versions[name]}" for name in pins if versions.get(name, "").endswith(f"+{build}")}
+    else:
+        source = rocm_lines.NEWEST
+        if arch and arch.startswith("gfx10"):  # Later ones go with a Triton that dropped these cards.
+            pins["torch"] = "<2.15"
+    requirements = (name + ("" if name == "torchaudio" else device) + pin for name, pin in pins.items())
+    return _replace_torch(snapshot, *source.arguments, *requirements)
 
 
 def add_device_wheels(snapshot: Snapshot) -> list[str]:
     """Where AMD's torch comes in parts. Pinned to the installed version, pip only adds those that are missing."""
-    arch = radeon_arch(snapshot) or snapshot.log.arch
-    if not (snapshot.torch and arch and any(name.startswith("amd-torch-device-") for name in snapshot.packages)):
+    arch, source = radeon_arch(snapshot) or snapshot.log.arch, rocm_lines.source_of(snapshot)
+    in_parts = any(name.startswith("amd-torch-device-") for name in snapshot.packages)
+    if not (snapshot.torch and arch and source and in_parts):
         return []
-    requirement = f"torch[device-{arch}]=={snapshot.torch.version}"
-    return [install(snapshot, "--index-url", _amd_index(snapshot), requirement)]
+    return [install(snapshot, *source.arguments, f"torch[device-{arch}]=={snapshot.torch.version}")]
 
 
 def match_torchvision(snapshot: Snapshot) -> list[str]:
-    version = snapshot.torch.version if snapshot.torch else ""
-    if not (build := re.search(r"\+(cu\d+|cpu|rocm\d+\.\d+)$", version)):
+    match = re.fullmatch(r"2\.(\d+)\.(\d+)\+(.+)", snapshot.torch.version if snapshot.torch else "")
+    if not match:
         return []
-    requirements = ("--index-url", PYTORCH_INDEX + build[1], f"torch=={version}", "torchvision")
-    return [uninstall(snapshot, "torchvision"), install(snapshot, *requirements)]
+    pin = f"==0.{int(match[1]) + TORCHVISION_AHEAD}.{match[2]}+{match[3]}"
+    if index := _pytorch_index(snapshot):
+        return [reinstall(snapshot, "--no-deps", "--index-url", index, f"torchvision{pin}")]
+    if not (source := rocm_lines.source_of(snapshot)):
+        return []
+    device = f"[device-{radeon_arch(snapshot) or 'all'}]" if source.multi_arch else ""
+    return [install(snapshot, *source.arguments, f"torch=={match[0]}", f"torchvision{device}{pin}")]
+
+
+def _build(snapshot: Snapshot) -> str:
+    """Such as "cu130" or "rocm10.0.0"."""
+    return snapshot.torch.version.partition("+")[2] if snapshot.torch else ""
+
+
+def _pytorch_index(snapshot: Snapshot) -> str | None:
+    """For a torch that came from PyTorch's own site."""
+    build = _build(snapshot)
+    return PYTORCH_INDEX + build if re.fullmatch(r"cu\d+|cpu|rocm\d+\.\d+", build) else None
 
 
 def update_kitchen(snapshot: Snapshot) -> list[str]:
@@ -84,9 +114,8 @@ def update_kitchen(snapshot: Snapshot) -> list[str]:
     return [install(snapshot, "--no-deps", *wanted)]
 
 
-def _replace_torch(snapshot: Snapshot, index: str, *requirements: str) -> list[str]:
-    remove = [uninstall(snapshot, *TORCH_PACKAGES)] if snapshot.torch else []
-    return [*remove, install(snapshot, "--index-url", index, *requirements)]
+def _replace_torch(snapshot: Snapshot, *arguments: str) -> list[str]:
+    return [(reinstall if snapshot.torch else install)(snapshot, *arguments)]
 
 
 def radeon_arch(snapshot: Snapshot) -> str | None:
@@ -97,7 +126,7 @@ def radeon_arch(snapshot: Snapshot) -> str | None:
 
 
 def _chosen_triton(snapshot: Snapshot) -> tuple[int, ...]:
-    return tritons.release_for(filter(None, [radeon_arch(snapshot)]))
+    return tritons.release_for(filter(None, [snapshot.arch]))
 
 
 def private_triton(snapshot: Snapshot) -> list[str]:
@@ -106,45 +135,52 @@ def private_triton(snapshot: Snapshot) -> list[str]:
     return list(pack("private-triton", *release)(snapshot))
 
 
+def triton_of_torch(snapshot: Snapshot) -> tuple[int, ...] | None:
+    """The release that this torch goes with; None where that is unknown."""
+    if snapshot.torchs_triton:
+        return packages.release(snapshot.torchs_triton.rpartition("=")[2])
+    return packages.triton_for_torch(snapshot.torch.version) if snapshot.torch else None
+
+
 def install_triton(snapshot: Snapshot) -> list[str]:
     """The one that goes with torch, and the pack's own where its kernels cannot use that one."""
-    torch = snapshot.torch.version if snapshot.torch else ""
-    wanted, private = packages.triton_for_torch(torch), private_triton(snapshot)
-    if snapshot.zluda or snapshot.log.zluda:  # Its Triton is a build of its own.
+    private, wanted = private_triton(snapshot), triton_of_torch(snapshot)
+    if snapshot.zluda or snapshot.log.zluda or not wanted:  # ZLUDA's Triton is a build of its own.
         return private
-    # All builds share one folder, so removing one damages the others: remove all, then install one.
-    remove = [uninstall(snapshot, *snapshot.tritons)] if snapshot.tritons else []
-    name, index = "triton-windows" if snapshot.windows else "triton", None
-    if snapshot.rocm and not snapshot.windows:
-        if snapshot.pip_sdk:
-            index = _amd_index(snapshot)
-        elif match := re.search(r"\+(rocm\d+\.\d+)$", torch):
-            name, index = "triton-rocm", PYTORCH_INDEX + match[1]
-    if wanted and wanted < packages.OLDEST_TRITON and snapshot.windows and snapshot.rocm:
-        wanted = packages.OLDEST_TRITON  # No older triton-windows knows a Radeon.
-    requirement = packages.requirement(name, wanted) if wanted else name
-    commands = [*remove, install(snapshot, *(["--index-url", index] if index else []), requirement)]
-    return commands + (private if wanted and wanted < packages.OLDEST_TRITON else [])
+    only_stable = _chosen_triton(snapshot) == tritons.STABLE_ON_GFX10
+    if snapshot.windows and only_stable:
+        wanted, arguments = tritons.STABLE_ON_GFX10, [tritons.STABLE_WINDOWS_BUILD]
+    elif snapshot.windows:
+        if snapshot.rocm:  # No older triton-windows knows a Radeon.
+            wanted = max(wanted, packages.OLDEST_TRITON)
+        arguments = [packages.requirement("triton-windows", wanted)]
+    elif not (arguments := _triton_for_linux(snapshot, wanted)):
+        return private
+    commands = [(reinstall if snapshot.tritons else install)(snapshot, "--no-deps", *arguments)]
+    # All builds share one folder, so removing another damages this one, which then comes again from pip's cache.
+    if others := [name for name in snapshot.tritons if name != re.split("[=~>]", arguments[-1])[0]]:
+        commands += [uninstall(snapshot, *others), commands[0]]
+    serves = wanted == tritons.STABLE_ON_GFX10 if only_stable else wanted >= packages.OLDEST_TRITON
+    return commands if serves else commands + private
+
+
+def _triton_for_linux(snapshot: Snapshot, wanted: tuple[int, ...]) -> list[str]:
+    pinned, index = snapshot.torchs_triton, _pytorch_index(snapshot)
+    if not snapshot.rocm:
+        return [] if pinned and "+" in pinned else [pinned or packages.requirement("triton", wanted)]  # + is a nightly
+    if index:
+        return ["--index-url", index, pinned or packages.requirement("triton-rocm", wanted)]
+    source = rocm_lines.source_of(snapshot)
+    return [*source.arguments, pinned] if source and pinned else []
 
 
 def install_rocm(snapshot: Snapshot) -> list[str]:
     """The SDK with its headers and compiler, at the version that torch needs."""
-    version = snapshot.packages.get("rocm") if snapshot.pip_sdk else None
-    if not version and snapshot.torch and (match := re.search(r"\+rocm(\d+\.\d+\.\d\w*)", snapshot.torch.version)):
-        version = match[1]
-    requirement = "rocm[libraries,devel]" + (f"=={version}" if version else "")
+    if not (source := rocm_lines.source_of(snapshot)):
+        return []
+    requirement = f"rocm[libraries,devel]=={rocm_lines.rocm_version(snapshot)}"
     unpack = snapshot.shell.command(*snapshot.python.start, "-m", "rocm_sdk", "init")
-    return [install(snapshot, "--index-url", _amd_index(snapshot), requirement), unpack]
-
-
-def _amd_index(snapshot: Snapshot) -> str:
-    nightly = re.search(
-        r"\da20\d{6}", snapshot.packages.get("rocm", "") + (snapshot.torch.version if snapshot.torch else "")
-    )
-    prefix = "rocm-sdk-libraries-"  # Older releases have one index for each family, such as gfx110X-all.
-    family = next((name.removeprefix(prefix) for name in snapshot.packages if name.startswith(prefix)), None)
-    folder = f"{'v2' if nightly else 'whl'}/{family.replace('x-', 'X-')}/" if family else "whl-multi-arch/"
-    return (AMD_NIGHTLY_INDEX if nightly else AMD_INDEX) + folder
+    return [install(snapshot, *source.arguments, requirement), unpack]
 
 
 def add_python_headers(snapshot: Snapshot) -> list[str]:
@@ -203,7 +239,7 @@ def move_cache(snapshot: Snapshot) -> list[str]:
 
 
 def replace_flash_attn(snapshot: Snapshot) -> list[str]:
-    if snapshot.rocm:
+    if snapshot.rocm and snapshot.vendor == "amd":
         return list(pack("build-ck")(snapshot))
     return [uninstall(snapshot, "flash-attn")]
 

@@ -92,9 +92,11 @@ def _facts(snapshot: Snapshot) -> dict[str, str]:
             f"{snapshot.packages.get('flash-attn', 'unknown version')}, {_flash_build(snapshot)} build"
         )
     facts |= {name: snapshot.packages[name] for name in ("sageattention", "comfy-kitchen") if name in snapshot.packages}
-    for label, variables in (("Set by you", snapshot.environment), ("Set by the pack", snapshot.supplied)):
+    yours = {name: value for name, value in snapshot.environment.items() if name not in snapshot.set_by_comfyui}
+    comfyuis = {name: value for name, value in snapshot.environment.items() if name not in yours}
+    for who, variables in (("you", yours), ("ComfyUI", comfyuis), ("the pack", snapshot.supplied)):
         if variables:
-            facts[label] = "\n".join(f"{name}={value}" for name, value in sorted(variables.items()))
+            facts[f"Set by {who}"] = "\n".join(f"{name}={value}" for name, value in sorted(variables.items()))
     return facts
 
 

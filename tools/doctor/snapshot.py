@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from ...system.gpu import Gpu
+from ...system.gpu import UNKNOWN, Gpu
 from ...system.packages import TRITON_DISTRIBUTIONS, TorchBuild
 from ...system.rocm_sdks import RocmSdk
 from ...system.shell import Shell
@@ -77,9 +77,11 @@ class Snapshot:
     cache: TritonCache
     environment: Mapping[str, str] = field(default_factory=dict)  # what the user set, of the variables that matter
     supplied: Mapping[str, str] = field(default_factory=dict)  # what the pack added
+    set_by_comfyui: tuple[str, ...] = ()  # those of `environment` that are ComfyUI's own doing
     adapters: tuple[Adapter, ...] = ()
     packages: Mapping[str, str] = field(default_factory=dict)
     torch: TorchBuild | None = None
+    torchs_triton: str | None = None  # the requirement in torch's own metadata, which only Linux has
     triton: bool = False  # whether `import triton` would find anything
     private_triton: str | None = None  # the version of the pack's own
     sdks: tuple[RocmSdk, ...] = ()
@@ -112,6 +114,26 @@ class Snapshot:
     def card(self) -> Gpu | None:
         """The one to choose software for: the processor's graphics only where there is no other."""
         return min(self.trials.gpus if self.trials else (), key=lambda gpu: gpu.integrated, default=None)
+
+    @property
+    def vendor(self) -> str | None:
+        """Of the card that advice is for: the one in the log, or else this machine's."""
+        own = self.card or next(iter(self.adapters), None)
+        return self.log.vendor or (own.vendor if own else "amd" if self.rocm else None)
+
+    @property
+    def card_name(self) -> str:
+        own = self.card or next(iter(self.adapters), None)
+        return self.log.name if self.log.vendor or not own else own.name
+
+    @property
+    def arch(self) -> str | None:
+        """That card's target, where it can be told."""
+        if self.log.vendor:
+            return self.log.arch if self.log.vendor == "amd" else self.log.refused_arch or None
+        if self.card and self.card.arch != UNKNOWN:
+            return self.card.real_arch or self.card.arch
+        return next((adapter.arch for adapter in self.adapters if adapter.arch and self.vendor == "amd"), None)
 
     @property
     def zluda(self) -> bool:

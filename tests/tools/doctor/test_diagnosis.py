@@ -20,7 +20,10 @@ PIP = PYTHON + " -m pip"
 DESKTOP_PIP = r'& "${env:USERPROFILE}\Documents\ComfyUI\.venv\Scripts\python.exe" -m pip'
 LINUX_PIP = '"$HOME"/comfy/venv/bin/python -m pip'
 AMD = "--index-url https://repo.amd.com/rocm/whl-multi-arch/"
-RADEON_TORCH = f'{PIP} install {AMD} "torch[device-gfx1201]" "torchvision[device-gfx1201]" torchaudio'
+TEN = "--index-url https://stable.repo.amd.com/rocm/whl-next/"
+RADEON_TORCH = f'{TEN} "torch[device-gfx1201]" "torchvision[device-gfx1201]" torchaudio'
+SAME_TORCH = f'{PIP} install --force-reinstall {AMD} "torch[device-gfx1201]==2.12.0+rocm7.14.0"'
+REINSTALL = "-m pip install --force-reinstall --index-url"
 PACK = PYTHON + r" C:\ai\ComfyUI\custom_nodes\pack"
 BUILD = PACK + " build-ck"
 PRIVATE = PACK + " private-triton"
@@ -126,20 +129,20 @@ BROKEN = [
         'set "HIP_VISIBLE_DEVICES=0"',
     ),
     ("torch-missing", radeon(torch=None, trials=BLIND), RADEON_TORCH),
-    ("torch-broken", radeon(trials=Trials(torch_error="the process died with exit code 0xC0000139")), RADEON_TORCH),
+    ("torch-broken", radeon(trials=Trials(torch_error="the process died with exit code 0xC0000139")), SAME_TORCH),
     ("torch-cpu", radeon(torch=TorchBuild("2.12.0+cpu"), trials=BLIND), RADEON_TORCH),
     (
         "torch-cpu",
         geforce(torch=TorchBuild("2.10.0"), adapters=(Adapter("nvidia", "GeForce GTX 1080"),), trials=BLIND),
-        f"{DESKTOP_PIP} install --index-url https://download.pytorch.org/whl/cu126 torch torchvision torchaudio",
+        f"{REINSTALL} https://download.pytorch.org/whl/cu126 torch torchvision torchaudio",
     ),
     ("torch-wrong-vendor", radeon(torch=TorchBuild("2.12.0+cu130", cuda="13.0"), trials=BLIND), RADEON_TORCH),
     (
         "torch-wrong-vendor",
         linux(adapters=GEFORCE_DESKTOP.adapters, trials=BLIND),
-        f"{LINUX_PIP} install --index-url https://download.pytorch.org/whl/cu130 torch torchvision torchaudio",
+        f"{REINSTALL} https://download.pytorch.org/whl/cu130 torch torchvision torchaudio",
     ),
-    ("no-kernels-for-gpu", radeon(trials={"kernel_error": "HIP error: invalid device function"}), RADEON_TORCH),
+    ("no-kernels-for-gpu", radeon(trials={"kernel_error": "HIP error: invalid device function"}), SAME_TORCH),
     ("gpu-memory-full", radeon(trials={"kernel_error": "HIP error: out of memory"}), None),
     ("pip-missing", linux(python={"pip": False}), "python -m ensurepip"),
     ("gpu-hidden", radeon(environment={"HIP_VISIBLE_DEVICES": "1"}, trials=BLIND), 'set "HIP_VISIBLE_DEVICES="'),
@@ -152,16 +155,16 @@ BROKEN = [
         'set "HIP_VISIBLE_DEVICES=1"',
     ),
     ("triton-missing", radeon(triton=False, packages={"triton-windows": None}), PRIVATE),
-    ("triton-several", radeon(packages={"triton": "3.7.0"}), f"{PIP} uninstall -y triton triton-windows"),
+    ("triton-several", radeon(packages={"triton": "3.7.0"}), f"{PIP} uninstall -y triton\n{PIP} install --force"),
     ("triton-too-old", radeon(packages={"triton-windows": "3.5.1"}, torch={"version": "2.9.1"}), PRIVATE),
     (
         "triton-mismatch",
         radeon(packages={"triton-windows": "3.6.0.post25"}),
-        f'{PIP} install "triton-windows>=3.7,<3.8"',
+        f'{PIP} install --force-reinstall --no-deps "triton-windows>=3.7,<3.8"',
     ),
     ("triton-mismatch", geforce(torch={"version": "2.8.0"}, packages={"triton-windows": "3.7.0"}), "private-triton"),
     ("triton-match-unknown", radeon(torch={"version": "2.31.0"}), None),
-    ("triton-broken", radeon(trials={"triton_error": "ImportError"}), f"{PIP} uninstall -y triton-windows"),
+    ("triton-broken", radeon(trials={"triton_error": "ImportError"}), f"{PIP} install --force-reinstall --no-deps"),
     ("triton-interpreting", geforce(environment={"TRITON_INTERPRET": "1"}), "$env:TRITON_INTERPRET = $null"),
     (
         "cache-stale",
@@ -257,7 +260,11 @@ BROKEN = [
     ("build-no-devel", radeon(sdks=(CORE,)), f'{PIP} install {AMD} "rocm[libraries,devel]==7.14.0"'),
     (
         "build-no-devel",
-        radeon(sdks=(CORE,), packages={"rocm": "7.11.0a20260121", "rocm-sdk-libraries-gfx120x-all": "7.11.0a20260121"}),
+        radeon(
+            sdks=(CORE,),
+            torch={"version": "2.12.0+rocm7.11.0a20260121"},
+            packages={"rocm-sdk-libraries-gfx120x-all": "7.11.0a20260121"},
+        ),
         "--index-url https://rocm.nightlies.amd.com/v2/gfx120X-all/",
     ),
     ("build-msvc-old", radeon(windows_tools={"msvc": replace(MSVC, version="14.42.34433")}), "BuildTools"),
@@ -279,6 +286,7 @@ def found(snapshot):
         RADEON_WINDOWS,
         RADEON_LINUX,
         GEFORCE_DESKTOP,
+        linux(torch={"version": "2.13.0"}, torchs_triton="triton==3.8.0+git4c", packages={"triton-rocm": "3.8.0"}),
         radeon(packages={"triton-windows": "3.6.0.post25"}, trials={"gpus": (named("gfx1030"),)}),
         radeon(private_triton="3.6.0", trials={"gpus": (named("gfx1030"),)}),
         radeon(python={"headers": False, "libs": False}, windows_tools={"msvc": None}, compiler=None),
@@ -326,10 +334,10 @@ def test_a_triton_that_dropped_the_card():
 def test_another_package_gets_the_triton_that_goes_with_torch():
     (missing,) = (fault for fault in FAULTS if fault.id == "triton-missing")
     assert missing.found(geforce(packages={"triton-windows": None})).commands == (
-        f"{DESKTOP_PIP} install 'triton-windows>=3.6,<3.7'",
+        f"{DESKTOP_PIP} install --no-deps 'triton-windows>=3.6,<3.7'",
     )
     assert missing.found(linux(packages={"triton-rocm": None}, python={"pip": False, "uv": "uv"})).commands == (
-        'uv pip install --python "$HOME"/comfy/venv/bin/python '
+        'uv pip install --python "$HOME"/comfy/venv/bin/python --no-deps '
         "--index-url https://download.pytorch.org/whl/rocm7.2 'triton-rocm>=3.6,<3.7'",
     )
 
@@ -358,7 +366,8 @@ def test_aotriton_is_a_fault_only_where_comfyui_will_not_switch_it_on():
 
 
 def replaces_torch(command):
-    return bool(re.search(r"uninstall.* torch( |$)| install .* ['\"]?torch(\[[\w-]+\])?(?![\w\[-]|==)", command))
+    forced = re.search(r"(uninstall|--force-reinstall).* ['\"]?torch\b", command)
+    return bool(forced or re.search(r" install .* ['\"]?torch(\[[\w-]+\])?(?![\w\[-]|==)", command))
 
 
 def test_the_pattern_for_replacing_torch():

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from attention_pack.tools.doctor.faults import FAULTS
 from attention_pack.tools.doctor.logs import examine_log, sightings
+from support.comfy_logs import crash, error_report, failed_run
 from support.machines import RADEON_WINDOWS
 
 ROCM = "pytorch version: 2.12.0+rocm7.14.0\nAMD arch: gfx1100\nDevice: cuda:0 AMD Radeon RX 7900 XT : native\n"
@@ -21,6 +22,7 @@ LAST_LINE = "\nCompile with `TORCH_USE_HIP_DSA` to enable device-side assertions
 BARE_INVALID = "CUDA error: invalid argument"
 INVALID = f"{BARE_INVALID}\nSearch for `hipErrorInvalidValue' in the documentation for more information.{LAST_LINE}"
 NO_IMAGE = f"CUDA error: no kernel image is available for execution on the device{LAST_LINE}"
+NO_RADEON = r"TRITON_OVERRIDE_ARCH must have the form ^sm(\d+)$"
 FULL = "Allocation on device \nThis error means you ran out of memory on your GPU."
 SAMPLING = ["execution.py:execute", "comfy/sample.py:sample"]
 SDPA = "comfy/ldm/modules/attention.py:attention_pytorch"
@@ -30,34 +32,9 @@ LOADING = ["comfy/model_management.py:load_models_gpu", "comfy/model_patcher.py:
 READING = ["nodes.py:load_clip", "comfy/utils.py:load_torch_file", "torch/storage.py:__getitem__"]
 
 
-def frames(calls, form='  File "C:\\ai\\{}", line 7, in {}\n    return x\n           ^\n'):
-    return "".join(form.format(*call.replace("/", "\\").split(":")) for call in calls)
-
-
-def failed_run(message, *calls):
-    traceback = f"Traceback (most recent call last):\n{frames(calls)}RuntimeError: {message}\n"
-    return f"got prompt\n!!! Exception during processing !!! {message}\n{traceback}\nPrompt executed in 2 seconds\n"
-
-
-def crash(*calls, other_thread=("threading.py:wait",)):
-    other, own = (frames(stack[::-1], '  File "C:\\ai\\{}", line 7 in {}\n') for stack in (other_thread, calls))
-    return (
-        f"got prompt\nWindows fatal exception: access violation\n\nThread 0x01 (most recent call first):\n{other}\n"
-        f"Current thread 0x02 (most recent call first):\n{own}\nException Code: 0xC0000005\n"
-    )
-
-
 def zluda_start(line):
     test = "  ::  Triton test failed: Triton Error [HIP]:  Code: 209, Messsage: no kernel image is available\n"
     return f"  ::  Detected GPU via Windows registry: AMD Radeon RX 9070 XT\n  ::  {line}\n{test}{ZLUDA}"
-
-
-def error_report(message, *calls):
-    """What the dialog's button copies."""
-    return (
-        f"# ComfyUI Error Report\n- **Exception Message:** {message}\n\n## Stack Trace\n```\n{frames(calls)}```\n"
-        "## System Information\n- **PyTorch Version:** 2.12.0+rocm7.14.0\n"
-    )
 
 
 LOGS = [
@@ -65,8 +42,13 @@ LOGS = [
     (failed_run(INVALID, *ENCODING, SDPA), ["sdpa-kernels-missing"]),
     (error_report(BARE_INVALID, *SAMPLING, SDPA), ["sdpa-kernels-missing"]),
     (ROCM + failed_run(INVALID, *SAMPLING, *LOADING), ["hip-invalid-value"]),
-    (CUDA + failed_run(BARE_INVALID, *SAMPLING, SDPA), []),
-    (CUDA + failed_run(BARE_INVALID + LAST_LINE, *SAMPLING, SDPA), ["gpu-error"]),
+    (CUDA + failed_run(BARE_INVALID, *SAMPLING, SDPA), ["attention-error"]),
+    (CUDA + failed_run(BARE_INVALID + LAST_LINE, *SAMPLING, SDPA), ["attention-error"]),
+    (CUDA + failed_run(BARE_INVALID + LAST_LINE, *SAMPLING), ["gpu-error"]),
+    (f"  ::  Triton test failed: {NO_RADEON}\n{ZLUDA}", ["zluda-nvidia-triton"]),
+    (f"Triton test failed: {NO_RADEON}", ["zluda-nvidia-triton"]),
+    (CUDA + failed_run(NO_RADEON, *SAMPLING, "sageattention/core.py:sageattn"), ["triton-stray-target"]),
+    (ROCM + crash(*SAMPLING, "comfy/ldm/modules/attention.py:attention_sage"), ["attention-error"]),
     (zluda_start("Set TRITON_OVERRIDE_ARCH=gfx1200"), ["triton-wrong-target"]),
     (zluda_start("TRITON_OVERRIDE_ARCH already set to: gfx1100"), ["triton-wrong-target"]),
     (zluda_start("Set TRITON_OVERRIDE_ARCH=gfx1201"), ["no-kernels-for-gpu"]),
@@ -88,7 +70,7 @@ LOGS = [
     (CUDA + failed_run(FULL, *SAMPLING, BASIC), ["gpu-memory-full"]),
     # Each run has its own stack.
     (failed_run(FULL, *ENCODING) + failed_run(FULL, *SAMPLING), ["memory-text-encoder", "gpu-memory-full"]),
-    (failed_run("a typo", *ENCODING, BASIC) + f"got prompt\n{FULL}\n", ["gpu-memory-full"]),
+    (failed_run("a typo", *ENCODING, BASIC) + f"got prompt\n{FULL}\n", ["attention-error", "gpu-memory-full"]),
     (
         "x.c:14: error: include file 'Python.h' not found\nCommand '['tcc.exe', 'cuda_utils.c']' returned 1",
         ["python-headers"],
@@ -148,7 +130,7 @@ def test_it_does_not_matter_where_a_block_ends(case, cut):
 def test_the_header_is_that_of_the_latest_start_however_far_back():
     filler, error = "loaded completely\n" * 10_000, failed_run(BARE_INVALID, *SAMPLING, SDPA)
     assert named(CUDA, filler, ROCM, filler, filler, error) == ["sdpa-kernels-missing"]
-    assert named(ROCM, filler, CUDA, filler, filler, error) == []
+    assert named(ROCM, filler, CUDA, filler, filler, error) == ["attention-error"]
 
 
 @pytest.mark.parametrize(

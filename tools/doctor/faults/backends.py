@@ -7,15 +7,23 @@ from collections.abc import Iterator
 
 from ....system import packages
 from .. import remedies
+from ..advice import OUR_FLASH, OUR_SAGE, on_nvidia, on_radeon, quantised_backend, with_backends
 from ..findings import NOTE, WARNING, Fault, Finding, Sign
 from ..snapshot import FlashAttn, Snapshot
 from .pytorch import no_code_signs
 
 TRITON_SWITCH = "FLASH_ATTENTION_TRITON_AMD_ENABLE"
-OUR_SAGE = "Start ComfyUI without --use-sage-attention, and choose sage_triton in the selector."
 _REPLACE_FLASH = (
-    "On a Radeon, build it anew. On NVIDIA, remove it and install the wheel for this torch; fa2_triton needs none."
+    OUR_FLASH,
+    on_radeon("To keep flash_attn on a Radeon, build it anew."),
+    on_nvidia("On NVIDIA, remove flash_attn, unless there is a wheel for this torch and card to install over it."),
 )
+
+
+def _patched_tile(snapshot: Snapshot) -> str:
+    safe = quantised_backend(snapshot) == "sage_triton"
+    return "sage_triton_32x16 is the tile that people patch in by hand." if safe else ""
+
 
 FLASH_OTHER_TORCH = Fault(
     "flash-other-torch",
@@ -44,11 +52,15 @@ FLASH_HIDDEN = Fault(
 FLASH_NO_EXTENSION = Fault(
     "flash-no-extension",
     "flash_attn has no compiled part",
-    "That is how its AMD Triton build comes, and older versions of it run only with this variable. On NVIDIA, the "
-    "install is incomplete.",
-    "On a Radeon, set it where ComfyUI starts. On NVIDIA, remove flash_attn.",
+    (
+        on_radeon("That is how its AMD Triton build comes, and older versions of it run only with this variable."),
+        on_nvidia("On NVIDIA, the install is incomplete."),
+    ),
+    (on_radeon("On a Radeon, set it where ComfyUI starts."), on_nvidia("On NVIDIA, remove flash_attn.")),
     lambda snapshot: (
-        [snapshot.shell.set(TRITON_SWITCH, "TRUE")] if snapshot.rocm else remedies.replace_flash_attn(snapshot)
+        [snapshot.shell.set(TRITON_SWITCH, "TRUE")]
+        if snapshot.vendor == "amd"
+        else remedies.replace_flash_attn(snapshot)
     ),
     (Sign("No module named 'flash_attn_2_cuda'"),),
 )
@@ -72,14 +84,14 @@ FLASH_MISSING = Fault(
     "flash-missing",
     "flash_attn is not installed",
     "A flag or a node asks for it, and it has to be compiled for each torch.",
-    "Start ComfyUI without --use-flash-attention, and choose fa2_triton in the selector. In a node, choose sdpa.",
-    signs=(Sign("the `flash-attn` package must be installed first"),),
+    (OUR_FLASH, "In a node, choose sdpa."),
+    signs=(Sign("the `flash-attn` package must be installed first"), Sign("No module named 'flash_attn'")),
 )
 XFORMERS_BINARY = Fault(
     "xformers-other-build",
     "xformers does not fit this torch, GPU or call",
     "Mostly it was built for another torch or for older cards. It may also lack this dtype or head size.",
-    "ComfyUI does not need it. Remove it, unless a node does; then install the one for this torch, with --no-deps.",
+    "ComfyUI does not need it. Remove it. If a node does, install the one for this torch over it, with --no-deps.",
     lambda snapshot: [remedies.uninstall(snapshot, "xformers")],
     (
         Sign("No operator found for `memory_efficient_attention_forward`"),
@@ -93,7 +105,7 @@ SAGE_BINARY = Fault(
     "sage-other-build",
     "SageAttention was built for another torch or GPU",
     "The compiled kernels of version 2 load only with the torch, CUDA and cards that they were built for.",
-    "Remove it, or install its wheel for this torch. " + OUR_SAGE,
+    ("Remove it, or install its wheel for this torch over it.", OUR_SAGE),
     lambda snapshot: [remedies.uninstall(snapshot, "sageattention")],
     (
         Sign("DLL load failed while importing _fused"),
@@ -110,33 +122,50 @@ SAGE_MISSING = Fault(
     "sage-missing",
     "SageAttention, or the part of it that a node wants, is not installed",
     "A flag or a node asks for it. The package on PyPI is version 1, which lacks the kernels of version 2.",
-    OUR_SAGE,
+    (
+        OUR_SAGE,
+        "For a node that imports it, turn on the SageAttention switch in the Attention Pack panel and restart: the "
+        "pack then answers to that name, once no such package is installed.",
+    ),
     signs=(
         Sign("No module named 'sageattention'"),
         Sign("the `sageattention` package must be installed first"),
         Sign("cannot import name 'sageattn_"),
     ),
 )
+SAGE_PATCH = Fault(
+    "sage-patch-needs-2",
+    "KJNodes' Mem Eff Sage Attention Patch needs SageAttention 2",
+    (
+        "That node calls the compiled parts of version 2, which are missing or do not load. PyPI has only version 1.",
+        on_radeon("Version 2 is not made for a Radeon."),
+    ),
+    with_backends("Bypass that node. Put the Attention Selector in its place, and choose {quantised}."),
+    signs=(Sign("sageattention is not new enough version"),),
+)
 STOCK_SAGE = Fault(
     "sage-stock-tile",
     "The installed SageAttention is not made for a Radeon",
     "Its 128×64 tile can exceed shared memory, crash the compiler or overflow to a black image.",
-    OUR_SAGE + " sage_triton_32x16 is the tile that people patch in by hand.",
+    (OUR_SAGE, _patched_tile),
     severity=NOTE,
 )
 TILE_TOO_LARGE = Fault(
     "shared-memory",
     "A kernel's tile does not fit this GPU",
-    "It needs more shared memory than the card has, as stock SageAttention does on a Radeon or an RTX 20.",
-    OUR_SAGE + " The pack's kernels step down to a tile that fits; the tuner finds the best.",
+    "It needs more shared memory than the card has. SageAttention's tiles are fixed, and can be the cause.",
+    (OUR_SAGE, "The pack's kernels step down to a tile that fits; the tuner finds the best."),
     remedies.pack("tune"),
     (Sign("out of resource: shared memory"),),
 )
 COMPILER_CRASH = Fault(
     "triton-compiler-crash",
     "Triton's compiler crashed on a kernel",
-    "Any package's kernel may be the one. Stock SageAttention does this on a Radeon, and so can torch.compile.",
-    OUR_SAGE + " If it stays, bypass the node that compiles the model.",
+    (
+        "Any package's kernel may be the one, or one of torch.compile.",
+        on_radeon("Stock SageAttention does this on a Radeon."),
+    ),
+    (OUR_SAGE, "If it stays, bypass the node that compiles the model."),
     signs=(
         Sign("operation destroyed but still has uses"),
         Sign("PassManager::run failed"),
@@ -148,7 +177,7 @@ COMPILER_CRASH = Fault(
 NO_FP8 = Fault(
     "triton-no-fp8",
     "A Triton kernel uses FP8, which this GPU lacks",
-    "FP8 needs an RTX 40 or an RX 9000, or later.",
+    (on_nvidia("On NVIDIA, FP8 needs an RTX 40 or later."), on_radeon("On a Radeon, it takes an RX 9000 or later.")),
     "Use the model's fp8_e5m2 or fp16 weights, or bypass the node that compiles it.",
     signs=(Sign("fp8e4nv", "not supported"),),
 )

@@ -8,19 +8,31 @@ from dataclasses import replace
 
 from ....system import packages
 from .. import remedies
-from ..findings import NOTE, Fault, Finding, Sign
+from ..advice import amd_page, on_radeon
+from ..findings import NOTE, Fault, Finding, Remedy, Sign
 from ..snapshot import Snapshot
 from .toolchain import NOT_FOUND
 
 OLDEST_MSVC = (14, 43)  # the compiler 19.43, which TheRock's libraries link against
 UTF8_CODE_PAGE = "65001"
-_BUILD = remedies.pack("build-ck")
+
+
+def _build_ck(*arguments: str) -> Remedy:
+    """Other packages' builds fail in the same ways, and this one is of no use to a GeForce."""
+    return lambda snapshot: [] if snapshot.vendor == "nvidia" else remedies.pack("build-ck", *arguments)(snapshot)
+
+
+_BUILD = _build_ck()
 
 NO_DEVEL = Fault(
     "build-no-devel",
     "ROCm's development files are missing",
     "The build needs hipcc, and the headers of the libraries that torch includes. rocm[devel] has them.",
-    "Install them from the index that torch came from. With a system ROCm, install its rocm-hip-sdk package instead.",
+    (
+        "Install them from the index that torch came from.",
+        "With a system ROCm, install its rocm-hip-sdk package instead.",
+        amd_page,
+    ),
     remedies.install_rocm,
     (
         Sign("thrust/complex.h", NOT_FOUND),
@@ -33,7 +45,7 @@ NO_DEVEL = Fault(
 OLD_MSVC = Fault(
     "build-msvc-old",
     "MSVC is older than 19.43",
-    "ROCm's libraries use parts of the C++ library that came with Visual Studio 17.13, so the last step would fail.",
+    "The libraries that the build links to use parts of the C++ library that came with Visual Studio 17.13.",
     "Update the Build Tools.",
     remedies.install_compiler,
     (Sign("__std_", r"LNK20(01|19)|undefined symbol"),),
@@ -41,7 +53,7 @@ OLD_MSVC = Fault(
 LONG_PATHS = Fault(
     "build-long-paths",
     "Long paths are turned off",
-    "Composable Kernel's generated files have names that pass Windows' limit of 260 characters.",
+    "The build's generated files have names that pass Windows' limit of 260 characters.",
     "Run this as administrator, and restart Windows.",
     remedies.allow_long_paths,
     (Sign("Filename too long"), Sign("Filename longer than 260 characters")),
@@ -56,7 +68,7 @@ CODE_PAGE = Fault(
     "build-code-page",
     "The system's text encoding is not UTF-8",
     "The build's scripts then misread their own files and the compiler's messages.",
-    "build-ck sets this for its build. By hand, set it first.",
+    ("Set this before a build by hand.", on_radeon("build-ck does.")),
     remedies.setting("PYTHONUTF8", "1"),
     (Sign("UnicodeDecodeError", r"'(gbk|cp9\d\d|charmap|oem)' codec"),),
     NOTE,
@@ -73,16 +85,21 @@ WRONG_LINKER = Fault(
     "build-wrong-linker",
     "The first link.exe on PATH is not Microsoft's",
     "Git and MSYS have a program of that name, which makes links between files.",
-    "build-ck puts MSVC's first for its build.",
+    ("Build in Visual Studio's own prompt, which puts MSVC's first.", on_radeon("build-ck does that too.")),
     _BUILD,
     (Sign("link: extra operand"), Sign("link.exe", r"(?i)usr[\\/]+bin[\\/]+link\.exe.*failed")),
 )
 COMMAND_TOO_LONG = Fault(
     "build-command-too-long",
     "A command or a path is too long for Windows",
-    "Linking Composable Kernel's 2,669 objects passes the limit of 32,767 characters without a response file. "
-    "Outside a build, a path has passed 260 characters.",
-    "Build the pinned revision, which uses a response file. For a path, run the second command as administrator.",
+    (
+        "A path has passed 260 characters, or a command 32,767.",
+        on_radeon("Linking Composable Kernel's 2,669 objects does the second, without a response file."),
+    ),
+    (
+        on_radeon("For Composable Kernel, build the pinned revision, which uses a response file."),
+        "For a path, run the reg command as administrator.",
+    ),
     lambda snapshot: [*_BUILD(snapshot), *remedies.allow_long_paths(snapshot)],
     (Sign("WinError 206"), Sign("The command line is too long")),
 )
@@ -110,8 +127,8 @@ OUT_OF_MEMORY = Fault(
     "build-out-of-memory",
     "The compiler ran out of memory",
     "Too many files were compiled at once.",
-    "Close other programs, and run fewer jobs.",
-    remedies.pack("build-ck", "--jobs", "2"),
+    "Close other programs, and run fewer jobs. By hand, set MAX_JOBS.",
+    _build_ck("--jobs", "2"),
     (
         Sign("Killed signal terminated program"),
         Sign("unable to execute command: Killed"),
@@ -123,7 +140,7 @@ TWO_PROMPTS = Fault(
     "build-distutils-sdk",
     "Visual Studio's prompt is active, and the build was not told",
     "torch refuses to build then.",
-    "Set this first. build-ck does.",
+    ("Set this first.", on_radeon("build-ck does.")),
     remedies.setting("DISTUTILS_USE_SDK", "1"),
     (Sign("DISTUTILS_USE_SDK is not set"),),
 )

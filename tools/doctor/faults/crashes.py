@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from .. import remedies
+from ..advice import OUR_SAGE, on_radeon
 from ..findings import Fault, Sign
-from .backends import OUR_SAGE
 
 
 def _bad_memory_access(*under: str) -> tuple[Sign, ...]:
@@ -26,9 +26,12 @@ WEIGHTS = Fault(
 DRIVER = Fault(
     "driver-crash",
     "A kernel crashed on the GPU",
-    "It may have touched memory that was not its own, or run past Windows' two-second limit. On a Radeon, "
-    "SageAttention with another tile than 32×16 has done this. An unstable clock or driver can too.",
-    "Update the driver. " + OUR_SAGE + " The tuner tries each tile in a process of its own.",
+    (
+        "It may have touched memory that was not its own, or run past Windows' two-second limit.",
+        on_radeon("On a Radeon, SageAttention with another tile than 32×16 has done this."),
+        "An unstable clock or driver can be the cause too.",
+    ),
+    ("Update the driver.", OUR_SAGE, "The tuner tries each tile in a process of its own."),
     remedies.pack("tune"),
     (
         *_bad_memory_access("/(sageattention|flash_attn|triton)/"),

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 
 from .. import remedies
+from ..advice import OUR_KITCHEN, on_nvidia, on_radeon
 from ..findings import NOTE, WARNING, Fault, Finding, Sign
 from ..snapshot import UNAVAILABLE, Snapshot
 
@@ -28,10 +29,15 @@ OUTDATED = Fault(
 NO_ATTENTION = Fault(
     "kitchen-no-attention",
     "Comfy Kitchen's attention is not available",
-    "It needs an RTX 20 or an RX 7000, or later, and a build with its compiled part. On a Radeon every visible GPU "
-    "counts, so a Ryzen's graphics can switch it off.",
-    "Start ComfyUI without --use-ck-attention, and choose sage_triton in the selector. Beside a Ryzen's graphics, "
-    "setting HIP_VISIBLE_DEVICES to the card's number may bring it back.",
+    (
+        "It needs a build with its compiled part.",
+        on_nvidia("A GeForce must be an RTX 20 or later."),
+        on_radeon("A Radeon must be an RX 7000 or later. Every visible GPU counts, so a Ryzen's can switch it off."),
+    ),
+    (
+        OUR_KITCHEN,
+        on_radeon("Beside a Ryzen's graphics, setting HIP_VISIBLE_DEVICES to the card's number may bring it back."),
+    ),
     signs=(Sign("Comfy Kitchen attention is unavailable"), Sign("INT8 attention requires the comfy-kitchen")),
     severity=NOTE,
 )

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from .. import remedies
+from ..advice import amd_page_if_newer, on_radeon
 from ..findings import NOTE, WARNING, Fault, Finding, Sign
 from ..snapshot import Snapshot, Trials
 from . import memory, zluda
@@ -44,7 +45,7 @@ BROKEN = Fault(
     "torch-broken",
     "torch does not import",
     "Its files are damaged or from two builds, or a library that it loads is missing.",
-    _TRY_TORCH,
+    (_TRY_TORCH, amd_page_if_newer),
     _EXAMINE,
     (
         Sign("Error loading", r"torch[\\/]+lib.*\.dll"),
@@ -79,8 +80,10 @@ WRONG_VENDOR = Fault(
 NO_KERNELS = Fault(
     "no-kernels-for-gpu",
     "A package has no code for this GPU",
-    "It may be torch, or an extension such as flash_attn or SageAttention, that was built for other cards. On a Ryzen, "
-    "torch may also have picked the processor's graphics.",
+    (
+        "It may be torch, or an extension such as flash_attn or SageAttention, that was built for other cards.",
+        on_radeon("On a Ryzen, torch may also have picked the processor's graphics."),
+    ),
     "If only some workflows fail, choose another backend. If all do, the doctor tells whether torch is at fault.",
     _EXAMINE,
     (*no_code_signs(), Sign("is not compatible with the current PyTorch installation")),
@@ -180,7 +183,7 @@ def check(snapshot: Snapshot) -> Iterator[Finding]:
 
 
 def _needs_new_torch(fault: Fault, snapshot: Snapshot, seen: str) -> Finding:
-    fix = "Close ComfyUI, and install the torch for this card."
+    fix = f"Close ComfyUI, and install the torch for this card. {amd_page_if_newer(snapshot)}".strip()
     if fault is WRONG_VENDOR and not snapshot.rocm:
         fix = f"If you use ZLUDA, keep this torch and use the doctor's node. Otherwise: {fix}"
     return replace(fault.found(snapshot, seen, remedies.install_torch(snapshot)), fix=fix)

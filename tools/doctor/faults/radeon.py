@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from ....system.rocm_sdks import ROOT_VARIABLES
 from .. import remedies
+from ..advice import amd_page, on_radeon, with_backends
 from ..findings import NOTE, WARNING, Fault, Finding, Sign
 from ..snapshot import Snapshot
 from .toolchain import NOT_FOUND, for_compiler_users
@@ -18,11 +19,11 @@ PLACEHOLDER = Fault(
     "rocm-placeholder",
     "The installed `rocm` package is not ROCm",
     "The packages of that name on PyPI are placeholders. The real ones come from AMD's own index.",
-    "Replace it.",
-    lambda snapshot: [
-        remedies.uninstall(snapshot, *_rocm_packages(snapshot) or ["rocm"]),
-        *remedies.install_rocm(snapshot),
-    ],
+    ("Replace it, or remove it if torch does not need ROCm from pip.", amd_page),
+    lambda snapshot: (
+        remedies.install_rocm(snapshot)
+        or ([] if snapshot.pip_sdk else [remedies.uninstall(snapshot, *_rocm_packages(snapshot) or ["rocm"])])
+    ),
     (Sign("No module named 'rocm_sdk'"),),
 )
 NO_SDK = Fault(
@@ -30,7 +31,7 @@ NO_SDK = Fault(
     "ROCm's headers, runtime or compiler were not found",
     "On Windows, Triton's own launcher is compiled with ROCm's clang-cl, against HIP's headers. The pack's kernels "
     "need neither.",
-    "Install the SDK from the index that torch came from, and unpack it.",
+    ("Install the SDK from the index that torch came from, and unpack it.", amd_page),
     remedies.install_rocm,
     (
         Sign("hip/hip_runtime.h", rf"hip_runtime\.h['\"”]?:? ?(file )?({NOT_FOUND})|C1083.*hip_runtime\.h['\"”]"),
@@ -68,7 +69,7 @@ AOTRITON_MISSING = Fault(
     "aotriton-missing",
     "PyTorch has no fast attention for this card",
     "This torch holds no AOTriton kernels for it, even where it says that it does.",
-    "Choose auto or fa2_triton in the selector. The benchmark shows which is fastest here.",
+    "Choose auto in the selector. The benchmark shows which is fastest here.",
     remedies.pack("bench"),
     (Sign("was not compiled for current AMD GPU architecture"),),
     NOTE,
@@ -78,9 +79,11 @@ SDPA_KERNELS = Fault(
     "PyTorch's attention kernels for this card are missing",
     "AMD's torch keeps them in a wheel for the card's family, which an install can lack. In some builds they do not "
     "load even with it. The rest of torch works.",
-    "Keep this torch. Add that wheel at torch's own version, from the index that torch came from: amd-torch-device-"
-    "gfx11 for RDNA3 (in later builds -gfx110x or -gfx115x), or -gfx12-0 for RDNA4. Or choose fa2_triton in the "
-    "selector, and start ComfyUI with --use-quad-cross-attention for the rest.",
+    with_backends(
+        "Keep this torch. Add that wheel at torch's own version, from the index that torch came from: amd-torch-device-"
+        "gfx11 for RDNA3 (in later builds -gfx110x or -gfx115x), or -gfx12-0 for RDNA4. Or choose {exact} in the "
+        "selector, and start ComfyUI with --use-quad-cross-attention for the rest."
+    ),
     remedies.add_device_wheels,
     (
         Sign("hipErrorInvalidValue", under=_IN_SDPA),
@@ -115,7 +118,10 @@ ROCBLAS = Fault(
 DISTRIBUTED = Fault(
     "distributed-missing",
     "torch.distributed is missing from this torch",
-    "ROCm has no RCCL on Windows. Packages that touch torch.distributed on import fail; the pack does not use it.",
+    (
+        on_radeon("ROCm has no RCCL on Windows."),
+        "Packages that touch torch.distributed on import fail; the pack does not use it.",
+    ),
     "If a package fails that way, update or remove it. A newer torch has more of torch.distributed.",
     signs=(
         Sign("module 'torch.distributed' has no attribute"),

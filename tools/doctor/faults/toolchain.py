@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from .. import remedies
+from ..advice import on_radeon, with_backends
 from ..findings import NOTE, WARNING, Fault, Finding, Sign
 from ..snapshot import Snapshot
 
@@ -28,7 +29,7 @@ PYTHON_HEADERS = Fault(
 BAD_CC = Fault(
     "compiler-variable",
     "CC names a compiler that Triton cannot use",
-    "Triton runs it as one program: it must exist, and on a Radeon under Windows it must be clang.",
+    ("Triton runs it as one program, which must exist.", on_radeon("On a Radeon under Windows it must be clang.")),
     "Remove it, here, in the script that starts ComfyUI and in the system's variables. The pack then finds one.",
     remedies.setting("CC", None),
 )
@@ -36,15 +37,18 @@ NO_COMPILER = Fault(
     "compiler-missing",
     "There is no C compiler",
     "Triton compiles a small C module for SageAttention and torch.compile. The pack's kernels need none.",
-    "Install one, or choose sage_triton or fa2_triton in the selector.",
+    with_backends("Install one, or choose {quantised} in the selector."),
     remedies.install_compiler,
     (Sign("Failed to find C compiler"), Sign("Failed to find C++ compiler"), Sign("Compiler: cl is not found")),
 )
 NO_MSVC = Fault(
     "msvc-missing",
     "MSVC or the Windows SDK is missing",
-    "Compiling C on Windows takes their headers: Triton's launcher on a Radeon, or a package's build. The pack's "
-    "kernels need neither.",
+    (
+        "Compiling C on Windows takes their headers, as a package's build does.",
+        on_radeon("So does Triton's launcher on a Radeon."),
+        "The pack's kernels need neither.",
+    ),
     "Install Visual Studio's Build Tools with the C++ workload, which brings both.",
     remedies.install_compiler,
     (
@@ -60,9 +64,11 @@ HELPER = Fault(
     "triton-helper",
     "Triton could not compile its C helper",
     "The compiler's own complaint stands further up in the console. In the portable ComfyUI it is mostly Python's "
-    "missing include and libs; it may also be MSVC, or ROCm's or CUDA's files.",
-    "The pack's kernels need no helper: start ComfyUI without --use-sage-attention, bypass nodes that compile the "
-    "model, and choose sage_triton in the selector. To keep those, mend what the doctor finds on that machine.",
+    "missing include and libs; it may also be MSVC, or the GPU's own development files.",
+    with_backends(
+        "The pack's kernels need no helper: start ComfyUI without --use-sage-attention, bypass nodes that compile the "
+        "model, and choose {quantised} in the selector. To keep those, mend what the doctor finds on that machine."
+    ),
     remedies.pack("doctor"),
     tuple(Sign(source, r"Command '\[") for source in ("cuda_utils.c", "hip_utils.c", "__triton_launcher.c")),
     gives_way_to=(PYTHON_HEADERS.id, NO_MSVC.id, "rocm-sdk-missing"),

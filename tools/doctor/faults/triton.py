@@ -14,14 +14,20 @@ from ..snapshot import Snapshot
 
 # Below the cache come a 52-character hash, a temporary folder of about 52, and a file named after the kernel.
 LONGEST_CACHE_PATH = 260 - 52 - 52 - 60
-_MATCH = "Close ComfyUI, and install the one Triton that goes with this torch."
 _PRIVATE = "Give the pack's kernels a Triton of their own. That changes neither torch nor the installed Triton."
+
+
+def _install_the_match(snapshot: Snapshot) -> str:
+    if remedies.install_triton(snapshot) != remedies.private_triton(snapshot):
+        return "Close ComfyUI, and install the one Triton that goes with this torch and card."
+    return f"The pack does not know which Triton goes with this torch: take it from where torch came. {_PRIVATE}"
+
 
 MISSING = Fault(
     "triton-missing",
     "Triton is not installed",
     "The pack's kernels, SageAttention and torch.compile need it. On Windows its package is triton-windows.",
-    _MATCH,
+    _install_the_match,
     remedies.install_triton,
     (
         Sign("No module named 'triton'"),
@@ -33,7 +39,7 @@ SEVERAL = Fault(
     "triton-several",
     "More than one Triton is installed",
     "They share one folder, so their files are mixed.",
-    _MATCH,
+    _install_the_match,
     remedies.install_triton,
     (Sign("from 'triton._C.libtriton'", "cannot import name"), Sign("No module named 'triton._C")),
 )
@@ -41,7 +47,7 @@ NOT_FOR_WINDOWS = Fault(
     "triton-not-for-windows",
     "This Triton is not the Windows build",
     "The package `triton` is for Linux, or an old unofficial build.",
-    _MATCH,
+    _install_the_match,
     remedies.install_triton,
 )
 TOO_OLD = Fault(
@@ -97,7 +103,7 @@ BROKEN = Fault(
     "triton-broken",
     "Triton does not start",
     "It failed on import.",
-    "Mend the other errors in this report first. If there are none, reinstall it.",
+    ("Mend the other errors in this report first. If there are none:", _install_the_match),
     remedies.install_triton,
     (Sign("'triton' is not a package"),),
 )
@@ -189,7 +195,7 @@ def _refused(gpu: Gpu | None, version: str) -> bool:
 def _check_installed(snapshot: Snapshot, torch: str) -> Iterator[Finding]:
     tritons = snapshot.tritons
     seen = ", ".join(f"{name} {version}" for name, version in {**tritons, "torch": torch}.items())
-    installed, wanted = packages.release(next(iter(tritons.values()), "")), packages.triton_for_torch(torch)
+    installed, wanted = packages.release(next(iter(tritons.values()), "")), remedies.triton_of_torch(snapshot)
     if snapshot.zluda or not installed:  # ZLUDA's installer brings a Triton of its own, which is to stay.
         return
     if len(tritons) > 1:

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from ....system.gpu import UNKNOWN, override_fault
 from .. import remedies
+from ..advice import with_backends
 from ..findings import NOTE, WARNING, Fault, Finding, Sign
 from ..snapshot import Snapshot
 
@@ -35,6 +36,27 @@ WRONG_TARGET = Fault(
         Sign(words, on=lambda header: header.wrong_override)
         for words in ("no kernel image is available", "Triton Error [HIP]", "error: unsupported target: 'gfx")
     ),
+)
+NVIDIA_COMPILER = Fault(
+    "zluda-nvidia-triton",
+    "Triton takes the Radeon behind ZLUDA for an NVIDIA card",
+    f"It chose its NVIDIA compiler, which refuses a Radeon's name in {OVERRIDE}. Only ZLUDA's own build of Triton "
+    "knows better, and installing triton-windows, as some nodes do, replaces that build.",
+    with_backends(
+        "Keep the variable and this torch. The pack's kernels do not use that Triton: give them their own, start "
+        "ComfyUI without --use-sage-attention or --use-flash-attention, and choose {quantised} in the selector. For "
+        "other packages, install the Triton wheel that your ZLUDA install script names over triton-windows."
+    ),
+    remedies.private_triton,
+    (Sign(f"{OVERRIDE} must have the form", on=lambda header: header.vendor != "nvidia" or not header.card),),
+)
+STRAY_TARGET = Fault(
+    "triton-stray-target",
+    f"{OVERRIDE} names no NVIDIA card",
+    "It is left over from another card, and Triton refuses it.",
+    "Remove it, here, in the script that starts ComfyUI and in the system's variables.",
+    remedies.setting(OVERRIDE, None),
+    (Sign(f"{OVERRIDE} must have the form", on=lambda header: header.vendor == "nvidia" and bool(header.card)),),
 )
 LIBRARIES = Fault(
     "zluda-libraries",
