@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Hashable
 from typing import Any
 
 from torch import Tensor, float32, is_grad_enabled
@@ -23,12 +24,12 @@ CHECK_EVERY = 100  # Outside a pass, one call in so many of a shape is compared 
 LONG_CALL_PAIRS = 1 << 28  # A millisecond or more on a GeForce or a Radeon, beside which a wait costs little.
 
 
-def attend(request: Request, call: Call) -> Tensor:
-    """B, H, N, D in any layout."""
+def attend(request: Request, call: Call, signature: Hashable = None) -> Tensor:
+    """B, H, N, D in any layout. A caller that repeats a call may keep its `signature_of`."""
     query = call.query
     device = query.device
     state = device_state.of(device)
-    signature = _signature(request, call)
+    signature = signature or signature_of(request, call)
     plan = state.plans.get(signature)
     watch = current.watch
     flag = watch.flags[device] if watch else state.flag
@@ -54,7 +55,7 @@ def attend(request: Request, call: Call) -> Tensor:
 
 def planned(request: Request, call: Call) -> Plan | None:
     """What serves this call, once it has been made."""
-    return device_state.of(call.query.device).plans.get(_signature(request, call))
+    return device_state.of(call.query.device).plans.get(signature_of(request, call))
 
 
 def is_worth_a_wait(call: Call) -> bool:
@@ -62,7 +63,7 @@ def is_worth_a_wait(call: Call) -> bool:
     return call.pairs >= LONG_CALL_PAIRS
 
 
-def _signature(request: Request, call: Call) -> tuple[Any, ...]:
+def signature_of(request: Request, call: Call) -> tuple[Any, ...]:
     query, mask = call.query, call.mask
     return (
         request,

@@ -10,7 +10,7 @@ import traceback
 import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -32,6 +32,11 @@ OTHER_NODE = "another node"  # stands in the counts for attention that another n
 MODEL, CONTROLNET, CONDITIONING, VAE, TEXT_ENCODER = "model", "ControlNet", "conditioning", "VAE", "text encoder"
 HOLDING_ALL_SCORES = ("attention_basic", "attention_split")
 PLUMBING = (__package__, "comfy.ldm.modules.attention", "comfy.ops", "torch.")
+
+
+class CallCounter(Protocol):
+    calls: int
+    next_timed: int  # the number of the next call that has to go through `Evaluation.attend`
 
 
 class Evaluation:
@@ -60,6 +65,7 @@ class Evaluation:
         self.notes: list[str] = []
         self.sparse: SparsePass | None = None
         self.lessons: dict[Hashable, sparse_memory.Lesson] = {}
+        self.shortcuts: dict[Hashable, Any] = {}  # by layout
 
     @property
     def takes_calls(self) -> bool:
@@ -68,6 +74,15 @@ class Evaluation:
     @property
     def is_sampling(self) -> bool:
         return self.part not in (VAE, TEXT_ENCODER)
+
+    @property
+    def takes_shortcuts(self) -> bool:
+        """Whether calls that are laid out alike all go the same way, with nothing to do on it."""
+        return self.requests is not None and not (self.observers or self.sparse) and self.is_sampling
+
+    def counter_of(self, call: Call) -> CallCounter | None:
+        """Where a shortcut has to count calls like this one."""
+        return None
 
     @contextlib.contextmanager
     def as_current(self, guard: Guard | None = None) -> Iterator[None]:
@@ -127,17 +142,21 @@ class Evaluation:
         if (note := f"The attention of {caller} was left to ComfyUI: {reason}.") not in self.notes:
             self.notes.append(note)
 
-    def _dispatch(self, call: Call, function: AttentionFunction | None, spare_query: bool) -> Tensor:
-        options = call.extras or {}
-        if self.requests is None:
-            if function is None:
-                return self.pass_on(HOST, torch_sdpa.run_prepared, call)
-            taker, function = self.without_us(function, options)
-            return self.pass_on(taker, run_on, function, call)
+    def routed(self, call: Call, function: AttentionFunction | None) -> tuple[Request, Call]:
+        """What the selection asks for this call, and the call with ComfyUI's function to fall back to."""
+        assert self.requests is not None
         if function and self.is_sampling and not _holds_too_many_scores(function, call):
             call = call._replace(host=host_for(function))
         is_cross = self.has_cross_attention and call.query.shape[2] != call.key.shape[2]
-        request = self.requests[is_cross][not self.is_sampling or needs_full_precision(options)]
+        return self.requests[is_cross][not self.is_sampling or needs_full_precision(call.extras or {})], call
+
+    def _dispatch(self, call: Call, function: AttentionFunction | None, spare_query: bool) -> Tensor:
+        if self.requests is None:
+            if function is None:
+                return self.pass_on(HOST, torch_sdpa.run_prepared, call)
+            taker, function = self.without_us(function, call.extras or {})
+            return self.pass_on(taker, run_on, function, call)
+        request, call = self.routed(call, function)
         if self.sparse and request.backend == SPARSE_NAME and self.sparse.is_dense:
             self.sparse.take_hints(call)
             request = request._replace(backend=DENSE_NAME)
