@@ -64,6 +64,8 @@ class Runtime(torch.overrides.TorchFunctionMode):
         self.cards, self.libraries = cards, libraries
         self.stream = 0
         self.launches = []
+        self.counts = None  # what the last launch issued, and its traffic
+        self.code_objects = []  # paths of those that Triton did not make, each with its listing beside it
         self._device = 0
         self._kernels = {}
         self._handles = itertools.count(1)
@@ -115,18 +117,23 @@ class Runtime(torch.overrides.TorchFunctionMode):
 
     def _find(self, function, image, name):
         """The emulator reads assembly, so this finds the listing that the image was assembled from."""
-        cache = Path(os.environ.get("TRITON_CACHE_DIR") or Path.home() / ".triton" / "cache")
-        for path in cache.glob(f"*/{name.decode()}.hsaco"):
+        for path, suffix in self._candidates(name.decode()):
             known = path.read_bytes()
             # The header tells the image's size, so nothing is read past its end.
             if all(ctypes.string_at(image, size) == known[:size] for size in (64, len(known))):
-                listing = path.with_suffix(".amdgcn").read_text()
-                if f"-{self.cards[self.machine.device].arch}" not in listing:
+                listing = path.with_suffix(suffix).read_text()
+                if f"-{self.cards[self.machine.device].arch}" not in listing or f"\n{name.decode()}:" not in listing:
                     break
                 function[0] = next(self._handles)
                 self._kernels[function[0]] = name.decode(), machine.Program(listing), self.machine.device
                 return 0
         return NO_BINARY_FOR_GPU
+
+    def _candidates(self, name):
+        if name.startswith("_Z"):  # a C++ name
+            return [(Path(path), ".s") for path in self.code_objects]
+        cache = Path(os.environ.get("TRITON_CACHE_DIR") or Path.home() / ".triton" / "cache")
+        return [(path, ".amdgcn") for path in cache.glob(f"*/{name}.hsaco")]
 
     def _launch(self, function, *rest):
         *grid, threads, _, _, shared_bytes, stream, arguments, _ = rest
@@ -137,7 +144,7 @@ class Runtime(torch.overrides.TorchFunctionMode):
             self.launches.append(Launch(name, function, stream or 0))
             fields = [ctypes.string_at(arguments[n], size) for n, (_, size) in enumerate(program.listing.arguments)]
             regions = [machine.region(storage.data_ptr(), storage.size()) for storage in self._storages]
-            machine.dispatch(program, grid, threads // 32, shared_bytes, fields, regions)
+            self.counts = machine.dispatch(program, grid, threads // 32, shared_bytes, fields, regions)
         except Exception:  # It cannot pass through C, but the launcher raises for the code.
             traceback.print_exc()
             return LAUNCH_FAILURE

@@ -18,7 +18,7 @@ from .wave import LANES, POISON, Wave
 # They wait, group or hint, and change no value. RDNA4's barrier is a signal and a wait: the wait does the work.
 NO_EFFECT = re.compile(
     r"s_(wait\w+|delay_alu|clause|nop|setprio|inst_prefetch|set_inst_prefetch_distance|barrier_signal|code_end)"
-    r"|s_sendmsg|v_nop|buffer_gl[01]_inv|global_(inv|wb)"
+    r"|s_sendmsg|s_denorm_mode|v_nop|buffer_gl[01]_inv|global_(inv|wb)"
 )
 BRANCHES = {
     "s_branch": lambda wave: True,
@@ -32,7 +32,7 @@ BRANCHES = {
 BARRIERS = ("s_barrier", "s_barrier_wait")
 FP16_OVERFLOW_MODE = re.compile(r"s_setreg_imm32_b32 hwreg\(HW_REG_(?:WAVE_)?MODE, 23, 1\), ([01])")
 ARGUMENT_FORMATS = {"i32": "<i", "i64": "<q", "fp32": "<f"}
-ARGUMENTS_ADDRESS = 0x1000
+PACKET_ADDRESS, ARGUMENTS_ADDRESS = 0x800, 0x1000
 MOST_STEPS = 2_000_000  # of one wave, after which it counts as hung
 
 
@@ -102,8 +102,11 @@ class Program:
         wave.v[0] = 32 * number + LANES
         first = 4 * settings.get("user_sgpr_private_segment_buffer", 0)
         wave.set_scalar(0, PER_LANE_BUFFER, first)
-        if any(settings[f"user_sgpr_{name}_ptr"] for name in ("dispatch", "queue")):
-            raise EmulationError("the kernel asks for the dispatch packet or the queue")
+        if settings["user_sgpr_queue_ptr"]:
+            raise EmulationError("the kernel asks for the queue")
+        if settings["user_sgpr_dispatch_ptr"]:
+            wave.set_scalar(first, PACKET_ADDRESS, 2)
+            first += 2
         wave.set_scalar(first, ARGUMENTS_ADDRESS, 2)
         if self.listing.generation == 12:
             wave.s[FIRST_TTMP + 7 : FIRST_TTMP + 10] = group[2] << 16 | group[1], number << 25, group[0]
@@ -148,6 +151,12 @@ def argument_region(listing, fields):
     return ARGUMENTS_ADDRESS, np.frombuffer(packed, np.uint8)
 
 
+def packet_region(grid, threads):
+    """The start of HSA's dispatch packet: a header, the workgroup's sizes, and the grid's in threads."""
+    packed = struct.pack("<4x3H2x3I", threads, 1, 1, grid[0] * threads, *grid[1:])
+    return PACKET_ADDRESS, np.frombuffer(bytearray(packed), np.uint8)
+
+
 load_program = functools.lru_cache(maxsize=32)(Program)
 
 
@@ -162,7 +171,11 @@ def run(kernel, grid, arguments, text=None):
 def dispatch(program, grid, wave_count, shared_bytes, fields, regions):
     """The same, from what a driver is given. The program may touch only `regions`."""
     issued, traffic = Counter(), Counter()
-    global_memory = Memory("global", [*regions, argument_region(program.listing, fields)], traffic)
+    shared_bytes += program.listing.settings["group_segment_fixed_size"]
+    regions = [*regions, argument_region(program.listing, fields)]
+    if program.listing.settings["user_sgpr_dispatch_ptr"]:
+        regions.append(packet_region(grid, 32 * wave_count))
+    global_memory = Memory("global", regions, traffic)
     with np.errstate(all="ignore"):
         for group in itertools.product(*map(range, grid)):
             memories = {"global": global_memory, "shared": poisoned("shared", shared_bytes, traffic)}

@@ -73,6 +73,7 @@ OPERATIONS = {
     "sext_i32_i16": plain(lambda a: a),
     "sext_i32_i8": plain(lambda a: a),
     "pack_ll_b32_b16": plain(lambda a, b: a | b << 16),
+    "pack_lh_b32_b16": plain(lambda a, b: a & 0xFFFF | b & 0xFFFF0000),
     "cvt_f32_u32": plain(float),
     "cvt_f32_i32": plain(float),
     "cvt_u32_f32": plain(lambda a: int(min(max(a, 0), WORD)) if a == a else 0),
@@ -109,6 +110,8 @@ def decode(instruction):
         target, place = operands
         bit = 1 << place.value
         return lambda wave: wave.set_scalar(target.index, wave.scalar(target) & ~bit | bit * int(match[1]))
+    if name == "pack_lh_b32_b16":  # It reads a high half.
+        return calculate(OPERATIONS[name], "b32", "b32", *operands)
     return calculate(OPERATIONS[name], *signature(name), *operands) if name in OPERATIONS else None
 
 

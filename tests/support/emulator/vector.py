@@ -8,7 +8,7 @@ import numpy as np
 
 from . import lanes
 from .assembly import EXEC, VCC, Operand
-from .wave import from_bits, to_bits
+from .wave import LANES, from_bits, to_bits
 
 SMALLEST_NORMAL = 2.0**-126
 CLAMP_LIMITS = {"f32": (0, 1), "u16": (0, 2**16 - 1), "u32": (0, 2**32 - 1), "i32": (-(2**31), 2**31 - 1)}
@@ -53,6 +53,10 @@ def truncate(low, high):
 
 def unsigned(value):
     return value.view(np.uint64)
+
+
+def count_lanes_below(mask, addend):
+    return sum((mask >> lane & 1) * (lane < LANES) for lane in range(32)) + addend
 
 
 def multiply_add(a, b, c):
@@ -135,7 +139,8 @@ IRREGULAR = {
     "cvt_i32_f32": ("i32 = f32", truncate(-(2**31), 2**31 - 1)),
     "ldexp_f32": ("f32 = f32 i32", lambda a, n: a * np.exp2(np.clip(n, -300, 300))),
     "pack_b32_f16": ("b32 = b16 b16", lambda low, high: high << 16 | low),
-    "div_scale_f32": ("f32 mask = f32 f32 f32", lambda a, *_: (a, np.zeros(32, bool))),
+    **{f"div_scale_{f}": (f"{f} mask = {f} {f} {f}", lambda a, *_: (a, np.zeros(32, bool))) for f in ("f32", "f64")},
+    "mbcnt_lo_u32_b32": ("u32 = b32 u32", count_lanes_below),
     "cmp_class_f32": ("mask = f32 u32", float_class),
 }
 

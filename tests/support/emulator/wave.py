@@ -9,7 +9,7 @@ from .assembly import EXEC, NULL
 
 LANES = np.arange(32)
 POISON = 0x7FC17FC1  # NaN as float32, and twice over as fp16 or bf16
-FLOATS = {"f16": (np.float16, np.uint16), "f32": (np.float32, np.uint32)}
+FLOATS = {"f16": (np.float16, np.uint16), "f32": (np.float32, np.uint32), "f64": (np.float64, np.uint64)}
 
 
 def lanes_of(mask):
@@ -40,7 +40,7 @@ def to_bits(value, kind):
 
 def constant_bits(operand, width):
     if isinstance(operand.value, float):
-        return int(to_bits(operand.value, "f16" if width == 16 else "f32"))
+        return int(to_bits(operand.value, f"f{width}" if width in (16, 64) else "f32"))
     return operand.value if width == 64 else operand.value & 0xFFFFFFFF
 
 
@@ -83,9 +83,9 @@ class Wave:
             first, length = operand.part
             bits = from_bits(bits >> first, f"{'i' if operand.sign_extend else 'u'}{length}")
         if operand.absolute:
-            bits = bits & ~(1 << (width - 1))
+            bits = bits & ~(np.int64(1) << (width - 1))
         if operand.negate:
-            bits = bits ^ (1 << (width - 1))
+            bits = bits ^ (np.int64(1) << (width - 1))
         return from_bits(bits, kind)
 
     def write(self, operand, kind, value, lanes=None):
