@@ -13,7 +13,7 @@ import torch
 
 from ...system.gpu import Gpu, detect
 from ...system.runtimes.cuda import TENSOR_MAP_BYTES, Box, Cuda
-from ...system.runtimes.hip import Hip, Zluda
+from ...system.runtimes.opening import open_runtime
 from ...system.runtimes.runtime import Runtime
 from ..dialect import TensorDescriptor
 from . import compiler
@@ -74,7 +74,7 @@ class Device:
     def __init__(self, index: int) -> None:
         self.index = index
         self.gpu = detect(torch.device("cuda", index))
-        self.runtime = _open_runtime(self.gpu, index)
+        self.runtime = open_runtime(index, self.gpu.vendor, self.gpu.zluda)
         self.functions: dict[tuple[Any, ...], Function] = {}
         self.described = functools.lru_cache(MOST_TENSOR_MAPS)(self._described)
         self._addresses_by_size = self.gpu.vendor == "amd"
@@ -100,13 +100,20 @@ class Device:
         constants: Mapping[str, Any],
         options: Mapping[str, Any],
     ) -> Function:
+        function, values = self.bind(kernel, arguments, constants, options)
+        function.start(grid, self.stream(), values)
+        return function
+
+    def bind(
+        self, kernel: Any, arguments: Sequence[Any], constants: Mapping[str, Any], options: Mapping[str, Any]
+    ) -> tuple[Function, list[Any]]:
+        """The loaded kernel, and the values that its `start` takes."""
         tensors = arguments[: kernel.tensor_count]
         key = (kernel.fn, *map(self.specialization, tensors), *constants, *map(_brief, constants.values()))
         key += tuple(options.items())
         function = self.functions.get(key)
         if function is None:
             function = self.functions.setdefault(key, self._load(kernel, arguments, constants, options))
-        stream = self.stream()
         values: list[Any] = []
         descriptors = 0
         for tensor in tensors:
@@ -117,8 +124,7 @@ class Device:
             elif tensor is not None:
                 values.append(tensor.data_ptr())
         values += arguments[kernel.tensor_count :]
-        function.start(grid, stream, values)
-        return function
+        return function, values
 
     def _described(self, address: int, shape: tuple[int, ...], strides: tuple[int, ...], box: Box) -> tuple[Any, ...]:
         """The values that a descriptor is passed as."""
@@ -157,12 +163,6 @@ def _brief(constant: Any) -> Any:
             _briefs.clear()
         known = _briefs[id(constant)] = constant, repr(encode(constant))  # It is held, so that its id stays its own.
     return known[1]
-
-
-def _open_runtime(gpu: Gpu, index: int) -> Runtime:
-    if gpu.zluda:
-        return Zluda(index)
-    return Hip(index, torch.version.hip) if gpu.vendor == "amd" else Cuda(index)
 
 
 def _check_needs(binary: Binary, gpu: Gpu) -> None:
