@@ -1,4 +1,4 @@
-"""`attention-pack build-ck`: builds flash-attention's wheel for an AMD card."""
+"""`attention-pack build-ck`: builds Composable Kernel's kernels, or flash-attention's wheel, for an AMD card."""
 
 from __future__ import annotations
 
@@ -11,15 +11,17 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from ..system.errors import UserError
-from ..system.jobs import free_memory, usable_cores
+from ..system.jobs import default_jobs, free_memory, usable_cores
 from ..system.shell import SHELLS, current_shell
 from ..tools.doctor.gather import gather
 from ..tools.doctor.report import describe
 from ..tools.doctor.snapshot import Snapshot
 from ..tools.doctor.trials import Runner, find_gpus
 from ..tools.flash_build.build import build
+from ..tools.flash_build.kernels import build as kernels
+from ..tools.flash_build.kernels.instances import VARIANTS, choose_variants
 from ..tools.flash_build.plan import make_plan
-from ..tools.flash_build.request import BACKENDS, Request, choose_archs, fitting_jobs, folder_name
+from ..tools.flash_build.request import BACKENDS, COMPOSABLE_KERNEL, Request, choose_archs, fitting_jobs, folder_name
 
 RESULT_VERSION = 1
 FOLDER_NAME = "attention-pack-build"
@@ -27,11 +29,17 @@ FOLDER_NAME = "attention-pack-build"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
+        "--kernels", action="store_true", help="build only the forward kernels, in minutes; they then serve flash_ck"
+    )
+    parser.add_argument("--only", metavar="NAMES", help=f"with --kernels, some of {','.join(VARIANTS)} (default: all)")
+    parser.add_argument(
         "--backend", choices=BACKENDS, default="ck", help="Composable Kernel (default), or AMD's Triton kernels"
     )
     parser.add_argument("--arch", help="the card, such as gfx1100, or several with commas (default: the one here)")
     parser.add_argument(
-        "--source", metavar="FOLDER", help="a checkout of flash-attention (default: fetch a pinned revision)"
+        "--source",
+        metavar="FOLDER",
+        help="a checkout of flash-attention, or with --kernels of Composable Kernel (default: fetch a pinned revision)",
     )
     parser.add_argument(
         "--folder", help=f"for the source, the log and the wheel (default: {FOLDER_NAME} in your home, or on C:)"
@@ -46,13 +54,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.jobs is not None and args.jobs < 1:
         raise UserError(f"--jobs must be 1 or more, not {args.jobs}.")
+    if args.kernels and args.backend != COMPOSABLE_KERNEL:
+        raise UserError(f"--kernels builds Composable Kernel's, so leave out --backend {args.backend}.")
+    if args.only is not None and not args.kernels:
+        raise UserError("--only goes with --kernels.")
+    variants = choose_variants(args.only)
     snapshot = gather(current_shell(args.shell))
     if args.arch is not None:
         choose_archs(args.backend, args.arch, snapshot)  # Refuse before the wait for torch.
     snapshot = replace(snapshot, trials=find_gpus(Runner()))
     request = _request(args, snapshot)
-    plan = make_plan(request, snapshot)
-    outcome = build(request, snapshot, plan, args.dry_run, lambda line: print(line, file=sys.stderr, flush=True))
+    if args.kernels:
+        plan = kernels.make_plan(request, snapshot)
+        outcome = kernels.build(request, variants, snapshot, plan, args.dry_run, _say)
+    else:
+        plan = make_plan(request, snapshot)
+        outcome = build(request, snapshot, plan, args.dry_run, _say)
 
     if args.json:
         planned = {"environment": plan.variables, "path": plan.path, "commands": [step.command for step in plan.steps]}
@@ -73,14 +90,20 @@ def _request(args: argparse.Namespace, snapshot: Snapshot) -> Request:
     # On Windows the path has to be short and plain, which a user's own folder often is not.
     parent = os.environ.get("SYSTEMDRIVE", "C:") + "\\" if snapshot.windows else "~"
     folder = _absolute(args.folder or os.path.join(parent, FOLDER_NAME))
+    name = folder_name(args.backend, archs, snapshot.torch.version if snapshot.torch else "")
+    jobs = default_jobs(most=usable_cores()) if args.kernels else fitting_jobs(free_memory(), usable_cores())
     return Request(
         backend=args.backend,
         archs=archs,
-        folder=folder / folder_name(args.backend, archs, snapshot.torch.version if snapshot.torch else ""),
+        folder=folder / (kernels.FOLDER_NAME if args.kernels else name),
         run=time.strftime("%Y%m%d-%H%M%S"),
-        jobs=args.jobs or fitting_jobs(free_memory(), usable_cores()),
+        jobs=args.jobs or jobs,
         checkout=None if args.source is None else _absolute(args.source),
     )
+
+
+def _say(line: str) -> None:
+    print(line, file=sys.stderr, flush=True)
 
 
 def _absolute(path: str) -> Path:

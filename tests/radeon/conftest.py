@@ -4,4 +4,5 @@ from support.compiling import compiling
 
 __all__ = ["compiling"]
 
-collect_ignore = [] if sys.platform == "linux" else ["test_driver.py"]  # Its HIP runtime is a Linux library.
+# Their HIP runtime is a Linux library.
+collect_ignore = [] if sys.platform == "linux" else ["test_driver.py", "test_composable_kernel.py"]

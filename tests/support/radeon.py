@@ -163,6 +163,11 @@ def loop_cost(arch, kernel, tile, head_size, dtype, sharp=False, bias=None):
         result = sageattention(arch, *inputs) if kernel == "sageattention" else attention(arch, kernel, tile, *inputs)
         return result.launches[-1].issued + result.launches[-1].traffic
 
+    return cost_of_more_keys(counts, queries, fewer, more)
+
+
+def cost_of_more_keys(counts, queries, fewer, more):
+    """`counts(keys)` runs the kernel, and gives what it issued and moved."""
     extra = counts(more)
     extra.subtract(counts(fewer))
     rates = Counter({name: count * PAIRS / (queries * (more - fewer)) for name, count in extra.items()})

@@ -1,1 +1,1 @@
-"""Builds flash-attention's wheels for an AMD card. Nothing here runs unless the user types `build-ck`."""
+"""Builds Composable Kernel's attention for an AMD card. Nothing here runs unless the user types `build-ck`."""

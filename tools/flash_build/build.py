@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import BinaryIO
 
 from ...system.errors import UserError
 from ...system.text import read_blocks
@@ -15,7 +16,7 @@ from ..doctor.logs import LOG_LIMIT_BYTES, examine_log
 from ..doctor.snapshot import Snapshot
 from ..doctor.windows_tools import developer_environment
 from . import preflight, resources, wheel_check
-from .plan import Plan
+from .plan import Plan, Step
 from .request import COMPOSABLE_KERNEL, TRITON, Request
 from .runner import run_step
 
@@ -31,6 +32,7 @@ class Outcome:
     error: float | None = None  # against the reference; None where no such card is here
     install: list[str] = field(default_factory=list)
     log: str | None = None
+    kernels: list[str] = field(default_factory=list)  # with --kernels, the code objects
 
 
 def build(request: Request, snapshot: Snapshot, plan: Plan, dry_run: bool, say: Callable[[str], None]) -> Outcome:
@@ -54,17 +56,24 @@ def _compile(
     request: Request, snapshot: Snapshot, plan: Plan, environment: Mapping[str, str], say: Callable[[str], None]
 ) -> Outcome | None:
     """None if every step passed."""
+    with open_log(request, say) as log:
+        log.write("\n".join(plan.script(snapshot.shell)).encode(errors="replace") + b"\n")
+        failed = next((step for step in plan.steps if not run_step(step, environment, log, say)), None)
+    return None if failed is None else failure(failed, request, snapshot)
+
+
+def open_log(request: Request, say: Callable[[str], None]) -> BinaryIO:
     try:
         request.output.mkdir(parents=True, exist_ok=True)
         log = request.log.open("ab")
     except OSError as error:
         raise UserError(f"Cannot write to {request.output}: {error.strerror}. Choose another --folder.") from None
     say(f"The log is {request.log}")
-    with log:
-        log.write("\n".join(plan.script(snapshot.shell)).encode(errors="replace") + b"\n")
-        failed = next((step for step in plan.steps if not run_step(step, environment, log, say)), None)
-    if failed is None:
-        return None
+    return log
+
+
+def failure(failed: Step, request: Request, snapshot: Snapshot) -> Outcome:
+    """With the log's first error, and the known causes in it."""
     matches = (_ERROR_LINE.search(block) for block in read_blocks(request.log, LOG_LIMIT_BYTES))
     first_error = next((f"\nIts first error: {match[0].strip()}" for match in matches if match), "")
     message = f"{failed.title} failed. The log is {request.log}{first_error}"

@@ -48,7 +48,7 @@ class Plan:
         return [
             *prompt,
             *settings,
-            shell.prepend_path(self.path),
+            *([shell.prepend_path(self.path)] if self.path else []),
             *(shell.command(*step.command) for step in self.steps),
         ]
 
@@ -107,11 +107,20 @@ def _triton_variables() -> dict[str, str | None]:
     }
 
 
+def fetching_steps(project: str, repository: str, revision: str, folder: Path) -> list[Step]:
+    return [
+        Step("Making the source folder", ("git", "init", "--quiet", str(folder))),
+        Step(f"Fetching {project}", _git(folder, "fetch", "--depth", "1", repository, revision)),
+        Step("Checking it out", _git(folder, "checkout", "--quiet", "--detach", revision)),
+    ]
+
+
+def _git(folder: Path, *arguments: str) -> tuple[str, ...]:
+    return ("git", "-C", str(folder), "-c", "core.longpaths=true", *arguments)
+
+
 def _steps(request: Request, snapshot: Snapshot) -> tuple[Step, ...]:
     source, submodule = request.source, SUBMODULES[request.backend]
-
-    def git(*arguments: str) -> tuple[str, ...]:
-        return ("git", "-C", str(source), "-c", "core.longpaths=true", *arguments)
 
     def wheel(project: Path) -> tuple[str, ...]:
         pip = (*snapshot.python.start, "-m", "pip", "wheel", "--verbose", "--no-build-isolation", "--no-deps")
@@ -120,10 +129,8 @@ def _steps(request: Request, snapshot: Snapshot) -> tuple[Step, ...]:
     steps = []
     if request.checkout is None:
         steps += [
-            Step("Making the source folder", ("git", "init", "--quiet", str(source))),
-            Step("Fetching flash-attention", git("fetch", "--depth", "1", UPSTREAM, PINNED_REVISION)),
-            Step("Checking it out", git("checkout", "--quiet", "--detach", PINNED_REVISION)),
-            Step(f"Fetching {submodule}", git("submodule", "update", "--init", "--depth", "1", submodule)),
+            *fetching_steps("flash-attention", UPSTREAM, PINNED_REVISION, source),
+            Step(f"Fetching {submodule}", _git(source, "submodule", "update", "--init", "--depth", "1", submodule)),
         ]
     # flash-attention first: its setup.py fetches the submodule of a user's checkout.
     steps.append(Step("Building flash-attention", wheel(source)))

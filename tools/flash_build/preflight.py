@@ -12,6 +12,7 @@ from ...system import packages
 from ...system.errors import UserError
 from ...system.text import read_text
 from ..doctor import remedies
+from ..doctor.advice import amd_page
 from ..doctor.faults import building, pytorch, toolchain, triton
 from ..doctor.findings import ERROR, Fault, Finding, worst_first
 from ..doctor.logs import sightings
@@ -72,9 +73,9 @@ LEFTOVERS = Fault(
 )
 TRIAL_FAILED = Fault(
     "build-trial",
-    "hipcc cannot compile a small kernel for this card",
+    "ROCm's compiler cannot compile a small kernel for this card",
     "This ROCm is incomplete, or older than the card.",
-    "Install the SDK that goes with torch.",
+    ("Install the SDK that goes with torch.", amd_page),
     remedies.install_rocm,
 )
 
@@ -139,10 +140,12 @@ def check_compiler(request: Request, snapshot: Snapshot, environment: Mapping[st
         flags += [] if sdk.root == "/usr" else [f"-I{sdk.headers}"]
         # By relative names, since the temporary folder's path may hold spaces.
         answer = ask([str(sdk.hipcc), *flags, "-c", "trial.hip", "-o", "trial.o"], TRIAL_SECONDS, environment, folder)
-    if answer.ok:
-        return []
-    known = [replace(seen.fault.found(snapshot, seen.line), severity=ERROR) for seen in sightings([answer.text])]
-    return worst_first(known) or [TRIAL_FAILED.found(snapshot, "\n".join(answer.text.splitlines()[:5]))]
+    return [] if answer.ok else trial_findings(answer.text, snapshot)
+
+
+def trial_findings(complaint: str, snapshot: Snapshot) -> list[Finding]:
+    known = [replace(seen.fault.found(snapshot, seen.line), severity=ERROR) for seen in sightings([complaint])]
+    return worst_first(known) or [TRIAL_FAILED.found(snapshot, "\n".join(complaint.splitlines()[:5]))]
 
 
 def _setuptools_shortens_links() -> bool:

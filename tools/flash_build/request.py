@@ -7,14 +7,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ...kernels import composable
 from ...system import gpu
 from ...system.command import pack_command
 from ...system.errors import UserError
 from ..doctor.snapshot import Snapshot
 
 COMPOSABLE_KERNEL, TRITON = BACKENDS = ("ck", "triton")
-# What setup.py allows at the pinned revision.
-CK_ARCHS = ("gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1101", "gfx1102", "gfx1150", "gfx1151", "gfx1200", "gfx1201")
 GIB = 1 << 30
 BYTES_PER_JOB = 3 * GIB
 
@@ -59,10 +58,10 @@ def choose_archs(backend: str, named: str | None, snapshot: Snapshot) -> tuple[s
             raise UserError(
                 f"{arch} is an NVIDIA GPU, and this builds for AMD's. Use fa2_triton, or flash_attn's CUDA wheel."
             )
-        if backend == COMPOSABLE_KERNEL and arch not in CK_ARCHS:
+        if backend == COMPOSABLE_KERNEL and arch not in composable.ARCHS:
             raise UserError(
-                f"Composable Kernel's attention does not support {arch}, only {', '.join(CK_ARCHS)}. Use fa2_triton or "
-                "sage_triton there, which need no build, or build flash-attention with --backend triton."
+                f"Composable Kernel's attention does not support {arch}, only {', '.join(composable.ARCHS)}. Use "
+                "fa2_triton or sage_triton there, which need no build, or build flash-attention with --backend triton."
             )
     return archs
 

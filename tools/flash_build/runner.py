@@ -6,7 +6,8 @@ import contextlib
 import re
 import subprocess
 import sys
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable, Mapping, Sequence
 from typing import BinaryIO
 
 from tqdm import tqdm
@@ -22,8 +23,7 @@ class NinjaBar(tqdm):
     """Ninja's count of files, read from its output. Until that comes, only the time that has passed."""
 
     def __init__(self) -> None:
-        interval = POLL_SECONDS if sys.stderr.isatty() else LOG_SECONDS
-        super().__init__(unit=" files", miniters=0, smoothing=0, mininterval=interval)
+        super().__init__(unit=" files", miniters=0, smoothing=0, mininterval=_redraw_seconds())
         self._unfinished_line = b""
 
     def follow(self, output: bytes) -> None:
@@ -37,14 +37,9 @@ class NinjaBar(tqdm):
 def run_step(step: Step, environment: Mapping[str, str], log: BinaryIO, say: Callable[[str], None]) -> bool:
     """The child writes straight to the log, so nothing is lost if this process dies."""
     say(f"{step.title}...")
-    log.write(f"\n> {subprocess.list2cmdline(step.command)}\n".encode(errors="replace"))
-    log.flush()
     with open(log.name, "rb") as output, NinjaBar() as bar:
         output.seek(0, 2)
-        try:
-            process = subprocess.Popen(step.command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment)
-        except OSError as error:
-            log.write(f"error: cannot start {step.command[0]}: {error}\n".encode(errors="replace"))
+        if (process := _start(step, environment, log)) is None:
             return False
         try:
             while process.returncode is None:
@@ -55,6 +50,44 @@ def run_step(step: Step, environment: Mapping[str, str], log: BinaryIO, say: Cal
             if process.poll() is None:
                 _end_with_descendants(process)
     return process.returncode == 0
+
+
+def run_together(steps: Sequence[Step], jobs: int, environment: Mapping[str, str], log: BinaryIO) -> Step | None:
+    """The first step that failed, which ends the others."""
+    waiting, running = list(steps), dict[subprocess.Popen[bytes], Step]()
+    with tqdm(total=len(steps), unit=" kernels", miniters=0, smoothing=0, mininterval=_redraw_seconds()) as bar:
+        try:
+            while waiting or running:
+                while waiting and len(running) < jobs:
+                    step = waiting.pop(0)
+                    if (process := _start(step, environment, log)) is None:
+                        return step
+                    running[process] = step
+                time.sleep(POLL_SECONDS / 5)
+                for process in [process for process in running if process.poll() is not None]:
+                    step = running.pop(process)
+                    if process.returncode:
+                        return step
+                bar.update(len(steps) - len(waiting) - len(running) - bar.n)
+        finally:
+            for process in running:
+                _end_with_descendants(process)
+    return None
+
+
+def _start(step: Step, environment: Mapping[str, str], log: BinaryIO) -> subprocess.Popen[bytes] | None:
+    log.write(f"\n> {subprocess.list2cmdline(step.command)}\n".encode(errors="replace"))
+    log.flush()
+    try:
+        return subprocess.Popen(step.command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment)
+    except OSError as error:
+        log.write(f"error: cannot start {step.command[0]}: {error}\n".encode(errors="replace"))
+        log.flush()
+        return None
+
+
+def _redraw_seconds() -> float:
+    return POLL_SECONDS if sys.stderr.isatty() else LOG_SECONDS
 
 
 def _end_with_descendants(process: subprocess.Popen[bytes]) -> None:
