@@ -136,8 +136,8 @@ def sageattn_varlen(
         batch = list(alike)
         rows, columns = (slice(first.start, last.stop) for first, last in zip(batch[0], batch[-1], strict=True))
         if queries and keys:
-            tensors = (tensor.unflatten(0, (len(batch), -1)) for tensor in (q[rows], k[columns], v[columns]))
-            out[rows] = sageattn(*tensors, "NHD", is_causal, sm_scale, **kwargs).flatten(0, 1)  # type: ignore[call-arg]
+            qs, ks, vs = (tensor.unflatten(0, (len(batch), -1)) for tensor in (q[rows], k[columns], v[columns]))
+            out[rows] = sageattn(qs, ks, vs, "NHD", is_causal, sm_scale, **kwargs).flatten(0, 1)
     return out
 
 

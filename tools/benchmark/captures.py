@@ -99,7 +99,8 @@ def read(path: Path, device: torch.device, sizes: tuple[int, int, int, int] | No
         _check_sizes(path, file)
         metadata = file.metadata()
         stored = {name: file.get_slice(name) for name in (*_TENSORS, "mask") if name in file.keys()}  # noqa: SIM118
-        whole = Call(**{name: torch.empty(part.get_shape(), device="meta") for name, part in stored.items()})
+        blank = {name: torch.empty(part.get_shape(), device="meta") for name, part in stored.items()}
+        whole = Call(blank["query"], blank["key"], blank["value"], blank.get("mask"))
         wanted = corner(whole, *sizes) if sizes else whole
 
         def load(name: str, dtype_of: str) -> torch.Tensor:
