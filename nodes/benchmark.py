@@ -68,11 +68,11 @@ class AttentionPackBenchmark(io.ComfyNode):
 
     @classmethod
     def fingerprint_inputs(cls, capture: str | None = None, **_: Any) -> str:
-        """A result is stale once a backend is set aside or brought back, the GPU is tuned, or the captures change."""
+        """A result is stale once a backend is set aside or brought back, the GPU is tuned, the captures change, or a
+        report's files are deleted."""
         device = comfy.model_management.get_torch_device()
-        return repr(
-            (status.set_aside(device), status.tuning_state(device)["when"], capture_files.stamps(capture or ""))
-        )
+        files = capture_files.stamp(capture), capture_files.losses(_report_folder())
+        return repr((status.set_aside(device), status.tuning_state(device)["when"], files))
 
     @classmethod
     def execute(
@@ -94,18 +94,19 @@ class AttentionPackBenchmark(io.ComfyNode):
             bar.update_absolute(round(fraction * PROGRESS_STEPS))
 
         sheet: Tensor | None = None
+        captures_stamp = capture_files.stamp(capture)
         if wants_model(capture, {name for name, value in {**sampling, "vae": vae}.items() if value is not None}):
             report, sheet = measure_model(Sampling(**sampling), names, lowest_precision, vae, progress)
         else:
             workloads = (
-                parse_shapes([shapes]) if capture == NO_CAPTURE else captures.find(capture_files.resolve(capture))
+                chosen_shapes(shapes) if capture == NO_CAPTURE else captures.find(capture_files.resolve(capture))
             )
             device = _make_room(workloads)
             cancelled = comfy.model_management.throw_exception_if_processing_interrupted
             report = measure(workloads, names, seconds, lowest_precision, device, progress, cancelled)
 
         files = _save(report)
-        chart = {**report.as_dict(), "files": files, "remarks": remarks(report)}
+        chart = {**report.as_dict(), "files": files, "remarks": remarks(report), "captures": captures_stamp}
         if cls.hidden:  # The contact sheet would otherwise embed the chart of the run before.
             embedded_workflow.set_property(cls.hidden.extra_pnginfo, cls.hidden.unique_id, CHART, chart)
         events.keep(events.OUTPUT, chart)
@@ -117,6 +118,12 @@ class AttentionPackBenchmark(io.ComfyNode):
             tables.as_markdown(report),
             ui={CHART: [chart], "text": [text]},
         )
+
+
+def chosen_shapes(text: str) -> list[Workload]:
+    if not (workloads := parse_shapes([text])):
+        raise UserError(f"No shape was given. Try {DEFAULT_SHAPES}.")
+    return workloads
 
 
 def wants_model(capture: str, connected: Container[str]) -> bool:
@@ -141,6 +148,10 @@ def _make_room(workloads: Sequence[Workload]) -> str:
     return str(device)
 
 
+def _report_folder() -> Path:
+    return Path(folder_paths.get_output_directory(), SUBFOLDER)
+
+
 def _save(report: Report) -> list[dict[str, str]]:
     try:
         place = folder_paths.get_save_image_path(f"{SUBFOLDER}/benchmark", folder_paths.get_output_directory())
@@ -148,6 +159,7 @@ def _save(report: Report) -> list[dict[str, str]]:
         files = {f"{stem}_{counter:05}_.json": report.as_json(), f"{stem}_{counter:05}_.md": tables.as_markdown(report)}
         for name, text in files.items():
             Path(folder, name).write_text(text, encoding="utf-8")
+            capture_files.note_saved(_report_folder(), Path(folder, name))
     except OSError as error:
         report.notes.append(f"The report was not saved in the output folder: {error.strerror}.")
         return []

@@ -12,11 +12,13 @@ from typing import Any
 from torch import Tensor
 
 from comfy_api.latest import io
+from comfy_execution.utils import get_executing_context
 
 from ..attention_backends.call import Call
 from ..system.errors import UserError
 from . import capture_files, events
 from .capture_files import MEGABYTE, SUBFOLDER
+from .patching import always_on
 from .patching.calls import ObservedCall
 from .patching.patch import observe
 from .patching.selection import LAST_STEP
@@ -103,9 +105,12 @@ class Recorder:
         self._seen: set[object] = set()
         self._files: list[str] = []
         self._problem: str | None = None
+        self._benchmark: object = None  # ComfyUI's context of the benchmark node that sampled last
 
     def __call__(self, observed: ObservedCall, proceed: Callable[[], Tensor]) -> Tensor:
         call, step, index, _ = observed
+        if self._benchmark and self._benchmark != get_executing_context():
+            self._seen, self._benchmark = set(), None
         if step in self._steps and (self._calls is None or index in self._calls):
             # A step may evaluate the model several times, and the first stands for them all.
             identity = (call.query.shape, call.key.shape, call.mask is None) if self._calls is None else index
@@ -115,9 +120,14 @@ class Recorder:
         return proceed()
 
     def tell(self, node_id: str | None, steps: int) -> None:
-        """At the end of a run, which the next one knows nothing of."""
+        """At the end of a run, which the next one knows nothing of, unless both are passes of one benchmark."""
         files, problem = self._files, self._problem
-        self._seen, self._files, self._problem = set(), [], None
+        self._files, self._problem = [], None
+        self._benchmark = get_executing_context() if always_on.is_suspended() else None
+        if self._benchmark is None:
+            self._seen = set()
+        elif not files and not problem:
+            return
         if not files and not problem:
             has_step = any(step in self._steps for step in range(steps))
             lacking = "no such call was made" if has_step else f"this sampler has {steps} steps, which count from 0"

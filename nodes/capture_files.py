@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import itertools
 import logging
 import re
@@ -43,8 +44,12 @@ def save(folder: Path, stem: str, call: Call, origin: str, cap_bytes: int) -> Pa
     names = (f"{stem}{f'_{number}' * (number > 1)}{captures.SUFFIX}" for number in itertools.count(1))
     path = next(folder / name for name in names if not (folder / name).exists())
     captures.write(path, call, origin, max(0, cap_bytes - sum(file.stat().st_size for file in existing)))
-    _saved.setdefault(folder, []).append(path)
+    note_saved(folder, path)
     return path
+
+
+def note_saved(folder: Path, path: Path) -> None:
+    _saved.setdefault(folder, []).append(path)
 
 
 def losses(folder: Path) -> int:
@@ -55,13 +60,14 @@ def losses(folder: Path) -> int:
     return _losses[folder]
 
 
-def stamps(entry: str) -> list[tuple[str, int, int]]:
-    """What tells whether the files of an entry have changed."""
-    if entry not in listed():
-        return []
+def stamp(entry: object) -> str | None:
+    """What tells whether the files of an entry have changed. None if there is no such entry."""
+    if not isinstance(entry, str) or entry not in listed():
+        return None
     path = root() / entry
     files = captures.files_in(path) if path.is_dir() else [path]
-    return [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+    facts = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+    return hashlib.sha256(ascii(facts).encode()).hexdigest()[:16]
 
 
 def listed() -> list[str]:

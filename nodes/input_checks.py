@@ -8,11 +8,16 @@ from typing import Any
 from ..attention_backends.names import check_name, check_sparsity
 from ..system.errors import UserError
 from ..tools.benchmark.lineup import parse_backends
-from ..tools.benchmark.shapes import parse_shapes
 from . import benchmark, capture, capture_files, encoder_selectors, selector
 from .patching.selection import Selection
 
 Inputs = Mapping[str, Any]  # None stands for a value that only the run can tell
+
+
+def answer(node_type: str, inputs: Inputs) -> dict[str, str | None]:
+    """For a benchmark on captures it holds their stamp too, which its chart was made with or not."""
+    stamp = capture_files.stamp(inputs.get("capture"))
+    return {"problem": problem(node_type, inputs), **({"captures": stamp} if stamp else {})}
 
 
 def problem(node_type: str, inputs: Inputs) -> str | None:
@@ -47,7 +52,7 @@ def _benchmark(inputs: Inputs) -> None:
     if isinstance(chosen := inputs.get("capture"), str):
         on_model = benchmark.wants_model(chosen, connected=inputs.keys())
         if not on_model and chosen == benchmark.NO_CAPTURE:
-            _if_known(inputs, str, lambda text: parse_shapes([text]), "shapes")
+            _if_known(inputs, str, benchmark.chosen_shapes, "shapes")
 
 
 def _capture(inputs: Inputs) -> None:

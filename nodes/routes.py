@@ -52,7 +52,7 @@ def add_routes(server: Any) -> None:
             inputs = {**json.loads(await request.read())}
         except (ValueError, TypeError, RecursionError):
             return _refuse(400, "Send the inputs as one JSON object, by name.")
-        return web.json_response({"problem": input_checks.problem(node_type, inputs)})
+        return web.json_response(input_checks.answer(node_type, inputs))
 
     @server.routes.get(f"{PREFIX}/always_on")
     async def get_always_on(_: web.Request) -> web.Response:

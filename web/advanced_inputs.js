@@ -1,6 +1,7 @@
 // Keeps a selector's rarer inputs out of sight until the user asks for them, or they are in use.
 
 import { button, element } from "./dom.js";
+import { rereadWidgets } from "./node_display.js";
 import { inputValue, linkInto } from "./node_inputs.js";
 
 const SPARSE = "sparse_triton";
@@ -27,7 +28,7 @@ export function advancedInputs(node) {
     for (const widget of [...heldBack].filter(inUse)) {
       heldBack.delete(widget);
       setAdvanced(widget, false);
-      node.widgets.push(node.widgets.pop()); // Older frontends read the widgets again only when their list changes.
+      rereadWidgets(node);
     }
     toggle.textContent = node.showAdvanced ? "Fewer inputs" : "More inputs";
     return heldBack.size > 0 && holder;

@@ -1,7 +1,9 @@
-// The always-on setting, in ComfyUI's settings and in the panel. ComfyUI stores it, and the server reads it from there.
+// The always-on setting, in ComfyUI's settings and in the panel. Both show what the server says, and not the page's own
+// copy of the settings, which knows nothing of other tabs or of ATTENTION_PACK_DEFAULT.
 
-import { app } from "../../scripts/app.js";
-import { callCounts } from "./call_counts.js";
+import { api } from "../../scripts/api.js";
+import { setAsideLines } from "./backend_list.js";
+import { callCounts, FROM_CACHE } from "./call_counts.js";
 import { button, element, fill, markedLine, note } from "./dom.js";
 import { machine, request } from "./server.js";
 import { toast } from "./toasts.js";
@@ -18,21 +20,23 @@ let state = null;
 let latestReading = 0;
 let runSinceAsking = null; // A run's events can overtake the answer to a reading.
 
-// The menu is made once: replaced, it would close under the pointer.
-const menu = element("select.ap-select", { ariaLabel: "Backend for every workflow", onchange: () => choose(menu.value) });
+// The menus are made once: replaced, they would close under the pointer.
+const menus = [backendMenu(), backendMenu()];
 const details = element("div.ap-stack", { role: "status" });
-export const alwaysOnControls = element("div.ap-stack.ap-always-on", {}, menu, details);
+const lock = note("");
+const inSettings = element("div.ap-root.ap-stack.ap-setting", {}, menus[1], lock);
+export const alwaysOnControls = element("div.ap-stack.ap-always-on", {}, menus[0], details);
 
 export const alwaysOnSetting = {
   id: ID,
   category: ["Attention Pack", "Always on", "Backend"],
   name: "Attention backend for every workflow",
-  tooltip: "Covers models, VAEs and text encoders, with no node. A selector in the workflow wins over it.",
-  type: "combo",
+  tooltip: "Covers models, VAEs, text encoders and other packs' samplers. A selector in the workflow wins over it.",
   defaultValue: OFF,
-  options: () => [OFF, ...(state?.choices ?? [])],
-  // This is called as the page loads too, and before ComfyUI has stored a change.
-  onChange: () => setTimeout(refreshAlwaysOn, state ? 500 : 0),
+  type() {
+    refreshAlwaysOn();
+    return inSettings;
+  },
 };
 
 export async function refreshAlwaysOn() {
@@ -41,12 +45,17 @@ export async function refreshAlwaysOn() {
   try {
     const latest = await request("GET", "always_on");
     if (reading < latestReading) return;
+    const options = () => [OFF, ...latest.choices].map((name) => element("option", { value: name }, name));
+    if (!state) for (const menu of menus) fill(menu, options());
     state = { ...latest, last_run: runSinceAsking ?? latest.last_run };
-    fill(menu, [OFF, ...state.choices].map((name) => element("option", { value: name }, name)));
     drawAlwaysOn();
   } catch (error) {
     fill(details, markedLine("bad", `Could not read the setting: ${error.message}`));
   }
+}
+
+export function refreshAlwaysOnIfShown() {
+  if (menus.some((menu) => menu.isConnected)) refreshAlwaysOn();
 }
 
 export function showAlwaysOnRun(run) {
@@ -56,11 +65,17 @@ export function showAlwaysOnRun(run) {
   drawAlwaysOn();
 }
 
-async function choose(backend) {
+function backendMenu() {
+  const onchange = ({ target }) => store(ID, target.value);
+  return element("select.ap-select", { ariaLabel: "Backend for every workflow", onchange });
+}
+
+async function store(id, value) {
   try {
-    await app.extensionManager.setting.set(ID, backend);
+    const response = await api.storeSetting(id, value);
+    if (!response.ok) throw new Error(`ComfyUI answered ${response.status}. Its log says why.`);
   } catch (error) {
-    toast("error", "Could not change Always on", error.message);
+    toast("error", "Could not save the setting", error.message);
   }
   await refreshAlwaysOn();
 }
@@ -68,16 +83,27 @@ async function choose(backend) {
 export function drawAlwaysOn() {
   if (!state) return;
   const { backend, locked, problem, last_run: run } = state;
-  menu.value = backend ?? OFF;
-  menu.disabled = Boolean(locked);
+  for (const menu of menus) Object.assign(menu, { value: backend ?? OFF, disabled: Boolean(locked) });
+  fill(lock, locked);
   fill(details, problem && markedLine("bad", problem), backend ? inForce(backend) : !locked && offer(), locked && note(locked));
   if (run) details.append(lastRun(run));
 }
 
 function offer() {
-  const turnOn = button("Turn on with auto", "Use the fastest full-precision backend for each call", () => choose("auto"));
-  turnOn.classList.add("ap-primary");
-  return [note("Speed up every workflow, with no node and no restart."), element("div", {}, turnOn)];
+  if (!state.quantized_by) {
+    const title = "Use the fastest full-precision backend for each call";
+    return [note("Speed up every workflow, with no node and no restart."), choice("Turn on with auto", title, "auto")];
+  }
+  return [
+    note("ComfyUI was started with INT8 attention. This races it against the other backends, and guards it."),
+    choice("Turn on with auto_quantized", "Use the fastest backend for each call, INT8 included", "auto_quantized"),
+  ];
+}
+
+function choice(label, title, backend) {
+  const chosen = button(label, title, () => store(ID, backend));
+  chosen.classList.add("ap-primary");
+  return element("div", {}, chosen);
 }
 
 function inForce(backend) {
@@ -85,17 +111,29 @@ function inForce(backend) {
   if (found && !found.available) {
     return markedLine("warning", `${backend} cannot run here`, note(found.reason), note("Another backend takes its calls."));
   }
+  const setAside = found && setAsideLines(machine.status, backend);
+  if (setAside) return markedLine("warning", `${backend} was set aside`, setAside);
+  if (state.quantized_by && found?.precision === "full") {
+    const why = note(`ComfyUI was started with INT8 attention, and ${backend} replaces that with full precision.`);
+    const better = !state.locked && choice("Use auto_quantized", "Let the INT8 backends compete", "auto_quantized");
+    return [markedLine("warning", "On, and may be slower than off", why), better];
+  }
   const scope = note("VAEs and text encoders stay at full precision. A selector in the workflow wins over this.");
   return markedLine("good", "On for every workflow", scope);
 }
 
 function lastRun({ backend, parts }) {
-  const ran = [...PARTS].filter(([part]) => parts[part]);
+  const ran = Object.entries(parts).map(([name, part]) => {
+    const title = element("span.ap-muted", {}, PARTS.get(name) ?? name);
+    return element("div.ap-stack.ap-part", {}, title, callCounts(part));
+  });
+  const nothing = "No attention call came to it. The workflow made none, or its selectors or its nodes' own kernels took them.";
   return element(
     "div.ap-stack.ap-rule",
     {},
-    element("h3.ap-heading", {}, "Last run"),
+    element("h3.ap-heading", {}, state.running ? "This run" : "Last run"),
     note(`With Always on set to ${backend}.`),
-    ran.map(([part, title]) => element("div.ap-stack.ap-part", {}, element("span.ap-muted", {}, title), callCounts(parts[part]))),
+    ran.length > 0 ? ran : !state.running && note(nothing),
+    ran.length > 0 && Object.values(parts).every(({ cached }) => cached) && note(FROM_CACHE),
   );
 }

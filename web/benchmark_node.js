@@ -3,10 +3,10 @@
 import { app } from "../../scripts/app.js";
 import { benchmarkChart } from "./benchmark_chart.js";
 import { markedLine, note } from "./dom.js";
-import { inputProblem } from "./input_problem.js";
+import { checkOf, inputProblem } from "./input_problem.js";
 import { addDisplay, whenChanged } from "./node_display.js";
 import { inputMarks } from "./node_inputs.js";
-import { forgetResult, inputsOfResult, resultOf, wasCached } from "./run_results.js";
+import { resultOf, takeReport } from "./run_results.js";
 
 const PROPERTY = "attention_pack_benchmark";
 const WIDTH = 560;
@@ -19,10 +19,14 @@ export function setUpBenchmark(node) {
 
 /** A report goes into the workflow, and a failure is only shown. */
 function takeResult(node) {
-  const result = resultOf(node);
-  if (result?.error) return markedLine("bad", result.error, note("That ended the last run."));
-  if (result) adopt(node, result);
-  return null;
+  const report = takeReport(node);
+  if (report && JSON.stringify(report) !== JSON.stringify(node.properties[PROPERTY])) {
+    app.canvas.emitBeforeChange();
+    node.properties[PROPERTY] = report;
+    app.canvas.emitAfterChange();
+  }
+  const error = resultOf(node)?.value.error;
+  return Boolean(error) && markedLine("bad", error, note("That ended the last run."));
 }
 
 /** What the reader must know before trusting the chart. */
@@ -30,18 +34,14 @@ function standing(node) {
   const report = node.properties[PROPERTY];
   if (!report?.created) return null;
   const changed = changedInputs(node, report);
+  const { captures } = checkOf(node);
+  if (changed.length === 0 && captures && report.captures && captures !== report.captures) changed.push("its capture files");
   if (changed.length > 0) {
     return markedLine("warning", `Out of date: ${changed.join(", ")} changed since. Press Run to measure again.`);
   }
-  return wasCached(node) && note("Nothing changed, so ComfyUI kept this result. Change seed to measure again.");
-}
-
-function adopt(node, report) {
-  const inputs = inputsOfResult(node);
-  forgetResult(node);
-  app.canvas.emitBeforeChange();
-  node.properties[PROPERTY] = { ...report, inputs };
-  app.canvas.emitAfterChange();
+  const { cached, value } = resultOf(node) ?? {};
+  const isKept = Boolean(cached) && value.created === report.created;
+  return isKept && note("Nothing changed, so ComfyUI kept this result. Change seed to measure again.");
 }
 
 function changedInputs(node, { created, inputs }) {

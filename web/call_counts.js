@@ -6,13 +6,16 @@ import * as format from "./format.js";
 const CALLERS = new Map([
   ["comfyui", "ComfyUI's own attention"],
   ["another node", "Another node's attention"],
+  ["checkpoint", "The checkpoint's own choice"],
 ]);
+
+export const FROM_CACHE = "ComfyUI had this result in its cache, and did not run it again.";
 
 export function callerName(backend) {
   return CALLERS.get(backend) ?? backend;
 }
 
-export function callCounts({ calls = {}, notes = [], finished, error, sparse }) {
+export function callCounts({ calls = {}, notes = [], finished, error, sparse = [], receipt }) {
   const counts = Object.entries(calls).sort(([, a], [, b]) => b - a);
   const total = counts.reduce((sum, [, number]) => sum + number, 0);
   const lines = counts.map(([backend, number]) =>
@@ -29,5 +32,6 @@ export function callCounts({ calls = {}, notes = [], finished, error, sparse }) 
     ),
   );
   const ending = error ? markedLine("bad", error) : finished === false && markedLine("warning", "Stopped before its end");
-  return [ending, lines, sparse && element("div.ap-sparse", {}, sparse.text), notes.map(note)];
+  const sparsities = [...new Set(sparse.map(({ text }) => text))].map((text) => element("div.ap-sparse", {}, text));
+  return [ending, lines, sparsities, notes.map(note), receipt && element("div.ap-receipt", {}, receipt.text)];
 }

@@ -2,26 +2,22 @@
 
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
+import { FROM_CACHE } from "./call_counts.js";
 import { fold, markedLine, note } from "./dom.js";
 import * as format from "./format.js";
 import { inputProblem } from "./input_problem.js";
-import { addDisplay, whenChanged } from "./node_display.js";
+import { addDisplay, rereadWidgets, whenChanged } from "./node_display.js";
 import { everyNode } from "./node_inputs.js";
-import { didNotRunAgain, resultOf } from "./run_results.js";
+import { resultOf } from "./run_results.js";
 import { oneAtATime } from "./server.js";
 
 const WIDTH = 340;
 const BENCHMARK = "AttentionPackBenchmark";
 
 export function setUpCapture(node) {
-  const cached = () => Boolean(didNotRunAgain(node)) && note("Nothing changed, so the last run did not sample again.");
-  const saved = whenChanged(() => node.mode === globalThis.LiteGraph.ALWAYS && resultOf(node), view);
+  const cached = () => Boolean(resultOf(node)?.cached) && note(FROM_CACHE);
+  const saved = whenChanged(() => resultOf(node)?.value, view);
   addDisplay(node, WIDTH, inputProblem(node), saved, cached);
-}
-
-/** One model can feed several samplers, and each reports its own files. */
-export function addCaptures(first, second) {
-  return { ...second, files: [...first.files, ...second.files], problem: second.problem ?? first.problem };
 }
 
 /** Only the benchmark's list is read again: refreshing every node's takes seconds. */
@@ -32,6 +28,7 @@ export const listNewCaptures = oneAtATime(async () => {
   definition.inputs.capture.options = options; // for nodes that are added later
   for (const node of everyNode(app.graph.rootGraph).filter(({ type }) => type === BENCHMARK)) {
     node.widgets.find(({ name }) => name === "capture").options.values = options;
+    rereadWidgets(node);
   }
 });
 

@@ -11,7 +11,7 @@ const FINDING_TONES = { error: "bad", warning: "warning", note: "off" };
 const BACKEND_TONES = { works: "good", unavailable: "off", failed: "bad" };
 
 export function setUpDoctor(node) {
-  addDisplay(node, WIDTH, whenChanged(() => resultOf(node), view));
+  addDisplay(node, WIDTH, whenChanged(() => resultOf(node)?.value, view));
 }
 
 function view(report) {

@@ -2,33 +2,29 @@
 
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
-import { alwaysOnSetting, showAlwaysOnRun } from "./always_on.js";
+import { alwaysOnSetting, refreshAlwaysOnIfShown, showAlwaysOnRun } from "./always_on.js";
 import { setUpBenchmark } from "./benchmark_node.js";
-import { addCaptures, listNewCaptures, setUpCapture } from "./capture_node.js";
+import { showBusy } from "./busy.js";
+import { listNewCaptures, setUpCapture } from "./capture_node.js";
 import { setUpDoctor } from "./doctor_node.js";
 import { element } from "./dom.js";
+import { recheckInputs } from "./input_problem.js";
 import { followQueue } from "./jobs.js";
 import { holdDisplaysWhileLoading, redrawDisplays } from "./node_display.js";
 import { sidebarTab } from "./panel.js";
-import { endJob, keepCached, keepResult } from "./run_results.js";
-import { addRuns, setUpSelector } from "./selector_node.js";
+import { catchUp, keepResults } from "./run_results.js";
+import { setUpSelector } from "./selector_node.js";
 import { refreshMachine } from "./server.js";
 import { toast } from "./toasts.js";
 import { followTuner } from "./tuner.js";
 
-// `output` is the key under which the node returns its report.
-const NODES = new Map([
-  ["AttentionPackSelector", { setUp: setUpSelector }],
-  ["AttentionPackVAESelector", { setUp: setUpSelector }],
-  ["AttentionPackTextEncoderSelector", { setUp: setUpSelector }],
-  ["AttentionPackBenchmark", { setUp: setUpBenchmark, output: "attention_pack_benchmark" }],
-  ["AttentionPackCapture", { setUp: setUpCapture }],
-  ["AttentionPackDoctor", { setUp: setUpDoctor, output: "attention_pack_doctor" }],
-]);
-
-const SELECTORS = new Map([
-  ["VAE", "AttentionPackVAESelector"],
-  ["text encoder", "AttentionPackTextEncoderSelector"],
+const SET_UPS = new Map([
+  ["AttentionPackSelector", setUpSelector],
+  ["AttentionPackVAESelector", setUpSelector],
+  ["AttentionPackTextEncoderSelector", setUpSelector],
+  ["AttentionPackBenchmark", setUpBenchmark],
+  ["AttentionPackCapture", setUpCapture],
+  ["AttentionPackDoctor", setUpDoctor],
 ]);
 
 // The exceptions whose message is written for the user.
@@ -42,49 +38,42 @@ const LISTENERS = {
     refreshMachine();
   },
 
-  "attention_pack.ran"({ prompt_id, node_id, part, ...run }) {
-    const nodeType = SELECTORS.get(part) ?? "AttentionPackSelector";
-    keepResult(prompt_id, node_id, nodeType, run, addRuns).then(redrawDisplays);
-    refreshMachine();
+  "attention_pack.busy": ({ message }) => showBusy(message),
+
+  "attention_pack.ran": refreshMachine,
+
+  "attention_pack.captured"({ files }) {
+    if (files.length > 0) listNewCaptures();
   },
 
-  "attention_pack.captured"({ prompt_id, node_id, ...result }) {
-    keepResult(prompt_id, node_id, "AttentionPackCapture", result, addCaptures).then(redrawDisplays);
-    if (result.files.length > 0) listNewCaptures();
+  "attention_pack.results"(results) {
+    keepResults(results).then(redrawDisplays);
+    if (!results.ended) return;
+    refreshAlwaysOnIfShown();
+    refreshMachine();
+    recheckInputs();
   },
 
   graphChanged: redrawDisplays, // An edit elsewhere can change what arrives over a link.
 
-  execution_cached: ({ prompt_id, nodes }) => keepCached(prompt_id, nodes).then(redrawDisplays),
+  execution_start: refreshAlwaysOnIfShown,
 
-  execution_success: ({ prompt_id }) => endJob(prompt_id).then(redrawDisplays),
-
-  execution_interrupted({ prompt_id, node_id, node_type }) {
-    if (node_type === "AttentionPackBenchmark") showFailure(prompt_id, node_id, node_type, "The benchmark was cancelled.");
-  },
-
-  execution_error({ prompt_id, node_id, node_type, exception_type, exception_message }) {
-    const error = exception_message.trim();
+  execution_error({ exception_type, exception_message }) {
     // ComfyUI's own notice stays, but hides the reason.
-    if (OUR_ERRORS.test(exception_type)) toast("error", "Attention Pack", error, { brief: true });
-    if (NODES.has(node_type)) showFailure(prompt_id, node_id, node_type, error);
-  },
-
-  executed({ prompt_id, node, display_node, output }) {
-    for (const [nodeType, { output: key }] of NODES) {
-      const report = output?.[key]?.at(-1);
-      if (report) keepResult(prompt_id, display_node ?? node, nodeType, report).then(redrawDisplays);
-    }
+    if (OUR_ERRORS.test(exception_type)) toast("error", "Attention Pack", exception_message.trim(), { brief: true });
   },
 
   reconnected() {
+    showBusy(null);
     refreshMachine();
+    refreshAlwaysOnIfShown();
     followTuner();
+    showMissedResults();
   },
 };
 
-function showFailure(jobId, executionId, nodeType, error) {
-  keepResult(jobId, executionId, nodeType, { error }).then(redrawDisplays);
+function showMissedResults() {
+  catchUp().then(redrawDisplays, redrawDisplays); // ComfyUI itself tells the user if it has lost its server.
 }
 
 app.registerExtension({
@@ -103,11 +92,13 @@ app.registerExtension({
     for (const [event, listener] of Object.entries(LISTENERS)) {
       api.addEventListener(event, ({ detail }) => listener(detail));
     }
+    addEventListener("focus", refreshAlwaysOnIfShown); // Another tab may have changed it.
+    showMissedResults();
   },
 
   afterLoadGraph: redrawDisplays, // Newer frontends switch tabs without making the nodes anew.
 
   nodeCreated(node) {
-    NODES.get(node.comfyClass)?.setUp(node);
+    SET_UPS.get(node.comfyClass)?.(node);
   },
 });

@@ -1,12 +1,14 @@
-// Which open workflow each job was queued from. Copies of a file share their workflow id, so the id cannot tell.
+// The jobs that this browser tab has queued and that have not ended, each with the inputs that it was given.
 
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
-import { everyNode, inputMarks } from "./node_inputs.js";
+import { inputMarks } from "./node_inputs.js";
 import { tabList } from "./tab_list.js";
+import { placesIn } from "./wiring.js";
 
+const PREFIX = "AttentionPack";
 const BENCHMARK = "AttentionPackBenchmark";
-const jobs = tabList("attention_pack.jobs.v1", 200);
+const jobs = tabList("attention_pack.jobs.v2", 1000);
 const workflows = new Map(); // by job, since saving or renaming changes a workflow's path
 let queueing = Promise.resolve();
 
@@ -14,10 +16,14 @@ export function followQueue() {
   const queuePrompt = api.queuePrompt;
   api.queuePrompt = function (...args) {
     const workflow = app.extensionManager.workflow.activeWorkflow;
-    const root = app.graph.rootGraph;
-    const benchmarks = everyNode(root).filter(({ type }) => type === BENCHMARK);
-    const inputs = Object.fromEntries(benchmarks.map((node) => [placeOf(node), inputMarks(node)]));
-    const job = { workflowId: root.id, path: workflow?.path, inputs };
+    const places = [...placesIn(app.graph.rootGraph).values()];
+    if (!places.some(({ node }) => node.type?.startsWith(PREFIX))) return queuePrompt.apply(this, args);
+    const benchmarks = places.filter(({ node }) => node.type === BENCHMARK);
+    const job = {
+      path: workflow?.path,
+      marks: Object.fromEntries(places.map(({ id, mark }) => [id, mark])),
+      inputs: Object.fromEntries(benchmarks.map(({ id, node }) => [id, inputMarks(node)])),
+    };
     const answer = queuePrompt.apply(this, args);
     const kept = answer.then(({ prompt_id: id }) => {
       workflows.set(id, workflow);
@@ -26,35 +32,24 @@ export function followQueue() {
     queueing = Promise.allSettled([queueing, kept]);
     return answer;
   };
-  addEventListener("pagehide", () => jobs.store(jobs.items.map((job) => ({ ...job, path: pathOf(job.id) }))));
+  addEventListener("pagehide", () => jobs.store(jobs.items.map((job) => ({ ...job, path: pathOf(job) }))));
 }
 
-/** Undefined for a job that a script queued. */
-export async function workflowIdOf(jobId) {
+/** Undefined for a job that has ended, or that something else queued. */
+export async function findJob(id) {
   await queueing; // A job's first events can overtake the answer to its request.
-  if (find(jobId)) return find(jobId).workflowId;
-  try {
-    const response = await api.fetchApi(`/jobs/${encodeURIComponent(jobId)}`);
-    if (response.ok) return (await response.json()).workflow_id;
-  } catch {
-    // Without the server's word, the workflow on screen is the best guess.
-  }
-  return app.graph.rootGraph.id;
+  return jobs.items.find((job) => job.id === id);
 }
 
-/** Undefined for a job that this tab did not queue. */
-export function pathOf(jobId) {
-  return workflows.get(jobId)?.path ?? find(jobId)?.path;
+export function openJobs() {
+  return jobs.items;
 }
 
-export function queuedInputs(jobId, node) {
-  return find(jobId)?.inputs[placeOf(node)];
+export function closeJob(id) {
+  jobs.store(jobs.items.filter((job) => job.id !== id));
 }
 
-function find(jobId) {
-  return jobs.items.find(({ id }) => id === jobId);
-}
-
-function placeOf({ graph, id }) {
-  return `${graph.isRootGraph ? "" : graph.id}/${id}`;
+/** Of the workflow that was queued. Copies of a file share their workflow id, so that cannot tell. */
+export function pathOf({ id, path }) {
+  return workflows.get(id)?.path ?? path;
 }

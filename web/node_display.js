@@ -38,12 +38,12 @@ export function addDisplay(node, width, ...parts) {
   node.setSize([Math.max(node.size[0], width), node.size[1]]);
   storeOneHeight(node);
 
-  // The canvas renderer cannot see the content, so it has to be told. The Vue renderer grows the node by itself.
+  // The canvas renderer cannot see the content, so it has to be told. The Vue renderer only ever grows a node.
   const onCanvas = () => frame.closest(".dom-widget") !== null;
   const fit = () => {
     if (!content.offsetHeight) return; // hidden, or off screen
     height = content.offsetHeight;
-    node.setSize([node.size[0], onCanvas() ? node.computeSize()[1] : 0]);
+    node.setSize([node.size[0], onCanvas() ? node.computeSize()[1] : drawnHeight(frame)]);
     node.setDirtyCanvas(true, true);
   };
   const observer = new ResizeObserver(() => requestAnimationFrame(fit));
@@ -81,6 +81,17 @@ export function addDisplay(node, width, ...parts) {
   return redraw;
 }
 
+/** What the body of a Vue node measures when nothing stretches it. Fit View and groups go by the node's size. */
+function drawnHeight(frame) {
+  const drawn = frame.closest(".lg-node");
+  if (!drawn) return 0;
+  const stretched = drawn.style.getPropertyValue("--node-height");
+  drawn.style.setProperty("--node-height", "0px");
+  const height = drawn.offsetHeight - globalThis.LiteGraph.NODE_TITLE_HEIGHT;
+  drawn.style.setProperty("--node-height", stretched);
+  return height;
+}
+
 /** The height follows the content. Were it stored, each change of the content would count as an edit. */
 function storeOneHeight(node) {
   let stored;
@@ -93,6 +104,11 @@ function replaceLeftover(node, frame) {
   if (node.graph !== app.canvas.graph) return;
   const shown = document.querySelector(`.lg-node[data-node-id="${CSS.escape(node.id)}"] .ap-frame`);
   if (shown && shown !== frame) shown.replaceWith(frame);
+}
+
+/** In older frontends, Nodes 2.0 reads the widgets again only when their list changes. */
+export function rereadWidgets(node) {
+  node.widgets.push(node.widgets.pop());
 }
 
 export function redrawDisplays() {

@@ -63,6 +63,6 @@ function settings({ type, subgraph, mode, widgets }) {
   return [subgraph ? "" : type, mode, sent.map(({ value }) => (typeof value === "object" ? null : value))];
 }
 
-function checksum(text) {
+export function checksum(text) {
   return [...text].reduce((sum, letter) => (Math.imul(sum, 31) + letter.codePointAt(0)) >>> 0, 0);
 }

@@ -65,8 +65,8 @@ function gpuFacts({ gpu, software }) {
   return [element("strong", {}, gpu.name), facts({ ...card, ...versions })];
 }
 
-function tuningState({ source, tuned_shapes, tuned_tiles, raced_shapes, kept_trials, when }) {
-  if (tuned_shapes === 0 && (kept_trials > 0 || tuned_tiles > 0)) {
+function tuningState({ source, tuned_shapes, tuned_tiles, raced_shapes, kept_trials, unfinished, when }) {
+  if ((unfinished || tuned_shapes === 0) && (kept_trials > 0 || tuned_tiles > 0)) {
     const kept = `${format.counted(kept_trials, "trial")} kept, ${format.counted(tuned_tiles, "tile")} chosen.`;
     return markedLine("warning", "Partly tuned", note(`${kept} The tuner goes on from there.`));
   }

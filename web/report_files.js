@@ -4,7 +4,7 @@ import { api } from "../../scripts/api.js";
 import { element } from "./dom.js";
 import { toast } from "./toasts.js";
 
-export function downloadLinks({ files, remarks: _remarks, inputs: _inputs, ...report }) {
+export function downloadLinks({ files, remarks: _remarks, inputs: _inputs, captures: _captures, ...report }) {
   const named = (suffix) => files?.find(({ filename }) => filename.endsWith(suffix));
   const [json, markdown] = [named(".json"), named(".md")];
   return [

@@ -1,82 +1,72 @@
-// What each node reported in its last run. It is kept by the browser tab and not by the workflow, so that it outlasts
-// undo and a reload, while a shared file never claims that something ran on its reader's machine.
+// What the pack's nodes reported. Each result carries the marks of the inputs that made it, and shows on the node that
+// has those inputs now. The browser tab keeps them and not the workflow, so that they outlast undo and a reload, while
+// a shared file never claims that something ran on its reader's machine.
 
 import { app } from "../../scripts/app.js";
-import { pathOf, queuedInputs, workflowIdOf } from "./jobs.js";
-import { oneAtATime } from "./server.js";
+import { closeJob, findJob, openJobs, pathOf } from "./jobs.js";
+import { oneAtATime, request } from "./server.js";
 import { tabList } from "./tab_list.js";
+import { placesOf } from "./wiring.js";
 
-const results = tabList("attention_pack.results.v1", 50);
-let cached = { ids: [] }; // the nodes that the latest job took from ComfyUI's cache
+const results = tabList("attention_pack.results.v2", 100);
 
-/**
- * Files a result under the workflow that was queued, which may no longer be the one on screen.
- * `combine(earlier, value)` joins two results of one node in one job.
- */
-export function keepResult(jobId, executionId, nodeType, value, combine = () => value) {
-  return inTurn(jobId, (workflowId) => {
-    const entry = { workflowId, executionId: String(executionId), nodeType, jobId, value };
-    const earlier = results.items.find((kept) => place(kept) === place(entry));
-    if (earlier?.jobId === jobId) entry.value = combine(earlier.value, value);
-    results.store([...results.items.filter((kept) => kept !== earlier), entry]);
-  });
-}
-
-export function keepCached(jobId, executionIds) {
-  return inTurn(jobId, (workflowId) => (cached = { jobId, workflowId, ids: executionIds }));
-}
-
-export function endJob(jobId) {
-  return inTurn(jobId, () => (cached.ended ||= cached.jobId === jobId));
-}
-
-export function resultOf(node) {
-  return entryOf(node)?.value;
-}
-
-/** The node's inputs when its result was asked for. */
-export function inputsOfResult(node) {
-  return queuedInputs(entryOf(node)?.jobId, node);
-}
-
-export function forgetResult(node) {
-  results.store(results.items.filter((entry) => !belongsTo(entry, node)));
-}
-
-export function wasCached(node) {
-  return cached.ids.some((executionId) => belongsTo({ ...cached, executionId, nodeType: node.comfyClass }, node));
-}
-
-/** A node that patches a model reports whenever the model runs, even if the node itself was cached. */
-export function didNotRunAgain(node) {
-  return cached.ended && wasCached(node) && entryOf(node)?.jobId !== cached.jobId;
-}
-
-const keepOnceKnown = oneAtATime(async (lookUp, keep) => {
-  const workflowId = await lookUp;
-  if (workflowId) keep(workflowId); // Otherwise a script queued it, and its node ids are not ours.
+/** Takes all that the server has to say of a job so far, in place of what it said before. */
+export const keepResults = oneAtATime(async ({ prompt_id: jobId, revision, ended, nodes }) => {
+  const job = await findJob(jobId);
+  if (!job || revision < job.revision) return;
+  job.revision = revision;
+  const fresh = Object.entries(nodes).map(([id, { value, made_by: makers, cached }]) => ({
+    job: { id: jobId, path: pathOf(job) },
+    id,
+    mark: job.marks[id],
+    makers: makers.map((maker) => job.marks[maker]),
+    inputs: job.inputs[id],
+    value,
+    cached,
+  }));
+  const outdated = (old) => old.job.id === jobId || fresh.some((each) => origin(each) === origin(old));
+  const taken = results.items.filter((old) => old.job.id === jobId && old.taken).map(({ id }) => id);
+  for (const result of fresh) result.taken = taken.includes(result.id);
+  results.store([...results.items.filter((old) => !outdated(old)), ...fresh]);
+  if (ended) closeJob(jobId);
 });
 
-function inTurn(jobId, keep) {
-  return keepOnceKnown(workflowIdOf(jobId), keep);
+/** After a reload or a lost connection. Jobs run in order, but for those that were put first. */
+export async function catchUp() {
+  for (const { id } of openJobs()) await keepResults(await request("GET", `results/${encodeURIComponent(id)}`));
 }
 
-function entryOf(node) {
-  return results.items.findLast((entry) => belongsTo(entry, node));
+/** The latest that holds for the node as it is: its `value`, and whether that came from ComfyUI's cache. */
+export function resultOf(node) {
+  const places = results.items.length > 0 ? placesOf(node) : [];
+  const holding = results.items.filter((result) => places.some((place) => holdsFor(result, place)));
+  const latest = holding.filter(({ job }) => job.id === holding.at(-1).job.id); // Twin nodes each have their own.
+  return latest.find((result) => places.some(({ id }) => id === result.id)) ?? latest[0];
 }
 
-function place({ jobId, workflowId, executionId, nodeType }) {
-  return `${pathOf(jobId)}/${workflowId}/${executionId}/${nodeType}`;
+/** A benchmark's new report, once. It goes to the file that was queued, even if the node has been edited since. */
+export function takeReport(node) {
+  const { path } = app.extensionManager.workflow.activeWorkflow ?? {};
+  const waiting = results.items.filter((each) => each.inputs && !each.taken && !each.value.error && pathOf(each.job) === path);
+  const isOwn = ({ id, mark }) => placesOf(node).some((place) => place.id === id || place.mark === mark);
+  const own = waiting.filter(isOwn);
+  if (own.length === 0) return null;
+  for (const result of own) result.taken = true;
+  results.store(results.items);
+  return { ...own.at(-1).value, inputs: own.at(-1).inputs };
 }
 
-/** An execution id is "7", or "3:7" for node 7 inside subgraph node 3. */
-function belongsTo({ jobId, workflowId, executionId, nodeType }, node) {
-  const root = node.graph?.rootGraph;
-  if (root?.id !== workflowId || node.comfyClass !== nodeType) return false;
-  const file = pathOf(jobId);
-  if (file && file !== app.extensionManager.workflow.activeWorkflow?.path) return false;
-  const path = executionId.split(":");
-  const last = path.pop();
-  const graph = path.reduce((parent, step) => parent?.getNodeById(step)?.subgraph, root);
-  return graph === node.graph && last === String(node.id);
+addEventListener("pagehide", () => {
+  results.store(results.items.map((result) => ({ ...result, job: { ...result.job, path: pathOf(result.job) } })));
+});
+
+function origin({ job, id, mark, makers }) {
+  return JSON.stringify([pathOf(job), id, mark, makers]);
+}
+
+/** A selector's result tells of the samplers that it fed, so they must be the same too. */
+function holdsFor({ mark, makers }, place) {
+  if (mark !== place.mark) return false;
+  const places = [...place.places.values()];
+  return makers.every((maker) => places.some((each) => each.mark === maker && each.lineage.has(place)));
 }

@@ -2,16 +2,17 @@
 
 import { advancedInputs } from "./advanced_inputs.js";
 import { awaitingStatus, backendList, backendSummary, setAsideLines } from "./backend_list.js";
-import { callCounts } from "./call_counts.js";
+import { callCounts, FROM_CACHE } from "./call_counts.js";
 import { element, fill, fold, markedLine, note } from "./dom.js";
 import { inputProblem } from "./input_problem.js";
 import { addDisplay, after, whenChanged, whenDifferent } from "./node_display.js";
 import { inputValue } from "./node_inputs.js";
-import { didNotRunAgain, resultOf } from "./run_results.js";
+import { resultOf } from "./run_results.js";
 import { machine, unwatchMachine, watchMachine } from "./server.js";
+import { placesOf } from "./wiring.js";
 
 const WIDTH = 340;
-const RUNS = 0; // the mode of a node that is neither bypassed nor muted
+const COMFYUIS_SELECTOR = "ModelAttentionBackend";
 const BACKEND_INPUTS = ["backend", "cross_backend"];
 // By the value of strict.
 const OUTCOMES = new Map([
@@ -26,8 +27,8 @@ export function setUpSelector(node) {
   const allBackends = fold(summary, list); // Made once, so that it stays open.
   const everyBackend = (status) => {
     if (!status) return null;
-    fill(summary, backendSummary(status));
-    fill(list, backendList(status, { described: false }));
+    fill(summary, backendSummary(offeredBy(node, status)));
+    fill(list, backendList(offeredBy(node, status), { described: false }));
     return allBackends;
   };
 
@@ -44,11 +45,13 @@ export function setUpSelector(node) {
   after(node, "onRemoved", () => unwatchMachine(redraw));
 }
 
-/** One model can feed several samplers, and each reports its own calls. */
-export function addRuns(first, second) {
-  const calls = { ...first.calls };
-  for (const [backend, number] of Object.entries(second.calls)) calls[backend] = (calls[backend] ?? 0) + number;
-  return { ...second, calls, notes: [...new Set([...first.notes, ...second.notes])] };
+/** The selectors for a VAE and a text encoder offer only some of the backends. */
+function offeredBy(node, status) {
+  const { values } = node.widgets.find(({ name }) => name === "backend").options;
+  return {
+    backends: status.backends.filter(({ name }) => values.includes(name)),
+    set_aside: status.set_aside.filter(({ backend }) => values.includes(backend)),
+  };
 }
 
 function chosenNames(node) {
@@ -61,26 +64,50 @@ function chosenBackends(node, status) {
 }
 
 function forecast(node, status) {
-  const outcome = OUTCOMES.get(inputValue(node, "strict"));
+  const idleness = whyIdle(node);
+  const outcome = !idleness && note(OUTCOMES.get(inputValue(node, "strict")));
   const lines = chosenBackends(node, status).map(({ name, available, reason, description }) => {
     const title = element("strong", {}, name);
-    if (!available) return markedLine("warning", title, " cannot run here", note(reason), note(outcome));
+    if (!available) return markedLine("warning", title, " cannot run here", note(reason), outcome);
     const setAside = setAsideLines(status, name);
     if (setAside) return markedLine("warning", title, " was set aside", setAside);
     return markedLine("good", title, " works here", note(description));
   });
-  return [lines, chosenNames(node).includes(null) && markedLine("off", "The linked backend is known once the workflow runs.")];
+  const linked = chosenNames(node).includes(null) && markedLine("off", "The linked backend is known once the workflow runs.");
+  return [lines, linked, idleness && markedLine("off", idleness)];
+}
+
+function whyIdle(node) {
+  const places = placesOf(node);
+  if (places.length === 0) return "It is bypassed or muted, and changes nothing.";
+  return places.every((place) => isOverruled(place, place)) && "A later node chooses the attention in its place.";
+}
+
+/** Whether every way on from `place` leads through a node that wins on all the selector's steps. */
+function isOverruled(selector, place, passed = new Set([place])) {
+  const passesOn = ({ node }) => node.outputs.some(({ type }) => type === selector.node.outputs[0].type);
+  const overruled = (user) =>
+    overrules(user, selector) || (!passed.has(user) && passesOn(user) && isOverruled(selector, user, new Set([...passed, user])));
+  const { users } = place;
+  return users.length > 0 && users.every(overruled);
+}
+
+function overrules(later, selector) {
+  const steps = ({ inputs }) => ["start_step", "end_step"].map((name) => (inputs.has(name) ? inputs.get(name).value : 0));
+  const [[start, end], [laterStart, laterEnd]] = [steps(selector), steps(later)];
+  if (later.node.type === COMFYUIS_SELECTOR) return true;
+  return later.node.type === selector.node.type && laterStart <= start && laterEnd >= end;
 }
 
 function lastRun(node) {
-  const run = node.mode === RUNS && resultOf(node);
+  const { value: run, cached } = resultOf(node) ?? {};
   if (!run) return null;
   return element(
     "div.ap-stack.ap-rule.ap-last-run",
     {},
     element("h3.ap-heading", {}, "Last run"),
     callCounts({ ...run, notes: withoutForecast(run.notes ?? [], node) }),
-    didNotRunAgain(node) && note("Nothing has changed since, so ComfyUI did not run it again."),
+    cached && note(FROM_CACHE),
   );
 }
 

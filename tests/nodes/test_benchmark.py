@@ -258,3 +258,11 @@ def test_a_full_size_model_on_the_gpu():
         assert not row["fallbacks"]
         assert 0 < row["attention_share"] < 1
         assert row["peak_bytes"] > 2**30
+
+
+def test_deleting_a_reports_files_makes_the_next_run_measure_again(output):
+    before = AttentionPackBenchmark.fingerprint_inputs()
+    benchmark(tiny("flux"), backends="sdpa")
+    assert AttentionPackBenchmark.fingerprint_inputs() == before
+    next(output.rglob("*.md")).unlink()
+    assert AttentionPackBenchmark.fingerprint_inputs() != before

@@ -9,6 +9,7 @@ from attention_pack.attention_backends import status
 from attention_pack.nodes import capture_files, events
 from attention_pack.nodes.benchmark import AttentionPackBenchmark
 from attention_pack.nodes.capture import AttentionPackCapture
+from attention_pack.nodes.patching import always_on
 from attention_pack.nodes.patching.patch import observe, patch_model
 from attention_pack.nodes.patching.selection import Selection
 from attention_pack.system.errors import UserError
@@ -20,6 +21,7 @@ from support.prompts import sampling_prompt
 from support.tiny_models import sample, tiny
 
 import folder_paths
+from comfy_execution.utils import CurrentNodeContext
 
 INPUTS = {"name": "my capture é", "steps": "0", "calls": "distinct", "max_megabytes": 1}
 
@@ -142,6 +144,16 @@ def test_the_guard_keeps_a_caught_call_on_request(root, keep):
     if keep:
         assert "the guard caught fa2_triton" in captures.find(root / "caught")[0].describe()
         assert any("attention_pack/captures/caught/fa2_triton.safetensors" in note for note in reports[0]["notes"])
+
+
+def test_a_benchmarks_passes_save_each_call_once_and_the_next_benchmark_saves_again(root):
+    built = tiny("wan")
+    model = watched(built.model)
+    for runs, prompt_id in enumerate("ab", 1):
+        with CurrentNodeContext(prompt_id, "benchmark"), always_on.suspended():
+            for _ in range(3):
+                sample(built, model)
+        assert len(names(root)) == 2 * runs
 
 
 def test_a_server_captures_and_its_benchmark_replays(comfy_server):

@@ -193,12 +193,16 @@ class Frontend:
         return self.server.get(f"/history/{detail['prompt_id']}")[detail["prompt_id"]]["outputs"]
 
     def plant_event(self, kind, **detail):
-        """An event as if from the server, for a job of the workflow on screen: for text that no real run gives."""
-        workflow_id = self.page.evaluate("() => app.graph.id")
-        job = uuid.uuid4().hex
-        self.page.route(f"**/api/jobs/{job}", lambda route: route.fulfill(json={"workflow_id": workflow_id}))
-        dispatch = "([kind, detail]) => app.api.dispatchCustomEvent(kind, detail)"
-        self.page.evaluate(dispatch, [kind, {"prompt_id": job, **detail}])
+        """An event as if from the server: for text that no real run gives."""
+        self.page.evaluate("([kind, detail]) => app.api.dispatchCustomEvent(kind, detail)", [kind, detail])
+
+    def plant_result(self, node_id, value):
+        """The workflow on screen is queued as if with the server, and one node gets a result."""
+        job, node_id = uuid.uuid4().hex, str(node_id)
+        self.page.route("**/api/prompt", lambda route: route.fulfill(json={"prompt_id": job}), times=1)
+        self.page.evaluate("async () => { await app.api.queuePrompt(0, { output: {}, workflow: {} }) }")
+        nodes = {node_id: {"value": value, "made_by": [node_id], "cached": False}}
+        self.plant_event("attention_pack.results", prompt_id=job, revision=1, ended=True, nodes=nodes)
 
     def alter_status(self, alter):
         """From now on, `alter` edits the server's real status before the page sees it."""

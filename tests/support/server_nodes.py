@@ -11,7 +11,7 @@ from .comfy_server import TINY_CHECKPOINT
 from .faults import FAULTS, misbehaving
 from .own_sampler import denoise
 from .tiny_encoders import flux_vae, text_encoder
-from .tiny_models import RECIPES, TinyClip, tiny
+from .tiny_models import RECIPES, tiny
 
 
 class TinyModel(io.ComfyNode):
@@ -98,7 +98,7 @@ class ShowLatent(io.ComfyNode):
 def _load_checkpoint(path, *args, load=comfy.sd.load_checkpoint_guess_config, **kwargs):
     if Path(path).name != TINY_CHECKPOINT:
         return load(path, *args, **kwargs)
-    return tiny("unet").model, TinyClip(), tiny("unet").vae, None
+    return tiny("unet").model, text_encoder("clip"), flux_vae(), None
 
 
 comfy.sd.load_checkpoint_guess_config = _load_checkpoint

@@ -1,9 +1,8 @@
-"""A UNet, a Flux and a Wan small enough for Triton's interpreter, with stand-ins for a VAE and a text encoder."""
+"""A UNet, a Flux and a Wan small enough for Triton's interpreter, with a stand-in for a VAE."""
 
 import atexit
 import functools
 import gc
-import zlib
 from dataclasses import dataclass, replace
 
 import torch
@@ -12,9 +11,9 @@ import comfy.controlnet
 import comfy.ops
 from comfy.cldm.cldm import ControlNet
 
-from .random_models import RandomModel, Recipe, build, conditioning, fill_randomly, flux_config, sample, unet_config
+from .random_models import RandomModel, Recipe, build, fill_randomly, flux_config, sample, unet_config
 
-__all__ = ["CALLS_PER_EVALUATION", "RECIPES", "TinyClip", "controlled_unet", "sample", "tiny"]
+__all__ = ["CALLS_PER_EVALUATION", "RECIPES", "controlled_unet", "sample", "tiny"]
 
 # Every head is 64 wide, which all backends take.
 RECIPES = {
@@ -66,16 +65,6 @@ class TinyVae:
         colours = latent[:, :3].float()
         colours = torch.sigmoid(colours / colours.std().clamp_min(1e-6))
         return colours.repeat_interleave(8, -1).repeat_interleave(8, -2).movedim(1, -1)
-
-
-class TinyClip:
-    """Gives each text its own random conditioning for the tiny UNet."""
-
-    def tokenize(self, text):
-        return zlib.crc32(text.encode())
-
-    def encode_from_tokens_scheduled(self, tokens):
-        return conditioning(RECIPES["unet"], tokens)
 
 
 @dataclass

@@ -32,7 +32,7 @@ def test_a_command_is_copied_exactly_even_where_the_page_has_no_clipboard_api(fr
     fault = {"severity": "error", "title": "No Triton", "cause": "Why.", "fix": "Install it.", "commands": [COMMAND]}
     findings = [fault, *[fault | {"severity": "warning", "commands": []}] * 2]
     report = {"facts": {}, "findings": findings, "backends": [], "text": ""}
-    frontend.plant_event("executed", node=str(node), output={"attention_pack_doctor": [report]})
+    frontend.plant_result(node, report)
 
     expect(frontend.cards).to_contain_text("1 fault, 2 warnings")
     frontend.cards.get_by_role("button", name="Copy", exact=True).click()

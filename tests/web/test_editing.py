@@ -1,11 +1,13 @@
 """The displays under ordinary editing, in both node renderers, on the oldest frontend and the newest."""
 
 import json
+import os
 
 import pytest
 from playwright.sync_api import expect
 
 from support.browser import NO_MODEL, TEXT_TO_IMAGE
+from support.random_editing import edit_and_run_at_random
 
 SELECTOR, BENCHMARK, DOCTOR = (f"AttentionPack{kind}" for kind in ("Selector", "Benchmark", "Doctor"))
 pytestmark = pytest.mark.parametrize("server", ["oldest", "newest"], indirect=True, scope="package")
@@ -22,11 +24,11 @@ def is_modified(tab):
     return tab.page.evaluate("() => app.extensionManager.workflow.activeWorkflow.isModified")
 
 
-def height(tab):
+def height(tab, kind=SELECTOR):
     tab.settle()
     if tab.vue:
         return tab.page.locator(".lg-node", has=tab.page.locator(".ap-card")).evaluate("node => node.offsetHeight")
-    return tab.on_node(SELECTOR, "return node.size[1]")
+    return tab.on_node(kind, "return node.size[1]")
 
 
 def expect_inputs(tab, *names):
@@ -137,11 +139,35 @@ def test_the_forecast_follows_links_and_promoted_inputs(tab):
     expect(tab.cards).to_contain_text("The run will stop.")
 
 
+def test_a_node_is_as_large_as_it_is_drawn_and_lists_a_new_capture(tab, server):
+    tab.add_node(BENCHMARK)
+    expect(tab.cards).to_contain_text("Press Run")
+    tab.settle()
+    assert tab.on_node(BENCHMARK, "return node.size[1]") == pytest.approx(height(tab, BENCHMARK), abs=40)
+
+    name = f"new-{'vue' if tab.vue else 'canvas'}"
+    (folder := server.base / "output" / "attention_pack" / "captures" / name).mkdir(parents=True)
+    (folder / "call.safetensors").touch()
+    with tab.page.expect_response(f"**/object_info/{BENCHMARK}"):
+        tab.plant_event("attention_pack.captured", files=["call.safetensors"])
+    tab.settle()
+    if tab.vue:
+        tab.page.locator(".lg-node").get_by_text("none", exact=True).click()
+        expect(tab.page.get_by_role("option", name=f"{name}/", exact=True)).to_have_count(1, timeout=10_000)
+    else:
+        assert f"{name}/" in tab.on_node(BENCHMARK, "return node.widgets[3].options.values")
+
+
+def test_any_series_of_edits_and_runs_shows_the_result_of_the_inputs_on_screen(tab, server):
+    seed = int(os.environ.get("ATTENTION_PACK_SEED", 2 * ("frontend" in str(server.process.args)) + tab.vue))
+    edit_and_run_at_random(tab, seed, moves=int(os.environ.get("ATTENTION_PACK_MOVES", 14)))
+
+
 def test_the_wheel_scrolls_the_doctors_report(tab):
     node = tab.add_node(DOCTOR)
     fault = {"severity": "error", "title": "A fault", "cause": "Why.", "fix": "Run `mend it`.", "commands": []}
     report = {"facts": {}, "findings": [fault] * 20, "backends": [], "text": ""}
-    tab.plant_event("executed", node=str(node), output={"attention_pack_doctor": [report]})
+    tab.plant_result(node, report)
     expect(tab.cards.locator("code").first).to_have_text("mend it")
     expect(tab.cards).not_to_contain_text("`")
 
@@ -193,7 +219,7 @@ def test_a_chart_belongs_to_its_file_its_inputs_and_its_run(frontend, server):
     assert renumbered or frontend.page.evaluate("() => app.graph.id") == copy["id"]
     frontend.console[:] = [each for each in frontend.console if each not in renumbered]
     frontend.outputs()
-    frontend.page.wait_for_function("() => sessionStorage['attention_pack.results.v1'].includes('flux')", polling=250)
+    frontend.page.wait_for_function("() => sessionStorage['attention_pack.results.v2'].includes('flux')", polling=250)
     frontend.settle()
     expect(frontend.cards).to_contain_text("Press Run. The chart")
     frontend.switch_to("original")

@@ -42,10 +42,10 @@ def test_it_reads_well(frontend, saved_workflow, vue_nodes):
     selector = frontend.add_node("AttentionPackSelector", (0, 330))
     doctor = frontend.add_node("AttentionPackDoctor", (1000, 0))
     frontend.set_inputs("AttentionPackSelector", cross_backend="flash_ck")
-    frontend.plant_event("attention_pack.ran", node_id=str(selector), calls={"sdpa": 8}, notes=["unbroken" * 30])
+    frontend.plant_result(selector, {"calls": {"sdpa": 8}, "notes": ["unbroken" * 30]})
     fault = {"severity": "error", "title": "A fault", "cause": "Why.", "fix": "Run:", "commands": ["unbroken" * 30]}
     report = {"facts": {"GPU": "none"}, "findings": [fault], "backends": [], "text": ""}
-    frontend.plant_event("executed", node=str(doctor), output={"attention_pack_doctor": [report]})
+    frontend.plant_result(doctor, report)
     expect(frontend.open_panel()).to_contain_text("backends work here")
     frontend.command("Comfy.Canvas.FitView")
     expect(frontend.page.locator(".lg-node .ap-card" if vue_nodes else ".dom-widget .ap-card")).to_have_count(3)

@@ -5,6 +5,7 @@ from playwright.sync_api import expect
 from support.browser import TEXT_TO_IMAGE
 
 SELECTOR, CAPTURE, BENCHMARK = (f"AttentionPack{kind}" for kind in ("Selector", "Capture", "Benchmark"))
+LISTED = f"app.graph.findNodesByType('{BENCHMARK}')[0].widgets.find(({{ name }}) => name === 'capture').options.values"
 
 
 def test_capture_shows_what_it_saved_and_the_benchmark_lists_it_at_once(frontend):
@@ -28,6 +29,42 @@ def test_capture_shows_what_it_saved_and_the_benchmark_lists_it_at_once(frontend
     expect(frontend.page.locator(".ap-card", has_text="Saved 2 calls")).to_have_count(1)
     assert listed(benchmark)
     assert listed(frontend.add_node(BENCHMARK))
+
+
+def test_a_chart_is_out_of_date_once_its_captures_change_and_an_error_goes_with_its_cause(frontend, server):
+    frontend.open_small(TEXT_TO_IMAGE)
+    frontend.add_node(CAPTURE, (0, 600))
+    frontend.connect("CheckpointLoaderSimple", 0, CAPTURE, "model")
+    frontend.connect(CAPTURE, 0, "KSampler", "model")
+    frontend.set_inputs(CAPTURE, name="growing")
+    frontend.add_node(BENCHMARK, (500, 600))
+    frontend.set_inputs(BENCHMARK, shapes="", backends="sdpa", seconds=0.01)
+    chart = frontend.page.locator(".ap-card", has_text="No shape was given")
+    expect(chart).to_have_count(1)
+    frontend.press_run()
+    expect(chart).to_contain_text("That ended the last run")
+    frontend.set_inputs(BENCHMARK, shapes="sdxl")
+    expect(chart).to_have_count(0)
+
+    frontend.run()
+    frontend.page.wait_for_function(f"() => {LISTED}.includes('growing/')", polling=250)
+    frontend.set_inputs(BENCHMARK, capture="growing/")
+    frontend.on_node("SaveImage", "node.mode = LiteGraph.NEVER")
+    frontend.run()
+    chart = frontend.page.locator(".ap-card", has_text="step00_call000").filter(has_text="Pick ")
+    expect(chart).not_to_contain_text("Out of date")
+    frontend.on_node("SaveImage", "node.mode = LiteGraph.ALWAYS")
+    frontend.run()
+    expect(chart).to_contain_text("Out of date: its capture files changed")
+
+
+def test_a_cancelled_doctor_does_not_leave_its_last_verdict(frontend, server):
+    doctor = frontend.add_node("AttentionPackDoctor")
+    frontend.plant_result(doctor, {"facts": {}, "findings": [], "backends": [], "text": ""})
+    expect(frontend.cards).to_contain_text("No faults found")
+    frontend.page.evaluate("() => app.api.addEventListener('executing', () => app.api.interrupt(), { once: true })")
+    frontend.press_run()
+    expect(frontend.cards).to_have_text("The run was cancelled.")
 
 
 def test_a_bad_input_and_a_strict_stop_are_told_in_our_words_on_the_selector(frontend):

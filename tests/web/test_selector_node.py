@@ -47,22 +47,43 @@ def test_a_result_goes_to_the_workflow_that_was_queued_and_not_the_one_on_screen
     frontend.open_small(TEXT_TO_IMAGE)
     frontend.set_inputs(SELECTOR, backend="sdpa_math")
     frontend.save("queued")
-    queued = {"prompt": frontend.prompt(), "extra_data": {"extra_pnginfo": {"workflow": frontend.workflow()}}}
+    frontend.press_run()
     frontend.open_template(TEXT_TO_IMAGE)  # Its selector has the same id.
+    frontend.outputs()
 
     from_a_script = sampling_prompt("unet", {"backend": "sdpa"})
     from_a_script["2"] = from_a_script.pop("selector")
     from_a_script["sampler"]["inputs"]["model"] = ["2", 0]
-    for job in ({"prompt": from_a_script}, queued):
-        with frontend.page.expect_response("**/attention_pack/status"):  # which it reads after each report
-            server.post("/prompt", job)
-    frontend.page.wait_for_function(
-        "() => JSON.stringify(sessionStorage).includes('\\\\\"sdpa_math\\\\\":')", polling=250
-    )
+    with frontend.page.expect_response("**/attention_pack/status"):  # which it reads after each report
+        server.post("/prompt", {"prompt": from_a_script})
 
     expect(frontend.cards).not_to_contain_text("Last run")
     frontend.switch_to("queued")
     assert list(frontend.last_run()) == ["sdpa_math"]
+
+
+def test_it_promises_a_stop_only_while_it_is_in_force(frontend):
+    frontend.open_small(TEXT_TO_IMAGE)
+    frontend.set_inputs(SELECTOR, backend="flash_ck", strict=True)
+    card = frontend.cards.filter(has_text="flash_ck cannot run here")
+
+    def expect_stop(stops, edit):
+        frontend.on_node(SELECTOR, edit)
+        frontend.end_edit()
+        expect(card.get_by_text("The run will stop.")).to_have_count(int(stops))
+
+    expect_stop(False, "node.mode = 4")
+    expect_stop(True, "node.mode = 0")
+    later = f"app.graph.getNodeById({frontend.add_node(SELECTOR, (0, 600))!r})"
+    expect_stop(False, f"node.connect(0, {later}, 0); {later}.connect(0, app.graph.findNodesByType('KSampler')[0], 0)")
+    expect_stop(True, f"{later}.widgets.find(({{ name }}) => name === 'start_step').value = 1")
+
+
+def test_a_long_wait_in_a_run_is_shown_while_it_lasts(frontend):
+    frontend.plant_event("attention_pack.busy", message="Compiling the kernel.")
+    expect(frontend.page.locator(".ap-busy")).to_contain_text("Compiling the kernel.")
+    frontend.plant_event("attention_pack.busy", message=None)
+    expect(frontend.page.locator(".ap-busy")).to_have_count(0)
 
 
 def test_two_samplers_on_one_selector_are_added_up_and_the_next_run_starts_afresh(frontend):

@@ -32,8 +32,8 @@ def test_markup_from_the_server_or_a_shared_workflow_is_shown_as_text(frontend, 
         "backends": [{"name": "", "status": "failed", "detail": ""}],
     }
 
-    frontend.plant_event("executed", node=str(doctor), output={"attention_pack_doctor": [marked_up(report)]})
-    frontend.plant_event("attention_pack.ran", node_id=str(selector), calls={MARKUP: 1}, notes=[MARKUP])
+    frontend.plant_result(doctor, marked_up(report))
+    frontend.plant_result(selector, {"calls": {MARKUP: 1}, "notes": [MARKUP]})
     frontend.plant_event("attention_pack.guard", message=MARKUP)
 
     expect(frontend.cards.filter(has_text=MARKUP)).to_have_count(3)
