@@ -7,5 +7,5 @@ const banner = element("div.ap-root.ap-frame.ap-card.ap-busy", { role: "status" 
 /** With no message it goes away. */
 export function showBusy(message) {
   if (!message) return banner.remove();
-  document.body.append(fill(banner, markedLine("off", element("strong", {}, "Attention Pack: "), message)));
+  globalThis.document.body.append(fill(banner, markedLine("off", element("strong", {}, "Attention Pack: "), message)));
 }

@@ -37,8 +37,8 @@ def test_the_panel_turns_it_on_for_a_workflow_with_no_node_of_ours_and_shows_wha
     frontend.command("Comfy.ShowSettingsDialog")
     dialog = frontend.page.get_by_role("dialog")
     dialog.get_by_text("Attention Pack", exact=True).first.click()
-    expect(dialog.get_by_label(MENU)).to_have_value("sdpa_math")
-    dialog.get_by_label(MENU).select_option("off")
+    expect(dialog.get_by_label(MENU, exact=True)).to_have_value("sdpa_math")
+    dialog.get_by_label(MENU, exact=True).select_option("off")
     expect(controls).to_contain_text("Turn on with auto")
     assert server.get("/attention_pack/always_on")["backend"] is None
     frontend.page.keyboard.press("Escape")
@@ -79,8 +79,8 @@ def test_it_gives_no_all_clear_to_int8_users_or_on_a_backend_that_is_set_aside_a
     dialog = frontend.page.get_by_role("dialog")
     dialog.get_by_text("Attention Pack", exact=True).first.click()
     expect(dialog).to_contain_text("A variable sets it.")
-    expect(dialog.get_by_label(MENU)).to_be_disabled()
-    expect(dialog.get_by_label(MENU)).to_have_value("auto")
+    expect(dialog.get_by_label(MENU, exact=True)).to_be_disabled()
+    expect(dialog.get_by_label(MENU, exact=True)).to_have_value("auto")
 
 
 def test_the_selectors_of_a_vae_and_a_text_encoder_show_their_calls(frontend):
