@@ -26,7 +26,7 @@ from ..attention_backends.outside import describe_error
 from ..system.errors import UserError
 from ..tools.benchmark import machine, sparse_peers
 from ..tools.benchmark.contact_sheet import contact_sheet
-from ..tools.benchmark.lineup import PATCHED_SAGE, SPARSE_PEERS, entrant, precision_of
+from ..tools.benchmark.lineup import PATCHED_SAGE, SPARSE_PEERS, asked_for, entrant, precision_of
 from ..tools.benchmark.rejections import as_rejection, rejection_for
 from ..tools.benchmark.report import BASELINE, FAILED, UNSUPPORTED, WRONG, Case, Report, Row
 from ..tools.benchmark.session import Rejected
@@ -91,7 +91,10 @@ def measure_model(
 ) -> tuple[Report, Tensor | None]:
     """The report, and with a VAE the contact sheet. `backends` start with the baseline."""
     device = sampling.model.load_device
-    reasons = {**machine.unavailable(device), PATCHED_SAGE: "it is only timed on shapes and captures"}
+    reasons = {
+        **machine.unavailable(device, asked_for(backends)),
+        PATCHED_SAGE: "it is only timed on shapes and captures",
+    }
     reasons |= sparse_peers.unavailable(device)
     reasons |= {name: reasons[entrant(name).backend] for name in backends if entrant(name).backend in reasons}
     rows = [Row(name, precision_of(name)) for name in backends if name not in reasons]

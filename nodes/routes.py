@@ -18,7 +18,7 @@ from ..system import gpu
 from ..system.fingerprint import fingerprint
 from ..tools.tuning import job as tuning_job
 from ..tools.tuning.journal import Journal
-from . import input_checks, setting
+from . import input_checks, sage_setting, setting
 from .runs import following, record
 
 PREFIX = "/attention_pack"
@@ -59,6 +59,10 @@ def add_routes(server: Any) -> None:
         run = following.last_under_setting
         last = {"last_run": run and run.for_panel(), "running": bool(run and not run.ended)}
         return web.json_response(setting.describe() | last)
+
+    @server.routes.get(f"{PREFIX}/sage")
+    async def get_sage(_: web.Request) -> web.Response:
+        return web.json_response(sage_setting.describe())
 
     @server.routes.get(PREFIX + "/results/{prompt_id}")
     async def get_results(request: web.Request) -> web.Response:

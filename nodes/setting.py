@@ -39,16 +39,27 @@ _hooks = contextlib.ExitStack()
 def read() -> Setting:
     # `set NAME="value"` in a batch file keeps the quotes.
     if name := os.environ.get(VARIABLE, "").strip().strip("\"'").strip().lower():
-        return _checked(name, VARIABLE, f"{VARIABLE} sets it on this server. Unset that to choose here.")
-    if args.multi_user:
-        return Setting(locked=f"This server has several users, so only {VARIABLE} can set it.")
+        return _checked(name, VARIABLE, only_by_variable(VARIABLE, is_set=True))
+    if locked := only_by_variable(VARIABLE, is_set=False):
+        return Setting(locked=locked)
     try:
-        stored = json.loads(Path(folder_paths.get_user_directory(), "default", "comfy.settings.json").read_bytes())
+        stored = json.loads(settings_file().read_bytes())
     except FileNotFoundError:
         return Setting()
     except (OSError, ValueError) as error:
         return Setting(problem=f"Always on is off, since comfy.settings.json cannot be read: {error}")
     return _checked(stored.get(SETTING_ID) or OFF, "the setting") if isinstance(stored, dict) else Setting()
+
+
+def settings_file() -> Path:
+    return Path(folder_paths.get_user_directory(), "default", "comfy.settings.json")
+
+
+def only_by_variable(variable: str, is_set: bool) -> str | None:
+    """Why the browser cannot change the setting that `variable` overrules."""
+    if is_set:
+        return f"{variable} sets it on this server. Unset that to choose here."
+    return f"This server has several users, so only {variable} can set it." if args.multi_user else None
 
 
 def _checked(name: Any, source: str, locked: str | None = None) -> Setting:

@@ -1,12 +1,10 @@
 // The always-on setting, in ComfyUI's settings and in the panel. Both show what the server says, and not the page's own
 // copy of the settings, which knows nothing of other tabs or of ATTENTION_PACK_DEFAULT.
 
-import { api } from "../../scripts/api.js";
 import { setAsideLines } from "./backend_list.js";
 import { callCounts, FROM_CACHE } from "./call_counts.js";
 import { button, element, fill, markedLine, note } from "./dom.js";
-import { machine, request } from "./server.js";
-import { toast } from "./toasts.js";
+import { machine, request, storeSetting } from "./server.js";
 
 const ID = "AttentionPack.AlwaysOn";
 const OFF = "off";
@@ -66,18 +64,12 @@ export function showAlwaysOnRun(run) {
 }
 
 function backendMenu() {
-  const onchange = ({ target }) => store(ID, target.value);
+  const onchange = ({ target }) => choose(target.value);
   return element("select.ap-select", { ariaLabel: "Backend for every workflow", onchange });
 }
 
-async function store(id, value) {
-  try {
-    const response = await api.storeSetting(id, value);
-    if (!response.ok) throw new Error(`ComfyUI answered ${response.status}. Its log says why.`);
-  } catch (error) {
-    toast("error", "Could not save the setting", error.message);
-  }
-  await refreshAlwaysOn();
+function choose(backend) {
+  storeSetting(ID, backend).then(refreshAlwaysOn);
 }
 
 export function drawAlwaysOn() {
@@ -101,7 +93,7 @@ function offer() {
 }
 
 function choice(label, title, backend) {
-  const chosen = button(label, title, () => store(ID, backend));
+  const chosen = button(label, title, () => choose(backend));
   chosen.classList.add("ap-primary");
   return element("div", {}, chosen);
 }

@@ -29,7 +29,7 @@ export function setAsideLines(status, name) {
 
 export function backendList(status, { described }) {
   const workingFirst = [...status.backends].sort((a, b) => b.available - a.available);
-  return workingFirst.map(({ name, description, precision, available, reason, detail }) => {
+  return workingFirst.map(({ name, description, precision, available, reason, detail, only_by_name: onlyByName }) => {
     const setAside = setAsideLines(status, name);
     const line = markedLine(
       setAside ? "warning" : available ? "good" : "off",
@@ -37,6 +37,7 @@ export function backendList(status, { described }) {
       precision !== "full" && element("span.ap-tag", {}, precision),
       setAside && element("span.ap-warning-text", {}, " set aside"),
       available ? described && !setAside && note([description, detail].filter(Boolean).join(" · ")) : note(reason),
+      available && onlyByName && note(`Runs only if you name it: ${onlyByName}.`),
       setAside,
     );
     line.dataset.backend = name;

@@ -32,6 +32,6 @@ export function callCounts({ calls = {}, notes = [], finished, error, sparse = [
     ),
   );
   const ending = error ? markedLine("bad", error) : finished === false && markedLine("warning", "Stopped before its end");
-  const sparsities = [...new Set(sparse.map(({ text }) => text))].map((text) => element("div.ap-sparse", {}, text));
+  const sparsities = sparse.map(({ text }) => element("div.ap-sparse", {}, text));
   return [ending, lines, sparsities, notes.map(note), receipt && element("div.ap-receipt", {}, receipt.text)];
 }

@@ -13,6 +13,7 @@ import { followQueue } from "./jobs.js";
 import { holdDisplaysWhileLoading, redrawDisplays } from "./node_display.js";
 import { sidebarTab } from "./panel.js";
 import { catchUp, keepResults } from "./run_results.js";
+import { refreshSage, sageControls } from "./sage_switch.js";
 import { setUpSelector } from "./selector_node.js";
 import { refreshMachine } from "./server.js";
 import { toast } from "./toasts.js";
@@ -66,11 +67,16 @@ const LISTENERS = {
   reconnected() {
     showBusy(null);
     refreshMachine();
-    refreshAlwaysOnIfShown();
+    refreshSettings();
     followTuner();
     showMissedResults();
   },
 };
+
+function refreshSettings() {
+  refreshAlwaysOnIfShown();
+  if (sageControls.isConnected) refreshSage();
+}
 
 function showMissedResults() {
   catchUp().then(redrawDisplays, redrawDisplays); // ComfyUI itself tells the user if it has lost its server.
@@ -92,7 +98,7 @@ app.registerExtension({
     for (const [event, listener] of Object.entries(LISTENERS)) {
       api.addEventListener(event, ({ detail }) => listener(detail));
     }
-    addEventListener("focus", refreshAlwaysOnIfShown); // Another tab may have changed it.
+    addEventListener("focus", refreshSettings); // Another tab may have changed them.
     showMissedResults();
   },
 

@@ -1,9 +1,10 @@
-// The sidebar panel: the always-on setting, the GPU, the tuning state and the backends.
+// The sidebar panel: the two settings, the GPU, the tuning state and the backends.
 
 import { alwaysOnControls, drawAlwaysOn, refreshAlwaysOn } from "./always_on.js";
 import { awaitingStatus, backendList, backendSummary } from "./backend_list.js";
 import { element, facts, fill, fold, markedLine, note } from "./dom.js";
 import * as format from "./format.js";
+import { refreshSage, sageControls } from "./sage_switch.js";
 import { machine, unwatchMachine, watchMachine } from "./server.js";
 import { followTuner, tunerControls } from "./tuner.js";
 
@@ -13,6 +14,7 @@ const panel = element(
   {},
   element("h2", {}, "Attention Pack"),
   section("Always on", alwaysOnControls),
+  section("SageAttention", sageControls),
   machineSections,
 );
 
@@ -30,6 +32,7 @@ export const sidebarTab = {
     draw();
     followTuner();
     refreshAlwaysOn();
+    refreshSage();
   },
   destroy() {
     unwatchMachine(draw);

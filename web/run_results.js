@@ -40,13 +40,14 @@ export async function catchUp() {
 export function resultOf(node) {
   const places = results.items.length > 0 ? placesOf(node) : [];
   const holding = results.items.filter((result) => places.some((place) => holdsFor(result, place)));
-  const latest = holding.filter(({ job }) => job.id === holding.at(-1).job.id); // Twin nodes each have their own.
+  const last = holding.findLast(({ job }) => pathOf(job) === activePath()) ?? holding.at(-1); // Copies may differ in seed.
+  const latest = holding.filter(({ job }) => job.id === last.job.id); // Twin nodes each have their own.
   return latest.find((result) => places.some(({ id }) => id === result.id)) ?? latest[0];
 }
 
 /** A benchmark's new report, once. It goes to the file that was queued, even if the node has been edited since. */
 export function takeReport(node) {
-  const { path } = app.extensionManager.workflow.activeWorkflow ?? {};
+  const path = activePath();
   const waiting = results.items.filter((each) => each.inputs && !each.taken && !each.value.error && pathOf(each.job) === path);
   const isOwn = ({ id, mark }) => placesOf(node).some((place) => place.id === id || place.mark === mark);
   const own = waiting.filter(isOwn);
@@ -59,6 +60,10 @@ export function takeReport(node) {
 addEventListener("pagehide", () => {
   results.store(results.items.map((result) => ({ ...result, job: { ...result.job, path: pathOf(result.job) } })));
 });
+
+function activePath() {
+  return app.extensionManager.workflow.activeWorkflow?.path;
+}
 
 function origin({ job, id, mark, makers }) {
   return JSON.stringify([pathOf(job), id, mark, makers]);

@@ -71,7 +71,8 @@ function forecast(node, status) {
     if (!available) return markedLine("warning", title, " cannot run here", note(reason), outcome);
     const setAside = setAsideLines(status, name);
     if (setAside) return markedLine("warning", title, " was set aside", setAside);
-    return markedLine("good", title, " works here", note(description));
+    const fixed = name === "sparse_triton" && inputValue(node, "density") > 0;
+    return markedLine("good", title, " works here", note(description), fixed && note("density is set, and overrides max_error."));
   });
   const linked = chosenNames(node).includes(null) && markedLine("off", "The linked backend is known once the workflow runs.");
   return [lines, linked, idleness && markedLine("off", idleness)];

@@ -1,12 +1,23 @@
 // Calls the pack's routes, and holds the machine's status for every view that shows it.
 
 import { api } from "../../scripts/api.js";
+import { toast } from "./toasts.js";
 
 export async function request(method, route, body) {
   const response = await api.fetchApi(`/attention_pack/${route}`, { method, body });
   if (response.ok) return response.json();
   const refusal = await response.json().catch(() => ({}));
   throw new Error(refusal.error ?? `ComfyUI answered ${response.status}. Its log says why.`);
+}
+
+/** Straight to the server. The page's own store would skip a value that it believes to be set. */
+export async function storeSetting(id, value) {
+  try {
+    const response = await api.storeSetting(id, value);
+    if (!response.ok) throw new Error(`ComfyUI answered ${response.status}. Its log says why.`);
+  } catch (error) {
+    toast("error", "Could not save the setting", error.message);
+  }
 }
 
 /** Makes each call of `ask` wait for the one before, so that an old answer cannot arrive after a newer one. */

@@ -37,6 +37,7 @@ class NodeEvaluation(TimedEvaluation):
         self._exact = Request(exact_backend, full_precision=True, waits=True)
         # Sparse attention has to know the step, and which tokens are the prompt's.
         self._lossy = Request(DENSE_NAME if backend == SPARSE_NAME else backend, waits=True)
+        self._asked: Request | None = None
 
     @property
     def is_sampling(self) -> bool:
@@ -49,6 +50,14 @@ class NodeEvaluation(TimedEvaluation):
             return self.pass_on(HOST, run_on, function, call)
         return self.pass_on(HOST, torch_sdpa.run_prepared, call)
 
+    def attend_as(self, request: Request, call: Call) -> Tensor:
+        """For a node that has chosen its backend, by calling the pack's `sageattention`."""
+        self._asked = request
+        try:
+            return super().attend(call, None)
+        finally:
+            self._asked = None
+
     def _is_too_small(self, call: Call) -> bool:
         chosen_for_speed = self._request_for(call).backend in AUTO_NAMES
         return chosen_for_speed and call.query.is_cuda and call.pairs * SMALL_CALL_SHARE < pairs_per_launch(call)
@@ -60,7 +69,7 @@ class NodeEvaluation(TimedEvaluation):
         return self._lossy if is_denoiser and not needs_full_precision(call.extras or {}) else self._exact
 
     def _on_backend(self, request: Request, call: Call, first_head: int) -> Tensor:
-        request = self._request_for(call)
+        request = self._asked or self._request_for(call)
         out = dispatch.attend(request, call)
         plan = dispatch.planned(request, call)
         if not first_head:

@@ -20,14 +20,18 @@ from torch.jit._builtins import _register_builtin
 import comfy.ldm.modules.attention as comfy_attention
 import comfy.ldm.modules.diffusionmodules.model as comfy_vae
 
+from ...attention_backends import dispatch
+from ...attention_backends.call import Call
 from ...attention_backends.names import HOST
+from ...attention_backends.plan import Request
+from ...integrations import sage_functions
 from . import allocation_graph, compiled, imported_names
-from .ambient import evaluation_in_force
+from .ambient import NodeEvaluation, evaluation_in_force
 from .calls import AttentionFunction
 from .evaluation import Evaluation
 from .override import LAYERED, UNTAPPED
 from .serving import serve, serve_containers, serve_sdpa, serve_vae_block
-from .swaps import SharedSwaps, Swap
+from .swaps import SharedSwaps, Swap, swapped
 
 FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE
 
@@ -46,6 +50,7 @@ def _swaps() -> Iterator[Swap]:
     yield functional, "scaled_dot_product_attention", _sdpa_tap(functional.scaled_dot_product_attention)
     for module, name in imported_names.holders():
         yield module, name, _sdpa_tap(imported_names.PYTORCH_SDPA)
+    yield sage_functions, "serve", _sage_tap
     yield from allocation_graph.swaps()
 
 
@@ -74,6 +79,16 @@ def _listening() -> Evaluation | None:
 
 def _needs_gradients(operands: tuple[Any, ...]) -> bool:
     return torch.is_grad_enabled() and any(operand.requires_grad for operand in operands[:3])
+
+
+def _sage_tap(request: Request, call: Call) -> Tensor:
+    """A call of the pack's `sageattention` keeps its backend. Within a pass, the guard counts it."""
+    if (evaluation := _listening()) is None:
+        return dispatch.attend(request, call)
+    if isinstance(evaluation, NodeEvaluation):
+        return evaluation.attend_as(request, call)
+    with swapped([(evaluation, "busy", True)]):  # A fallback's call of PyTorch is not the model's.
+        return dispatch.attend(request, call)
 
 
 # Each tap is made once, since plans and compiled graphs are keyed by it.

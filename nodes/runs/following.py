@@ -16,7 +16,7 @@ from comfy_execution.graph_utils import is_link
 from comfy_execution.utils import get_executing_context
 
 from ...system import activity
-from .. import events, setting
+from .. import events, sage_setting, setting
 from ..patching import always_on
 from ..patching.selection import Selection
 from ..patching.swaps import Swap, swapped
@@ -44,6 +44,7 @@ def follow_workflows() -> None:
 @contextlib.contextmanager
 def _following(prompt: dict[str, Any], prompt_id: str) -> Iterator[None]:
     global last_under_setting
+    sage_setting.begin_workflow()
     backend, last_under_setting = setting.begin_workflow(), None
     if not backend and not any(_is_ours(node.get("class_type")) for node in prompt.values()):
         yield
