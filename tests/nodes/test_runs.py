@@ -8,14 +8,10 @@ from PIL import Image
 
 from attention_pack.nodes import setting
 from support.comfy_server import PromptError, start_server
-from support.prompts import sampling_prompt, whole_prompt
+from support.prompts import own_sampler_prompt, sampling_prompt, whole_prompt
 
 RESULTS = "attention_pack.results"
-OWN_SAMPLER = {
-    "loader": {"class_type": "OwnLoader", "inputs": {}},
-    "sampler": {"class_type": "OwnSampler", "inputs": {"model": ["loader", 0]}},
-    "show": {"class_type": "ShowLatent", "inputs": {"samples": ["sampler", 0]}},
-}
+OWN_SAMPLER = own_sampler_prompt()
 
 
 @pytest.fixture

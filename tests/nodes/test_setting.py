@@ -102,6 +102,16 @@ def test_the_variable_comes_before_the_stored_setting(variable, stored, backend,
     assert problem in found.problem if problem else found.problem is None
 
 
+@pytest.mark.parametrize("function", ["attention_pytorch", "attention_sage"])
+def test_it_warns_where_auto_would_replace_the_int8_of_a_launch_flag(function, monkeypatch, caplog):
+    monkeypatch.setattr(attention, "optimized_attention", getattr(attention, function))
+    monkeypatch.setenv(setting.VARIABLE, "auto")
+    quantized = function == "attention_sage"
+    assert setting.describe()["quantized_by"] == (function if quantized else None)
+    assert setting.begin_workflow() == "auto"
+    assert ("Choose auto_quantized" in caplog.text) == quantized
+
+
 def test_where_comfyui_is_a_library_the_variable_applies_on_loading(monkeypatch, caplog):
     monkeypatch.setenv(setting.VARIABLE, "sdpa_math")
     with contextlib.ExitStack() as hooks, caplog.at_level("INFO"):

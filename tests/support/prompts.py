@@ -29,6 +29,15 @@ def whole_prompt(selector=None, seed=0):
     return prompt
 
 
+def own_sampler_prompt(sage=False):
+    """A pack with a loader and a sampler of its own."""
+    return {
+        "loader": {"class_type": "OwnLoader", "inputs": {}},
+        "sampler": {"class_type": "OwnSampler", "inputs": {"model": ["loader", 0], "sage": sage}},
+        "show": {"class_type": "ShowLatent", "inputs": {"samples": ["sampler", 0]}},
+    }
+
+
 def latent_of(result):
     return torch.tensor(result.outputs["show"]["latent"])
 

@@ -67,11 +67,15 @@ class Misbehave(io.ComfyNode):
 class OwnSampler(io.ComfyNode):
     @classmethod
     def define_schema(cls):
-        inputs = [io.Custom("WRAPPED_MODEL").Input("model")]
+        inputs = [io.Custom("WRAPPED_MODEL").Input("model"), io.Boolean.Input("sage")]
         return io.Schema(node_id="OwnSampler", inputs=inputs, outputs=[io.Latent.Output()])
 
     @classmethod
-    def execute(cls, model):
+    def execute(cls, model, sage):
+        if sage:
+            from sageattention import sageattn
+
+            model = sageattn(model, model, model)
         return io.NodeOutput({"samples": denoise(model)})
 
 

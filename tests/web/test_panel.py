@@ -38,17 +38,46 @@ def test_it_names_the_card_and_says_when_it_was_tuned(frontend):
             "tuned_tiles": 1,
             "when": "2026-03-14T12:00:00+00:00",
         }
+        next(each for each in status["backends"] if each["name"] == "sage_triton")["only_by_name"] = "it may freeze"
 
     frontend.alter_status(on_a_tuned_radeon)
     panel = frontend.open_panel()
     for words in ("RX 7900 XTX", "gfx1100 (rdna3 config)", "Tuned on Mar 1", "3 shapes timed, 1 tile chosen."):
         expect(panel).to_contain_text(words)
+    expect(panel.locator("[data-backend=sage_triton]")).to_contain_text("Runs only if you name it: it may freeze.")
 
 
 def test_kept_trials_are_not_called_tuned(frontend):
     stopped_in_the_finals = {"source": "tuner", "tuned_shapes": 0, "tuned_tiles": 1, "kept_trials": 40}
     frontend.alter_status(lambda status: status["tuning"].update(stopped_in_the_finals))
     expect(frontend.open_panel()).to_contain_text("Partly tuned40 trials kept, 1 tile chosen.")
+
+
+def test_tuning_that_was_left_unfinished_is_not_called_tuned(frontend):
+    out_of_time = {"source": "tuner", "tuned_shapes": 3, "tuned_tiles": 1, "kept_trials": 40, "unfinished": True}
+    frontend.alter_status(lambda status: status["tuning"].update(out_of_time))
+    expect(frontend.open_panel()).to_contain_text("Partly tuned")
+
+
+def test_the_sage_switch_shows_what_the_server_holds(frontend, server):
+    def answer(route):
+        route.fulfill(json=route.fetch().json() | changes)
+
+    changes = {"installed": False, "awaits_restart": True}
+    frontend.page.route("**/attention_pack/sage", answer)
+    controls = frontend.open_panel().locator(".ap-sage")
+    switch = controls.get_by_role("checkbox")
+    expect(controls).to_contain_text("which is not installed")
+    for on, words in ((True, "Restart ComfyUI"), (False, "which is not installed")):
+        switch.set_checked(on)
+        expect(controls).to_contain_text(words)
+        assert server.get("/attention_pack/sage")["on"] is on
+
+    changes = {"installed": True, "on": True}
+    frontend.page.evaluate("() => window.dispatchEvent(new Event('focus'))")
+    expect(controls).to_contain_text("The real sageattention package is installed")
+    expect(switch).to_be_disabled()
+    expect(switch).not_to_be_checked()
 
 
 def test_progress_is_followed_past_a_failed_poll(frontend):

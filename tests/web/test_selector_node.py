@@ -107,6 +107,32 @@ def test_two_samplers_on_one_selector_are_added_up_and_the_next_run_starts_afres
     expect(frontend.cards).to_contain_text("sdpa_math16 calls")
     assert list(frontend.last_run()) == ["sdpa_math"]
 
+    frontend.set_inputs(SELECTOR, backend="sparse_triton", density=0.5)
+    expect(frontend.cards).to_contain_text("density is set, and overrides max_error.")
+    frontend.run()
+    expect(frontend.cards.locator(".ap-sparse")).to_have_count(2)
+
+
+def test_a_result_stays_with_its_selector_through_undo_and_with_its_tab_among_copies(frontend):
+    for backend in ("sdpa", "sdpa_math"):
+        frontend.open_small(TEXT_TO_IMAGE)
+        frontend.set_inputs(SELECTOR, backend=backend)
+        frontend.save(f"on-{backend}-alone")
+        frontend.run()
+    frontend.switch_to("on-sdpa-alone")
+    assert list(frontend.last_run()) == ["sdpa"]
+
+    frontend.end_edit()
+    old = frontend.on_node(SELECTOR, "app.graph.remove(node); return node.id")
+    frontend.on_node("KSampler", f"app.graph.add(Object.assign(LiteGraph.createNode('{SELECTOR}'), {{ id: {old!r} }}))")
+    frontend.set_inputs(SELECTOR, backend="sdpa")
+    frontend.connect("CheckpointLoaderSimple", 0, SELECTOR, "model")
+    frontend.end_edit()
+    expect(frontend.page.locator(".ap-card")).to_contain_text("sdpa works here")
+    expect(frontend.page.locator(".ap-last-run")).to_have_count(0)
+    frontend.command("Comfy.Undo")
+    assert list(frontend.last_run()) == ["sdpa"]
+
 
 def test_a_selector_inside_a_subgraph_shows_its_run(frontend):
     frontend.open_small(TEXT_TO_IMAGE)
