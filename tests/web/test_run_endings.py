@@ -54,6 +54,7 @@ def test_a_chart_is_out_of_date_once_its_captures_change_and_an_error_goes_with_
     chart = frontend.page.locator(".ap-card", has_text="step00_call000").filter(has_text="Pick ")
     expect(chart).not_to_contain_text("Out of date")
     frontend.on_node("SaveImage", "node.mode = LiteGraph.ALWAYS")
+    frontend.set_inputs("KSampler", seed=1234)
     frontend.run()
     expect(chart).to_contain_text("Out of date: its capture files changed")
 
