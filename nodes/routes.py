@@ -105,18 +105,20 @@ def _devices() -> list[torch.device]:
 
 
 def _status_of(device: torch.device) -> dict[str, Any]:
+    journal = Journal(device)
+    kept = {"kept_trials": journal.count_trials(), "unfinished": journal.is_unfinished()}
     return {
         "gpu": dataclasses.asdict(gpu.detect(device)),
         "software": fingerprint(device),
         "backends": status.availability(device),
         "set_aside": status.set_aside(device),
-        "tuning": {**status.tuning_state(device), "kept_trials": Journal(device).count_trials()},
+        "tuning": {**status.tuning_state(device), **kept},
     }
 
 
 def _stop_tuning(prompt: dict[str, Any]) -> dict[str, Any]:
     """A workflow gets the GPU to itself: beside it the tuner would store wrong winners. It can resume later."""
-    tuning_job.cancel()
+    tuning_job.cancel("A workflow was queued, and got the GPU.")
     return prompt
 
 

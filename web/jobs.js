@@ -17,11 +17,14 @@ export function followQueue() {
   api.queuePrompt = function (...args) {
     const workflow = app.extensionManager.workflow.activeWorkflow;
     const places = [...placesIn(app.graph.rootGraph).values()];
-    if (!places.some(({ node }) => node.type?.startsWith(PREFIX))) return queuePrompt.apply(this, args);
-    const benchmarks = places.filter(({ node }) => node.type === BENCHMARK);
+    const ours = places.filter(({ node }) => node.type?.startsWith(PREFIX));
+    if (ours.length === 0) return queuePrompt.apply(this, args);
+    const fedBy = (place) => places.filter(({ lineage }) => lineage.has(place)).map(({ id }) => id);
+    const benchmarks = ours.filter(({ node }) => node.type === BENCHMARK);
     const job = {
       path: workflow?.path,
       marks: Object.fromEntries(places.map(({ id, mark }) => [id, mark])),
+      feeds: Object.fromEntries(ours.map((place) => [place.id, fedBy(place)])),
       inputs: Object.fromEntries(benchmarks.map(({ id, node }) => [id, inputMarks(node)])),
     };
     const answer = queuePrompt.apply(this, args);

@@ -19,7 +19,7 @@ export const keepResults = oneAtATime(async ({ prompt_id: jobId, revision, ended
     job: { id: jobId, path: pathOf(job) },
     id,
     mark: job.marks[id],
-    makers: makers.map((maker) => job.marks[maker]),
+    makers: makers.map((maker) => ({ mark: job.marks[maker], linked: job.feeds[id]?.includes(maker) })),
     inputs: job.inputs[id],
     value,
     cached,
@@ -69,9 +69,10 @@ function origin({ job, id, mark, makers }) {
   return JSON.stringify([pathOf(job), id, mark, makers]);
 }
 
-/** A selector's result tells of the samplers that it fed, so they must be the same too. */
+/** A selector's result tells of the samplers that it fed, so they must be the same too. Some packs link nodes only in the prompt. */
 function holdsFor({ mark, makers }, place) {
   if (mark !== place.mark) return false;
   const places = [...place.places.values()];
-  return makers.every((maker) => places.some((each) => each.mark === maker && each.lineage.has(place)));
+  const isThere = (maker) => places.some((each) => each.mark === maker.mark && (!maker.linked || each.lineage.has(place)));
+  return makers.every(isThere);
 }

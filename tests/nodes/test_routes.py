@@ -112,6 +112,7 @@ def test_the_tuner_and_a_workflow_never_share_the_gpu(server):
     server.post("/prompt", {"prompt": sampling_prompt("flux", steps=10_000)})
     wait_until(lambda: tuner_state(server) != "running")
     assert tuner_state(server) == "cancelled"
+    assert server.get("/attention_pack/tune")["message"].startswith("A workflow was queued")
 
     code, body = refusal(server.post, "/attention_pack/tune/start", {})
     assert code == 409

@@ -134,6 +134,23 @@ def test_a_result_stays_with_its_selector_through_undo_and_with_its_tab_among_co
     assert list(frontend.last_run()) == ["sdpa"]
 
 
+def test_a_selector_that_another_pack_links_only_in_the_prompt_shows_its_run(frontend):
+    frontend.open_small(TEXT_TO_IMAGE)
+    frontend.set_inputs(SELECTOR, backend="sdpa")
+    frontend.on_node(
+        "KSampler",
+        """const [selector, convert] = [node.getInputNode(0), app.graphToPrompt];
+        node.disconnectInput(0);
+        app.graphToPrompt = async (...args) => {
+            const prompt = await convert.apply(app, args);
+            prompt.output[node.id].inputs.model = [`${selector.id}`, 0];
+            return prompt;
+        };""",
+    )
+    frontend.run()
+    assert frontend.last_run() == {"sdpa": "8 calls"}
+
+
 def test_a_selector_inside_a_subgraph_shows_its_run(frontend):
     frontend.open_small(TEXT_TO_IMAGE)
     frontend.set_inputs(SELECTOR, backend="sdpa", start_step=1)
