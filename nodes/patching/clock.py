@@ -77,13 +77,15 @@ class TimedEvaluation(Evaluation):
 
     def attend(self, call: Call, function: AttentionFunction | None, spare_query: bool = False) -> Tensor:
         if (clock := self.clock) is not None and not self.busy:
-            query = call.query
-            key = query.shape, call.key.shape, query.get_device(), call.mask is None
-            group = clock.groups.get(key) or clock.add(key, query, None, sketch_of(call, function))
+            key = _key_of(call)
+            group = clock.groups.get(key) or clock.add(key, call.query, None, sketch_of(call, function))
             group.calls += 1
             if group.calls >= group.next_timed:
                 return group.timed(Evaluation.attend, self, call, function, spare_query)
         return Evaluation.attend(self, call, function, spare_query)
+
+    def counter_of(self, call: Call) -> CallGroup | None:
+        return self.clock.groups.get(_key_of(call)) if self.clock else None
 
     def pass_on(self, taker: str, function: Callable[..., Tensor], /, *args: Any, **options: Any) -> Tensor:
         if self.clock is not None and not self.busy and (group := _group_of(self.clock, taker, args)):
@@ -91,6 +93,10 @@ class TimedEvaluation(Evaluation):
             if group.calls >= group.next_timed:
                 return group.timed(Evaluation.pass_on, self, taker, function, *args, **options)
         return Evaluation.pass_on(self, taker, function, *args, **options)
+
+
+def _key_of(call: Call) -> Hashable:
+    return call.query.shape, call.key.shape, call.query.get_device(), call.mask is None
 
 
 def _group_of(clock: Clock, taker: str, args: tuple[Any, ...]) -> CallGroup | None:

@@ -13,7 +13,7 @@ from torch import Tensor
 from ...attention_backends.call import Call
 from ...attention_backends.names import HOST
 from ...attention_backends.shapes import as_four_dimensional
-from . import compiled, head_groups
+from . import compiled, head_groups, shortcut
 from .calls import AttentionFunction, by_heads
 from .evaluation import OTHER_NODE, Evaluation
 
@@ -39,6 +39,12 @@ def serve(
     """`function` is what ComfyUI would have run, and the rest are its arguments."""
     if attn_precision is not None:
         options["attn_precision"] = attn_precision
+    layout = None
+    if evaluation is not None and mask is None and not spare_query and evaluation.takes_shortcuts:
+        layout = shortcut.layout_of(function, q, k, v, heads, skip_reshape, options)
+        known = evaluation.shortcuts.get(layout)
+        if known and (out := known.take(evaluation, q, k, v, skip_output_reshape, options)) is not None:
+            return out
     layouts = {"skip_reshape": skip_reshape, "skip_output_reshape": skip_output_reshape}
     if evaluation is None:
         operands = by_heads(q, k, v, heads, mask, skip_reshape)
@@ -57,6 +63,8 @@ def serve(
             return evaluation.pass_on(taker, function, q, k, v, heads, mask, **layouts, **options)
         call = Call(*operands, scale=options.get("scale"), extras=options)
         out = evaluation.attend(call, function, spare_query)
+        if layout and layout not in evaluation.shortcuts:
+            shortcut.learn(evaluation, layout, function, (q, k, v), call)
     return out if skip_output_reshape else out.transpose(1, 2).flatten(2)
 
 
