@@ -88,7 +88,7 @@ class Sampling:
         finally:
             self.ended = True
         bypass = self.coverage.finding()
-        cost = self.clock and receipt.receipt_of(self.clock, receipt.SAMPLING, receipt.offloaded_share(model))
+        cost = receipt.receipt_of(self.clock, receipt.SAMPLING, receipt.offloaded_share(model)) if self.clock else None
         for choice, tally in self.tallies.items():
             had_steps = choice in self.winners.values()
             remarks = [bypass] if bypass and had_steps else report.remarks(choice, self.winners)
