@@ -11,7 +11,8 @@ from support.comfy_server import PACK_FOLDER, TINY_CHECKPOINT
 from support.locations import ROOT
 
 TEXT_TO_VIDEO = "Text to video with sparse attention"
-TEMPLATES = (NO_MODEL, ON_CHECKPOINT, TEXT_TO_IMAGE, TEXT_TO_VIDEO)
+TWO_SAMPLERS = "Wan 2.2 with sparse attention"
+TEMPLATES = (NO_MODEL, ON_CHECKPOINT, TEXT_TO_IMAGE, TEXT_TO_VIDEO, TWO_SAMPLERS)
 
 
 def read(name):
@@ -36,6 +37,14 @@ def assert_charted(card, case):
         assert float(shown_error) == pytest.approx(100 * row["error"], rel=0.05, abs=0.001)
 
 
+@pytest.fixture
+def offline(frontend):
+    """ComfyUI looks missing files up on the internet. The test server's content policy blocks that, and says so."""
+    yield
+    frontend.page.close()
+    frontend.console[:] = [(text, source) for text, source in frontend.console if "Content Security" not in text]
+
+
 def test_the_template_browser_lists_each_with_its_thumbnail(frontend, server):
     assert sorted(server.get("/workflow_templates")[PACK_FOLDER]) == sorted(TEMPLATES)
     frontend.browse_templates()
@@ -44,6 +53,7 @@ def test_the_template_browser_lists_each_with_its_thumbnail(frontend, server):
         expect(thumbnail).to_have_js_property("naturalWidth", 512)
 
 
+@pytest.mark.usefixtures("offline")
 def test_templates_hold_a_value_for_each_input_that_our_nodes_have_today(frontend):
     for name in TEMPLATES:
         frontend.open_workflow(read(name))
@@ -108,14 +118,23 @@ def test_text_to_image(frontend):
     assert "calls" not in json.dumps(saved)
 
 
-def test_text_to_video_lacks_only_the_models_files(frontend, server):
-    frontend.open_workflow(read(TEXT_TO_VIDEO))
+@pytest.mark.usefixtures("offline")
+@pytest.mark.parametrize(("name", "files", "max_errors"), [(TEXT_TO_VIDEO, 3, [0.17]), (TWO_SAMPLERS, 6, [0.1, 0.1])])
+def test_a_video_template_lacks_only_files_that_comfyui_offers(frontend, server, name, files, max_errors):
+    frontend.open_workflow(read(name))
     prompt = frontend.prompt()
-    assert (prompt["2"]["inputs"]["backend"], prompt["2"]["inputs"]["max_error"]) == ("sparse_triton", 0.17)
+    models = [prompt[node["inputs"]["model"][0]] for node in prompt.values() if "KSampler" in node["class_type"]]
+    assert [(model["inputs"]["backend"], model["inputs"]["max_error"]) for model in models] == [
+        ("sparse_triton", max_error) for max_error in max_errors
+    ]
     with pytest.raises(urllib.error.HTTPError) as refusal:
         server.post("/prompt", {"prompt": prompt})
     faults = [fault for node in json.load(refusal.value)["node_errors"].values() for fault in node["errors"]]
-    assert {fault["extra_info"]["input_name"] for fault in faults} == {"unet_name", "clip_name", "vae_name"}
+    offered = [model for node in read(name)["nodes"] for model in node["properties"].get("models", ())]
+    assert sorted(fault["extra_info"]["received_value"] for fault in faults) == sorted(it["name"] for it in offered)
+    assert all(it["url"].endswith(f"/{it['directory']}/{it['name']}") for it in offered)
+    frontend.page.get_by_role("button", name="View details").click()
+    expect(frontend.page.get_by_test_id("missing-model-download")).to_have_count(files)
 
 
 def test_a_sparse_run_shows_its_density(frontend):
