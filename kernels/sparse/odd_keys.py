@@ -30,12 +30,17 @@ class OddKeys(NamedTuple):
 
 @entry_point
 def list_odd_keys(
-    distances: tl.tensor, places: tl.tensor, counts: tl.tensor, stretches: tl.int32, key_count: tl.int32
+    distances: tl.tensor,
+    places: tl.tensor,
+    counts: tl.tensor,
+    stretches: tl.int32,
+    start: tl.int32,
+    key_count: tl.int32,
 ) -> None:
     """Of one stretch: the 64 keys farthest from their blocks' means, and all twice as far as the upper quartile."""
     plane = tl.program_id(0) // stretches
-    longest = tl.cdiv(key_count, stretches)
-    first = tl.program_id(0) % stretches * longest
+    longest = tl.cdiv(key_count - start, stretches)
+    first = start + tl.program_id(0) % stretches * longest
     length = tl.minimum(longest, key_count - first)
     lanes = tl.arange(0, STRETCH)
     squared = tl.load(distances + plane.to(tl.int64) * key_count + first + lanes, mask=lanes < length, other=0.0)
@@ -59,7 +64,6 @@ def try_listed(
     k_head: Head,
     steps: tl.tensor,
     worth: tl.tensor,
-    exact_blocks: tl.tensor,
     index_mask: tl.tensor,
     FORM: tl.constexpr,
 ) -> None:
@@ -67,7 +71,7 @@ def try_listed(
     k = gather_parts(k_head, tl.maximum(places, 0), FORM)
     products = multiply_parts(k, queries.parts, tl.zeros([FORM.block_n, BLOCK], tl.int32), FORM).to(tl.float32)
     scores = products * tl.load(steps + tl.maximum(places, 0))[:, None] * queries.scale
-    is_needed = (tl.max(scores - bar, 1) > 0) & (places >= exact_blocks * BLOCK)
+    is_needed = (tl.max(scores - bar, 1) > 0) & (places >= 0)
     columns = places // BLOCK
     tl.store(worth + columns, (index_mask | NEEDED) - columns, mask=is_needed)
 
@@ -82,7 +86,6 @@ def mark_needed_blocks(
     k_head: Head,
     steps: tl.tensor,
     worth: tl.tensor,
-    exact_blocks: tl.tensor,
     index_mask: tl.tensor,
     FORM: tl.constexpr,
 ) -> None:
@@ -92,16 +95,19 @@ def mark_needed_blocks(
     for index in range(stretches * TILES):
         tile = tl.cast(index, tl.int32)
         listed = places + tile // TILES * CAPACITY + tile % TILES * FORM.block_n
-        try_listed(listed, queries, bar, k_head, steps, worth, exact_blocks, index_mask, FORM)
+        try_listed(listed, queries, bar, k_head, steps, worth, index_mask, FORM)
     for stretch in tl.range(0, stretches, num_stages=1):
         for first in tl.range(BLOCK, tl.load(counts + stretch), FORM.block_n, num_stages=1):
             listed = places + tl.cast(stretch, tl.int32) * CAPACITY + first
-            try_listed(listed, queries, bar, k_head, steps, worth, exact_blocks, index_mask, FORM)
+            try_listed(listed, queries, bar, k_head, steps, worth, index_mask, FORM)
 
 
-def find_odd_keys(keys: PackedKeys, launch: Launch) -> OddKeys:
+def find_odd_keys(keys: PackedKeys, exact_blocks: int, launch: Launch) -> OddKeys:
+    """Keys that stay exact are left out. They are not grouped, so they would all seem odd."""
     heads, count = keys.distances.shape
-    stretches = -(-count // STRETCH.value)
+    start = exact_blocks * BLOCK.value
+    stretches = max(-((start - count) // STRETCH.value), 1)
     odd = OddKeys(keys.clear.new_empty((heads, stretches, CAPACITY.value)), keys.clear.new_empty((heads, stretches)))
-    launch(list_odd_keys, (heads * stretches, 1, 1), (keys.distances, *odd, stretches, count), {}, {"num_warps": 8})
+    arguments = (keys.distances, *odd, stretches, start, count)
+    launch(list_odd_keys, (heads * stretches, 1, 1), arguments, {}, {"num_warps": 8})
     return odd

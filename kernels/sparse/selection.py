@@ -169,7 +169,7 @@ def rate_blocks(
         tl.debug_barrier()  # Other threads wrote the worths that are about to be raised.
         mark_needed_blocks(
             odd_places + lists * CAPACITY, odd_counts + lists, stretches,
-            queries, bar, k_head, steps.per_key, worth, exact_blocks, index_mask, FORM,
+            queries, bar, k_head, steps.per_key, worth, index_mask, FORM,
         )  # fmt: skip
 
 
@@ -236,7 +236,7 @@ def rate(queries: PackedQueries, keys: PackedKeys, kept: torch.Tensor, exact_blo
         (queries.centres, queries.centre_steps, keys.rows, keys.steps, descriptors[0], keys.biases, *summaries,
          kept, excess, *sizes),
     )  # fmt: skip
-    odd = find_odd_keys(keys, run.launch)
+    odd = find_odd_keys(keys, exact_blocks, run.launch)
     arguments = (
         queries.rows, queries.steps, *summaries, keys.rows, keys.steps, *odd, kept, excess, worth, peaks,
         *sizes, exact_blocks, odd.counts.shape[1], triton.next_power_of_2(width) - 1,

@@ -102,6 +102,14 @@ def test_objects_that_are_unlike_each_other_all_survive(run, device, times, obje
     assert result.pattern.kept.item() <= 2 * times
 
 
+def test_objects_survive_beside_a_long_and_varied_prompt(run, device):
+    q, k, v = small_objects(8, 64, 512, device)
+    prompt = 2 * normal(device, 1, 256, 128, heads=1)[1]
+    k, v = (torch.cat([prompt, x], 2) for x in (k, v))
+    out, expected = run(q, k, v, density=0.1, exact_keys=((0, 256),)).out[0, 0, :8], reference(q, k, v)[0, 0, :8]
+    assert ((out - expected).norm(dim=1) / expected.norm(dim=1)).max() < 0.1
+
+
 def test_a_pattern_from_other_tokens_is_mended_head_by_head(run, device, times):
     """The first head's pattern is right, the second's has too few blocks, and the third's groups nothing."""
     q, k, v = in_ring_order(*clustered(256 * times, 1024 * times, nats=20, device=device))
