@@ -11,6 +11,7 @@ import argparse
 import contextlib
 import functools
 import gc
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -33,13 +34,14 @@ from attention_pack.attention_backends.names import DEFAULT_MAX_ERROR
 from attention_pack.attention_backends.plan import Request
 from attention_pack.attention_backends.registry import BACKENDS
 from attention_pack.kernels.sparse import forward as kernels
+from attention_pack.nodes.patching.latent_tiles import LatentTiles
 from attention_pack.nodes.patching.patch import observe, patch_model
 from attention_pack.nodes.patching.selection import Selection
 from attention_pack.nodes.patching.sparsity import LONGEST_PERIOD
 from attention_pack.tools.benchmark import lineup, sparse_peers
 from support.full_models import FULL_MODELS
 from support.random_models import build, sample
-from support.true_errors import TrueErrors, in_moving_tiles, in_windows
+from support.true_errors import TrueErrors, in_tiles, in_windows
 
 import comfy.model_management
 
@@ -52,6 +54,7 @@ DENSE = ("fa2_triton", "sage_triton_fp8", "comfy_kitchen", "sageattention")  # f
 SHAPES = {"480p": (test_bed.WAN_480P, 12), "720p": ((21, 90, 160), 40)}  # the latent, and Wan's heads
 STEPS, DENSE_STEPS, SEEDS, CAPTURED_STEPS = 20, 4, (0, 1), (4, 10, 17)
 LONG_CLIP, WIDE_CLIP = (41, 60, 104), (21, 60, 208)  # Their windows and tiles are of 480p's size.
+MISTAKEN = "moving tiles, mistaken for each other"
 WAN_14B = {"dim": 5120, "ffn_dim": 13824, "num_heads": 40, "num_layers": 40, "text_dim": 4096}
 
 
@@ -93,19 +96,29 @@ def selected(model: Any, name: str, reports: list[dict[str, Any]], **options: An
 
 def print_true_errors(model: Any) -> None:
     """Of every sparse call and head, against exact attention on the same inputs."""
+    width = test_bed.WAN_480P[2]
+    # Each run takes as many shifts as it has steps, so the sparse run and the exact one get the same.
+    swaps, moves = (itertools.cycle(range(0, STEPS * shift, shift)) for shift in (width, 37))
     runs: dict[str, tuple[Any, dict[str, Any]]] = {
         "euler": (model, {}),
         "euler, 4 steps": (model, {"steps": 4}),
-        **{name: (model, {"sampler": name}) for name in ("euler_ancestral", "dpmpp_2m_sde", "uni_pc")},
+        **{name: (model, {"sampler": name}) for name in ("euler_ancestral", "dpmpp_2m_sde_gpu", "uni_pc")},
         "lcm, 8 steps": (model, {"sampler": "lcm", "steps": 8}),
         "standard_uniform windows": (in_windows(model, "standard_uniform", 21, 7), {"size": LONG_CLIP}),
-        "moving tiles": (in_moving_tiles(model, test_bed.WAN_480P[2]), {"size": WIDE_CLIP}),
+        "tiles that trade places": (in_tiles(model, width, swaps), {"size": WIDE_CLIP}),
+        "moving tiles": (in_tiles(model, width, moves), {"size": WIDE_CLIP}),
+        MISTAKEN: (in_tiles(model, width, moves), {"size": WIDE_CLIP}),
     }
     print("run, heads, within 1.25x, worst, the node's mean and worst over the true ones, density, PSNR")
     for name, (base, options) in runs.items():
         reports: list[dict[str, Any]] = []
         truth = TrueErrors(selected(base, "sparse_triton", reports))
-        clip = test_bed.sample(truth.model, **options)
+        with (
+            mock.patch.object(LatentTiles, "number_of", return_value=0)
+            if name == MISTAKEN
+            else contextlib.nullcontext()
+        ):
+            clip = test_bed.sample(truth.model, **options)
         errors, told = truth.all(), reports[0]["sparse"]
         print(
             name,
@@ -124,8 +137,8 @@ def without_measuring() -> contextlib.AbstractContextManager[Any]:
     """A call takes its sample only to calibrate, and its first attempt stands."""
     take_sample, calibrate = kernels.take_sample, kernels.calibrate
 
-    def attend_once(_: Any, attempt: Any, kept: torch.Tensor, *others: Any) -> None:
-        attempt(kept)
+    def attend_once(_: Any, attempt: Any, kept: torch.Tensor, rated: Any, *others: Any) -> None:
+        attempt(rated, kept)
         others[-1].kept.view(-1).narrow(0, others[-1].first, len(kept)).copy_(kept)
 
     return mock.patch.multiple(
@@ -140,7 +153,7 @@ def print_cost_of_measuring(model: Any) -> None:
     """Whole Euler runs, by the wall clock and in turns."""
     patched = selected(model, "sparse_triton", [])
     seconds: dict[Any, list[float]] = {contextlib.nullcontext: [], without_measuring: []}
-    for _ in range(5):
+    for _ in range(7):
         for context, times in seconds.items():
             with context():
                 begun = time.perf_counter()

@@ -119,7 +119,7 @@ def forward(
             calibrate(rated, kept, sample, value_scales, settings.max_error)
         own_out = out[own]
 
-        def attempt(counts: torch.Tensor) -> selection.Selection:
+        def attempt(rated: selection.Rated, counts: torch.Tensor) -> selection.Selection:
             chosen = selection.choose(rated, counts, dense_blocks)
             attend(rated, chosen, counts, order, value_scales, own_out, overflow)
             return chosen

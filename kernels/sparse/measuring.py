@@ -13,8 +13,9 @@ from typing import NamedTuple
 import torch
 
 from ..dialect import tl, triton
-from ..launch import entry_point
+from ..launch import Launch, entry_point
 from .grouping import BLOCK, TINY
+from .rounds import launch_rounds
 from .selection import Rated, Selection
 from .shares import attend_shares, join_shares
 
@@ -24,6 +25,7 @@ MOST_SHARES = tl.constexpr(16)  # With them, three heads' samples fill a large G
 LEAST_SHARE = 8  # key blocks
 MOST_DENSITY = 0.6  # A head that needs more runs dense.
 AIM = tl.constexpr(0.85)  # of the budget, for a mended head: the next calls should not need mending too
+ROUNDS = 3  # as given, with more blocks, and with all
 GOLDEN = (5**0.5 - 1) / 2
 
 
@@ -100,8 +102,8 @@ def judge_heads(
     picks: tl.tensor,
     exact: tl.tensor,
     counts: tl.tensor,
-    tried: tl.tensor,
-    pending: tl.tensor,
+    given: tl.tensor,
+    trying: tl.tensor,
     kept: tl.tensor,
     findings: tl.tensor,
     first: tl.int32,
@@ -112,33 +114,35 @@ def judge_heads(
     key_blocks: tl.int32,
     exact_blocks: tl.int32,
     most_blocks: tl.int32,
-    is_last: tl.int32,
     budget: tl.float32,
     SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """From the blocks that one head `tried`, those that it needs now. More than there are means that it is settled."""
+    """Sets the blocks that one head is `trying` in the next round. More than there are means that it is settled."""
     plane = tl.program_id(0)
-    count = tl.load(tried + plane)
-    settled = key_blocks + 1
-    again = settled
-    if count < settled:
+    count = tl.load(trying + plane)
+    is_first = count == tl.load(given + plane)
+    tl.debug_barrier()  # Every thread has read the count before it changes.
+    if count <= key_blocks:
         error = tl.zeros([], tl.float32)
         density = tl.full([], 1.0, tl.float32)
         if count < key_blocks:
             exact += plane.to(tl.int64) * rows * SIZE
             error = sampled_error(out + plane * SIZE, out_n, order + plane * order_h, picks, exact, rows, SIZE, WIDTH)
             density = exact_share(counts + 2 * plane * query_blocks, query_blocks, key_blocks)
+        needed = count
+        again = key_blocks + 1
         if error > budget:  # NaN is not, and is left to the guard.
             # Errors fall about as the root of the density, or faster.
             excess = error / (budget * AIM)
             wanted = exact_blocks + tl.ceil((count - exact_blocks) * excess * excess)
-            count = tl.where(wanted <= most_blocks, wanted, key_blocks).to(tl.int32)
-            again = tl.where(is_last != 0, key_blocks, count)
-        tl.store(kept + first + plane, count)
-        tl.store(findings + 2 * (first + plane), tl.where(again == key_blocks, 0.0, error))
-        tl.store(findings + 2 * (first + plane) + 1, tl.where(again == key_blocks, 1.0, density))
-    tl.store(pending + plane, again)
+            needed = tl.where(wanted <= most_blocks, wanted, key_blocks).to(tl.int32)
+            again = tl.where(is_first, needed, key_blocks)
+        if is_first | (count < key_blocks):  # All blocks as a last resort say nothing of what the next call needs.
+            tl.store(kept + first + plane, needed)
+        tl.store(findings + 2 * (first + plane), error)
+        tl.store(findings + 2 * (first + plane) + 1, density)
+        tl.store(trying + plane, again)
 
 
 def kept_at(density: float, key_blocks: int, exact_blocks: int) -> int:
@@ -164,7 +168,7 @@ def take_sample(rated: Rated, kept: torch.Tensor, rows: range, value_scales: tor
 
 def attend_within(
     budget: float | None,
-    attempt: Callable[[torch.Tensor], Selection],
+    attempt: Callable[[Rated, torch.Tensor], Selection],
     kept: torch.Tensor,
     rated: Rated,
     sample: Sample,
@@ -172,19 +176,17 @@ def attend_within(
     out: torch.Tensor,
     ledger: Ledger,
 ) -> None:
-    """`attempt(kept)` fills `out`. A head over the budget gets more blocks, and all of them if that is not enough."""
+    """`attempt` fills `out`. A head over the budget gets more blocks, and all of them if that is not enough."""
     blocks = rated.query_blocks, rated.key_blocks, rated.exact_blocks
     sizes = order.stride(0), out.stride(1), sample.picks.shape[0], *blocks, kept_at(MOST_DENSITY, *blocks[1:])
+    trying = kept.clone()
 
-    def judged(tried: torch.Tensor, is_last: bool) -> torch.Tensor:
-        counts, pending = attempt(tried).counts, torch.empty_like(tried)
-        arguments = (out, order, *sample, counts, tried, pending, *ledger, *sizes, int(is_last), budget or math.inf)
-        rated.run.launch(judge_heads, (tried.shape[0], 1, 1), arguments, row_shape(out.shape[2]), {"num_warps": 8})
-        return pending
+    def attempt_and_judge(launch: Launch) -> None:
+        counts = attempt(rated._replace(run=rated.run._replace(launch=launch)), trying).counts
+        arguments = (out, order, *sample, counts, kept, trying, *ledger, *sizes, budget or math.inf)
+        launch(judge_heads, (kept.shape[0], 1, 1), arguments, row_shape(out.shape[2]), {"num_warps": 8})
 
-    pending = judged(kept, is_last=False)
-    if budget is not None:
-        attempt(judged(pending, is_last=True))
+    launch_rounds(1 if budget is None else ROUNDS, attempt_and_judge, rated.run.launch)
 
 
 @functools.lru_cache(maxsize=64)

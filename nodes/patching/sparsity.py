@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import bisect
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +13,7 @@ from torch import Tensor
 from ...attention_backends.call import Call
 from ...attention_backends.sparse_memory import Lesson, Memory, Place, Summary
 from .exact_tokens import QWEN_IMAGE, TOLD, exact_tokens, hints_from, is_a
+from .latent_tiles import LatentTiles
 from .selection import Selection
 
 # These are percent of the model's whole schedule, so they mean the same however samplers share it.
@@ -41,15 +42,15 @@ class SparseRun:
         self._model_sampling = model_sampling
         self._progress: list[int] = []
         self._was_dense: dict[int, bool] = {}  # by step
+        self._tiles: defaultdict[Hashable, LatentTiles] = defaultdict(LatentTiles)
         self._passes: Counter[Hashable] = Counter()
         self._hints: dict[Hashable, dict[str, Any]] = {}
 
     def begin(self, part: str, options: Mapping[str, Any], step: int) -> SparsePass:
-        """A context window is known by its frames. Other passes for one conditioning, as of tiles, by their turn."""
+        """A pass is known by its conditioning, and by its frames if it is a context window's."""
         conditioning = part, tuple(options.get("uuids", ()))
-        tokens = conditioning, tuple(getattr(options.get("context_window"), "index_list", ()))
-        self._passes[tokens, step] += 1
-        identity, hints = (tokens, self._passes[tokens, step]), self._hints.setdefault(conditioning, {})
+        identity = conditioning, tuple(getattr(options.get("context_window"), "index_list", ()))
+        hints = self._hints.setdefault(conditioning, {})
         if (schedule := options.get("sample_sigmas")) is None:  # before the first step, on the prompt alone
             return SparsePass(self, identity, range(0), True, hints)
         if len(self._progress) != len(schedule) - 1:
@@ -59,6 +60,12 @@ class SparseRun:
         dense_steps = self.selection.dense_steps
         self._was_dense[step] = now < DENSE_PERCENT if dense_steps is None else step < dense_steps
         return SparsePass(self, identity, range(step, step + period), self._was_dense[step], hints)
+
+    def tell_apart(self, identity: Hashable, x: Tensor, step: int) -> Hashable:
+        """Tiles by what they hold. Passes over the very same tokens, as some guidance makes them, by their turn."""
+        tile = identity, self._tiles[identity, x.shape].number_of(x, step)
+        self._passes[tile, x.shape, step] += 1
+        return tile, self._passes[tile, x.shape, step]
 
     def report(self) -> dict[str, Any] | None:
         """Waits for the GPU. None if only the calls' own shapes kept them dense, which a note says."""
@@ -103,6 +110,8 @@ class SparsePass:
         has_frames = any(len(shape) == 5 and shape[2] > 1 for shape in conditioning.get("latent_shapes") or [x.shape])
         if self.run.videos_only and (not has_frames or is_a(network, QWEN_IMAGE)):  # Its frames are an image's layers.
             self.is_dense = self.run.saw_still_image = True
+        if not self.is_dense:
+            self.identity = self.run.tell_apart(self.identity, x, self.steps.start)
 
     def take_hints(self, call: Call) -> Mapping[str, Any]:
         options = (call.extras or {}).get("transformer_options") or {}

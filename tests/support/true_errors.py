@@ -38,12 +38,12 @@ def in_windows(model, schedule, length, overlap):
     return ContextWindowsManualNode.execute(model, length, overlap, schedule, 1, False, "pyramid", 2, False)[0]
 
 
-def in_moving_tiles(model, width):
-    """Like another pack's tiles, which tell nobody where they lie. At every pass these move and trade places."""
-    model, shifts = model.clone(), torch.Generator().manual_seed(0)
+def in_tiles(model, width, shifts):
+    """Like another pack's tiles, which tell nobody where they lie. At each pass they are moved by the next shift."""
+    model = model.clone()
 
     def tiled(apply_model, inputs):
-        shift = int(torch.randint(inputs["input"].shape[-1], (), generator=shifts))
+        shift = next(shifts)
         tiles = inputs["input"].roll(shift, -1).split(width, -1)
         return torch.cat([apply_model(tile, inputs["timestep"], **inputs["c"]) for tile in tiles], -1).roll(-shift, -1)
 

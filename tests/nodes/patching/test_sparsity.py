@@ -18,7 +18,7 @@ from support.hard_inputs import relative_error
 from support.random_models import build, sample
 from support.selecting import Selected, unpatched
 from support.tiny_models import RECIPES, tiny
-from support.true_errors import TrueErrors, in_moving_tiles, in_windows
+from support.true_errors import TrueErrors, in_tiles, in_windows
 
 import comfy.samplers
 
@@ -93,9 +93,20 @@ def test_a_context_window_is_known_by_its_frames(launches, monkeypatch):
 
 
 @pytest.mark.slow
+def test_a_tile_is_known_by_what_it_holds_and_not_by_its_turn(launches, monkeypatch):
+    monkeypatch.setattr(sparsity, "PERIOD_PERCENT", 100)
+    built = one_head_wan(latent=(1, 16, 2, 4, 16))
+    selected = Selected(in_tiles(built.model, 8, iter((0, 8, 3))), "sparse_triton", density=1.0, dense_steps=0)
+    selected.sample(built, steps=3, cfg=1.0)
+    (_, _, left), (_, _, right), *later = launches
+    owners = {id(left.key_order): "left", id(right.key_order): "right"}
+    assert [given and owners[id(given.key_order)] for _, given, _ in later] == ["right", "left", None, None]
+
+
+@pytest.mark.slow
 def test_every_call_of_tiles_is_measured(launches):
     built = one_head_wan()
-    selected = Selected(in_moving_tiles(built.model, 4), "sparse_triton", density=1.0, dense_steps=0)
+    selected = Selected(in_tiles(built.model, 4, iter([1])), "sparse_triton", density=1.0, dense_steps=0)
     truth = TrueErrors(selected.model)
     selected.sample(built, truth.model, steps=1, cfg=1.0)
     assert len(truth.all()) == len(launches) == 2
