@@ -56,7 +56,7 @@ class Reference:
 
     def errors(self, out: Tensor) -> Tensor:
         """Each sampled head's relative error, without waiting for the GPU."""
-        return torch.cat([_errors(sample, out.detach()[sample.place]) for sample in self.samples])
+        return _joined([_errors(sample, out.detach()[sample.place]) for sample in self.samples], 0)
 
     def error(self, out: Tensor) -> float:
         return self.errors(out).amax().item()
@@ -83,7 +83,7 @@ class Reference:
                 query, key = _rounded_to_int8(query), _rounded_to_int8(key.float() - key.float().mean(1, keepdim=True))
             per_head = (*query.shape[:2], -1)
             query = query.reshape(len(key), -1, query.shape[2])  # The rows of a group share their keys.
-            scores = torch.cat([query @ part.float().mT for part in key.split(KEYS_PER_STEP, 1)], 2)
+            scores = _joined([query @ part.float().mT for part in _in_steps(key, 1)], 2)
             scores = scores.mul_(call.softmax_scale).view(per_head)
             judged = None
             if (bias := self._bias(place)) is not None:
@@ -93,17 +93,17 @@ class Reference:
             weights = scores.softmax(2)
             if judged is not None:
                 weights.masked_fill_(~judged, 0)
-            shares = weights.view(*query.shape[:2], -1).split(KEYS_PER_STEP, 2)
+            shares = _in_steps(weights.view(*query.shape[:2], -1), 2)
             products, lengths = [], []
-            for share, part in zip(shares, value.split(KEYS_PER_STEP, 1), strict=True):
+            for share, part in zip(shares, _in_steps(value, 1), strict=True):
                 part = part.float()
                 if bias is not None:  # A weight of 0 would not cancel a masked key's NaN.
                     part = part.masked_fill((share == 0).all(1)[:, :, None], 0)
                 products.append(share @ part)
-                lengths.append(share * part.norm(dim=2)[:, None])
+                lengths.append(share * torch.linalg.vector_norm(part, dim=2).unsqueeze(1))
             expected = functools.reduce(torch.add, products).view(per_head)
             # Where the values cancel, the error is measured against the size that they would have with random signs.
-            size = torch.maximum(_per_head(expected), _per_head(torch.cat(lengths, 2).view(per_head)))
+            size = torch.maximum(_per_head(expected), _per_head(_joined(lengths, 2).view(per_head)))
             return Sample(place, expected, judged, size)
 
     def _bias(self, place: tuple[int, slice, slice]) -> Tensor | None:
@@ -116,6 +116,15 @@ class Reference:
             queries, keys = (torch.arange(tensor.shape[2], device=query.device) for tensor in (query, key))
             bias = torch.where(keys <= queries[place[2], None], 0.0 if bias is None else bias, -torch.inf).float()
         return bias
+
+
+def _in_steps(tensor: Tensor, dim: int) -> tuple[Tensor, ...]:
+    """This and `_joined` make no operation for a single part, since a short step feels each one."""
+    return tensor.split(KEYS_PER_STEP, dim) if tensor.shape[dim] > KEYS_PER_STEP else (tensor,)
+
+
+def _joined(parts: list[Tensor], dim: int) -> Tensor:
+    return torch.cat(parts, dim) if len(parts) > 1 else parts[0]
 
 
 def _per_head(tensor: Tensor) -> Tensor:
