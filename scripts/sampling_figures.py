@@ -18,7 +18,7 @@ import tempfile
 import time
 import traceback
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,7 @@ DEFAULT = "default"
 BACKENDS = "fa2_triton,sage_triton,sage_triton_fp8,sdpa_cudnn,sageattention,comfy_kitchen,auto,auto_quantized"
 GUARD_COST_OF = "fa2_triton,sdpa_cudnn"
 STEPS = 3  # per turn. The first is not timed: it pays for what came before.
+GUARD_STEPS = 6  # The second still feels what a run does once.
 
 
 @dataclass
@@ -48,6 +49,7 @@ def main() -> int:
     parser.add_argument("--backends", default=BACKENDS, help="which to select")
     parser.add_argument("--guard-cost-of", default=GUARD_COST_OF, help="backends to time without the guard too")
     parser.add_argument("--guard-rounds", type=int, help="how many pairs of turns that takes (default: by model)")
+    parser.add_argument("--batch", type=int, default=1, help="more images keep a fast GPU as busy as a slower one")
     parser.add_argument("--tiny", action="store_true", help="use the tests' small models, to try the script on a CPU")
     parser.add_argument("--warm", action="store_true", help="keep Triton's cache: quicker, but first use looks free")
     parser.add_argument("--json", type=Path, help="also write the figures to this file")
@@ -88,6 +90,9 @@ def measure_model(name: str, args: argparse.Namespace) -> dict[str, Any]:
         recipe = RECIPES.get(name, RECIPES["unet"])
         full = full._replace(description=f"a tiny {name}", recipe=recipe, rounds=1, guard_rounds=2)
     full = full._replace(guard_rounds=args.guard_rounds or full.guard_rounds)
+    if args.batch > 1:
+        recipe = replace(full.recipe, latent=(args.batch, *full.recipe.latent[1:]))
+        full = full._replace(description=f"{full.description}, {args.batch} at once", recipe=recipe)
     built = build(full.recipe, full.dtype)
     rows = [Row(DEFAULT, built.model)]
     for backend in args.backends.split(","):
@@ -120,7 +125,7 @@ def failing_alone(row: Row) -> Iterator[None]:
         traceback.print_exc()
 
 
-def timed_sample(built: Any, model: Any, cfg: float) -> tuple[Any, list[float]]:
+def timed_sample(built: Any, model: Any, cfg: float, steps: int = STEPS) -> tuple[Any, list[float]]:
     """The latent, and each step's seconds. On a GPU they are read from events, so that the timing adds no wait."""
     import torch
 
@@ -140,7 +145,7 @@ def timed_sample(built: Any, model: Any, cfg: float) -> tuple[Any, list[float]]:
 
     model = model.clone()
     model.add_wrapper("sampler_sample", sampler_starts)
-    latent = sample(built, model, steps=STEPS, cfg=cfg, callback=stamp)
+    latent = sample(built, model, steps=steps, cfg=cfg, callback=stamp)
     if on_gpu:
         torch.cuda.synchronize()
     pairs = itertools.pairwise(stamps)
@@ -153,12 +158,12 @@ def with_and_without_guard(built: Any, row: Row, full: Any) -> dict[str, list[fl
     seconds: dict[str, list[float]] = {name: [] for name in models}
     for pair in range(full.guard_rounds):
         for name in sorted(models, reverse=pair % 2 == 1):
-            seconds[name] += timed_sample(built, models[name], full.cfg)[1][1:]
+            seconds[name] += timed_sample(built, models[name], full.cfg, GUARD_STEPS)[1][2:]
     return seconds
 
 
 def unguarded(model: Any, backend: str) -> Any:
-    """The same kernels behind the least that an override can do."""
+    """The same kernels behind a bare override, which only splits the heads as ComfyUI does."""
     from attention_pack.attention_backends import unguarded
     from attention_pack.attention_backends.call import Call
     from attention_pack.nodes.patching.calls import HOOK, split_heads
