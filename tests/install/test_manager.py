@@ -1,9 +1,9 @@
-"""A clone in custom_nodes, installed by ComfyUI Manager's own code and then loaded by a real server."""
+"""The registry's package in custom_nodes, installed by ComfyUI Manager's own code and then loaded by a real server."""
 
 import pytest
 
 from support.comfy_server import start_server
-from support.installs import Environment, output_of
+from support.installs import Environment, left_out_of_registry, output_of
 from support.locations import comfyui_path
 from support.prompts import latent_of, relative_error, sampling_prompt
 
@@ -26,7 +26,10 @@ HIDE_TRITON = "import sys; sys.modules['triton'] = None"
 @pytest.fixture(scope="module")
 def base(repository, tmp_path_factory):
     folder = tmp_path_factory.mktemp("comfyui")
-    output_of("git", "clone", repository, folder / "custom_nodes" / FOLDER)
+    pack = folder / "custom_nodes" / FOLDER
+    output_of("git", "clone", repository, pack)
+    for name in left_out_of_registry(pack):
+        (pack / name).unlink()
     return folder
 
 

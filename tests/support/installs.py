@@ -23,6 +23,12 @@ def project_files():
     return [name for name in names if (ROOT / name).is_file()]
 
 
+def left_out_of_registry(folder):
+    """comfy-cli reads .comfyignore as git reads .gitignore."""
+    listing = ["ls-files", "-z", "--cached", "--others", "--ignored", "--exclude-from=.comfyignore"]
+    return output_of("git", *listing, cwd=folder).split("\0")[:-1]
+
+
 def commit_project(repository):
     for name in project_files():
         (repository / name).parent.mkdir(parents=True, exist_ok=True)
