@@ -21,7 +21,8 @@ _IN_NODE_PACK = re.compile(r".*/custom_nodes/(([^/:]+).*)")
 _IN_OUR_PACK = re.compile(r"(?i)/attention_backends/|/nodes/(patching|runs)/|attention.pack")
 # Not the modules that hold attention's weights: nearly any error of a model passes through those.
 _IN_COMFYUI = re.compile(
-    r"comfy/.*:(attention\d?_\w+|\w+_attention)$|comfy/ldm/modules/(attention\.py:wrapper|sub_quadratic_attention)"
+    r"comfy/.*:(attention\d?_\w+|\w+_attention)$"
+    r"|comfy/ldm/modules/(attention\.py:(wrapper|<warning>)|sub_quadratic_attention)"
 )
 _PATH_OR_WEIGHT = re.compile(r"(?<!\S)\S*([/\\]|\.\d+\.)\S*")
 _NAMES_ATTENTION = re.compile(r"(?i)(?<![\w.])(attention|sdpa)(?![\w(]|\.\w| mask)|att(ention|n)\w*\(\)|flash_att")

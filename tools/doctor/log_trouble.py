@@ -15,12 +15,14 @@ LONGEST_LINE = 2000
 MOST_ALIKE = 32  # errors with the same words whose stacks are read in one block
 MOST_KINDS = 2000  # of errors in one block, and of warnings in the whole log
 REST_OF_MESSAGE = 30  # lines: a Triton error quotes the kernel before it gives its reason
+REST_OF_WARNING = 4
 _CLUE = re.compile(r"Error|Exception|[fF]atal |tt(?:ention|n)|TT(?:ENTION|N)|x[fF]ormers")
 # What can stand before a message: times, a forum's quotation marks, and a progress bar that has not ended its line.
 _LEAD_IN = re.compile(r"(?:\[?\d{4}-\d\d-\d\d[ T][\d:.,]+\]?(?: - | )|root - |> ?| *\d+%\|[^\]]*\] *)*")
 _ANNOUNCED = re.compile(r"!!! Exception|\*\*Exception Message")
 _RAISED = re.compile(r"(?:\[\w+\] )?[\w.]*(?:Error|Exception)(?::|$)")
 _ERROR_ENDS = re.compile(r"got prompt|Prompt executed|## System Information")
+_NEXT_MESSAGE = re.compile(rf"\n(\[?\d{{4}}-|\[[A-Z]+\] |!!! |Traceback|{_RAISED.pattern}|{_ERROR_ENDS.pattern})")
 _NOT_A_FAULT = re.compile(r"InterruptProcessingException|Attention Pack:| \[[a-z\d-]+\]$|:\d+:\d+: |\(\d+(,\d+)?\): ")
 _WARNS = re.compile(r"(?i)error|fail|warning|f[ae]ll(ing|s)? ?back|instead|(un|not )(supported|available)|cannot")
 # ComfyUI's words for an error that it goes on after. Whatever follows them is the package's own text.
@@ -45,7 +47,7 @@ def troubles(text: str, start: int, end: int, reach: int, warnings: Counter[str]
         line = _LEAD_IN.sub("", before + rest, count=1)
         if caught := _CAUGHT.search(line):
             if _count(errors, line) == 1 and (suspect := suspect_of(caught[0])):
-                yield Trouble(position, suspect, False, (position, _lines_on(text, position, 4)))
+                yield Trouble(position, suspect, False, _span_of_warning(text, position))
         elif _RAISED.match(line) or _ANNOUNCED.search(line) or CRASH.search(line):
             if 0 < _count(errors, line) <= MOST_ALIKE and not _NOT_A_FAULT.search(line):
                 stack = stack_of(*_around(text, position, reach))
@@ -55,7 +57,7 @@ def troubles(text: str, start: int, end: int, reach: int, warnings: Counter[str]
         elif not line[:1].isspace() and _WARNS.search(line) and not _NOT_A_FAULT.search(line):
             enough = 1 if "[ERROR]" in line else REPEATED
             if _count(warnings, line) == enough and (suspect := _suspect_of_warning(line)):
-                yield Trouble(position, suspect, False, (position, _lines_on(text, position, 4)))
+                yield Trouble(position, suspect, False, _span_of_warning(text, position))
 
 
 def _count(counts: Counter[str], line: str) -> int:
@@ -69,7 +71,8 @@ def _count(counts: Counter[str], line: str) -> int:
 def _suspect_of_warning(line: str) -> Suspect | None:
     if not (match := _PYTHON_WARNING.match(line)):
         return suspect_of(line)
-    return None if re.search("Future|Deprecation", line) else suspect_of(match[2], [match[1].replace("\\", "/") + ":"])
+    frame = match[1].replace("\\", "/") + ":<warning>"  # Python names only the file.
+    return None if re.search("Future|Deprecation", line) else suspect_of(match[2], [frame])
 
 
 def _around(text: str, position: int, reach: int) -> tuple[str, str]:
@@ -97,6 +100,13 @@ def _span_of_error(text: str, position: int, reach: int) -> tuple[int, int]:
     if not announced and (another := text.find("Traceback (most recent", position, last)) >= 0:
         last = another
     return min(first, position), last
+
+
+def _span_of_warning(text: str, position: int) -> tuple[int, int]:
+    """It may quote an error of several lines, and ends where another message starts."""
+    last = _lines_on(text, position, REST_OF_WARNING)
+    another = _NEXT_MESSAGE.search(text, position, last)
+    return position, another.start() if another else last
 
 
 def _lines_on(text: str, position: int, lines: int) -> int:

@@ -140,7 +140,7 @@ class _Page:
             if sign.on:
                 if not sign.on(header := self.header_at(position)):
                     continue
-                grounds.append(f"with {header}")
+                grounds += [f"with {header}"] if str(header) else []
             yield _Match(position, tuple(grounds))
 
 

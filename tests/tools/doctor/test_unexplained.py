@@ -22,7 +22,7 @@ COMFY = "comfy/ldm/modules/attention.py:"
 KJ = NODES + "ComfyUI-KJNodes/nodes/model_optimization_nodes.py:attention_override_sage"
 ERRORS = [
     ([COMFY + "attention_sage", SITE + "sageattention/core.py:sageattn"], "sageattention", "--use-sage-attention"),
-    ([KJ, SITE + "sageattn3/api.py:run", SITE + "triton/jit.py:run"], "sageattn3", "ComfyUI-KJNodes called it"),
+    ([KJ, SITE + "sageattn3/api.py:run", SITE + "triton/jit.py:run"], "sageattn3", "ComfyUI-KJNodes asks for it"),
     (
         [SITE + "flash_attn/interface.py:f", SITE + "aiter/ops/flash_attn/fwd.py:f"],
         "flash_attn",
@@ -83,6 +83,7 @@ def test_an_error_elsewhere_is_not_laid_at_attentions_door(examine, calls):
         ("Error running SageAttention3: x, falling back to pytorch attention.", 1, "sageattn3"),
         ("[WARNING] [H3] SPARSE ATTENTION FELL BACK in block {}", 3, "attention"),
         (r"C:\ai\custom_nodes\Radial\attn.py:{}: UserWarning: no kernel", 3, "the attention of Radial"),
+        (r"C:\ai\comfy\ldm\modules\attention.py:{}: UserWarning: slow", 3, "ComfyUI's attention"),
         ("TypeError: KJ.<locals>.attention_sage() got an unexpected keyword argument 'x'", 1, "sageattention"),
     ],
 )
@@ -136,6 +137,10 @@ def test_a_closer_cause_wins_only_for_its_own_error(examine):
     assert [each.id for each in examine(failed_run(known, *sage))] == ["shared-memory"]
     caught = "Flash Attention failed, using default SDPA: FlashAttention only supports Ampere GPUs or newer.\n"
     assert [each.id for each in examine(caught * 4)] == ["flash-other-gpu"]
+    unknown = f"Flash Attention failed, using default SDPA: {NEW}\n"
+    assert [each.id for each in examine(unknown + caught.partition(": ")[2])] == ["flash-other-gpu"]
+    next_error = "ModuleNotFoundError: No module named 'sageattention'"
+    assert [each.id for each in examine(unknown + next_error)] == ["sage-missing", "attention-warning"]
     log = caught + failed_run(known, *sage) + failed_run(NEW, *sage) + failed_run(NEW, *MODEL, KJ)
     assert [each.id for each in examine(log)] == ["flash-other-gpu", "shared-memory", *["attention-error"] * 2]
 
@@ -145,3 +150,8 @@ def test_a_traceback_as_this_python_really_prints_it(examine, tmp_path):
     site = lay_out(tmp_path / "site-packages", {"sageattention/__init__.py": source})
     done = subprocess.run([sys.executable, "-c", "import sageattention"], cwd=site, capture_output=True, text=True)
     assert [each.title for each in examine(done.stderr)] == ["An error came through sageattention"]
+
+
+def test_a_log_with_no_header_is_quoted_alone(examine):
+    line = "Triton test failed: TRITON_OVERRIDE_ARCH must have the form"
+    assert [each.evidence for each in examine(line)] == [f"line 1: {line}"]

@@ -48,7 +48,7 @@ def fault_for(suspect: Suspect, is_error: bool) -> Fault:
     general = ERROR_IN_ATTENTION if is_error else WARNING_IN_ATTENTION
     name = f"the attention of {suspect.name}" if suspect.kind == NODE_PACK else suspect.name
     if suspect.kind == PACKAGE:
-        caller = f"{suspect.caller} called it: choose sdpa in its node, or bypass that node."
+        caller = f"{suspect.caller} asks for it: choose sdpa in its node, or bypass that node."
         fix = (caller if suspect.caller else _IN_A_NODE, _ROUND_A_PACKAGE.get(suspect.name, _IN_ITS_PLACE))
         return replace(general, title=general.title.format(name), fix=fix if suspect.caller else fix[::-1])
     return replace(general, title=general.title.format(name), fix=_ROUND_THE_REST[suspect.kind])
