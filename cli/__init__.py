@@ -20,7 +20,7 @@ VERBS = {
     "tune": "search for the fastest correct configs on this GPU",
     "verify": "compile the shipped configs for a named GPU, without that GPU",
     "doctor": "find what is wrong with this set-up, or in a log",
-    "build-ck": "build flash-attention for a Radeon card",
+    "build-ck": "build Composable Kernel's attention for a Radeon: with --kernels in minutes, or else as a wheel",
     "private-triton": "give the bundled kernels a Triton of their own, and leave the installed one alone",
 }
 EXIT_BAD_INPUT = 2

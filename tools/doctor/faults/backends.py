@@ -16,6 +16,7 @@ TRITON_SWITCH = "FLASH_ATTENTION_TRITON_AMD_ENABLE"
 _REPLACE_FLASH = (
     OUR_FLASH,
     on_radeon("To keep flash_attn on a Radeon, build it anew."),
+    on_radeon("Or remove it, and add --kernels to that command: those take minutes, and outlast updates of torch."),
     on_nvidia("On NVIDIA, remove flash_attn, unless there is a wheel for this torch and card to install over it."),
 )
 
