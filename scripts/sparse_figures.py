@@ -62,6 +62,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--weights", type=Path, help="the test bed's: gives quality, time per call, errors and memory")
     parser.add_argument("--budget", action="store_true", help="of the test bed, only how max_error holds in a run")
+    parser.add_argument("--speed", action="store_true", help="of the test bed, only quality, time per call and memory")
     parser.add_argument("--vision-model", help="a model such as facebook/dinov2-small: gives its errors")
     parser.add_argument("--wan", nargs="+", default=[], choices=["1.3B", "14B"], help="gives the time per step")
     args = parser.parse_args()
@@ -69,9 +70,10 @@ def main() -> None:
     with torch.inference_mode():
         if args.weights:
             model = test_bed.load(args.weights)
-            print_true_errors(model)
-            print_cost_of_measuring(model)
-            if not args.budget:
+            if args.budget or not args.speed:
+                print_true_errors(model)
+                print_cost_of_measuring(model)
+            if args.speed or not args.budget:
                 on_test_bed(model)
         if args.vision_model:
             print_errors(args.vision_model, vision_calls(args.vision_model))
@@ -175,7 +177,7 @@ def on_test_bed(model: Any) -> None:
             reports: list[dict[str, Any]] = []
             patched = selected(model, name, reports)
             psnr = [test_bed.psnr(test_bed.sample(patched, size, STEPS, seed), clip) for seed, clip in clips.items()]
-            print(name, f"{statistics.fmean(psnr):.1f}", *call_costs(name, stacked), sep=", ")
+            print(name, f"{statistics.fmean(psnr):.1f}", *call_costs(name, stacked), sep=", ", flush=True)
             print(*(f"    {report['calls']} {report['notes'][1:]} {report.get('sparse')}" for report in reports[:1]))
     print_errors("the test bed", calls["480p"])
     q, k, v = (torch.cat([tensor[:, :12]] * 4, 2)[:, :, :300_000] for tensor in stacked.tensors)

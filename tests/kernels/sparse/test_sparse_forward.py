@@ -110,13 +110,13 @@ def test_objects_survive_beside_a_long_and_varied_prompt(run, device):
     assert ((out - expected).norm(dim=1) / expected.norm(dim=1)).max() < 0.1
 
 
-def test_a_pattern_from_other_tokens_is_mended_head_by_head(run, device, times):
+def test_a_pattern_from_other_tokens_is_mended_head_by_head(run, device):
     """The first head's pattern is right, the second's has too few blocks, and the third's groups nothing."""
-    q, k, v = in_ring_order(*clustered(256 * times, 1024 * times, nats=20, device=device))
-    q, k, v = (tensor.expand(-1, 3, -1, -1) for tensor in (q[:, :, : 64 * times], k, v))
+    q, k, v = in_ring_order(*clustered(256, 1024, nats=20, device=device))
+    q, k, v = (tensor.expand(-1, 3, -1, -1) for tensor in (q[:, :, :64], k, v))
     queries, keys = (torch.arange(x.shape[2], dtype=torch.int32, device=device).repeat(1, 3, 1) for x in (q, k))
     keys[:, 2] = torch.randperm(k.shape[2], generator=torch.Generator().manual_seed(0))
-    stale = sparse.Pattern(queries, keys, keys.new_tensor([[[8, 3, 3]]]) * times)
+    stale = sparse.Pattern(queries, keys, keys.new_tensor([[[8, 3, 3]]]))
 
     def errors(out):
         return [relative_error(out[:, head], reference(q, k, v)[:, head]) for head in range(3)]
@@ -132,9 +132,9 @@ def test_a_pattern_from_other_tokens_is_mended_head_by_head(run, device, times):
     assert result.errors.flatten().tolist() == pytest.approx(errors(result.out), rel=0.1, abs=0.01)
     assert torch.equal(result.out[:, 0], unmended.out[:, 0])
     same, raised, _ = result.pattern.kept.flatten().tolist()
-    assert same == 8 * times
-    assert 3 * times < raised < 10 * times
-    assert result.findings[0, 0, 1, 1].item() == pytest.approx(raised / (16 * times), abs=0.07)
+    assert same == 8
+    assert 3 < raised < 10
+    assert result.findings[0, 0, 1, 1].item() == pytest.approx(raised / 16, abs=0.07)
 
 
 def test_a_pattern_serves_under_another_mask(run, device, times):

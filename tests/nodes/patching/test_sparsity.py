@@ -17,6 +17,7 @@ from support.faults import misbehaving
 from support.hard_inputs import relative_error
 from support.random_models import build, sample
 from support.selecting import Selected, unpatched
+from support.sparse_inputs import clustered
 from support.tiny_models import RECIPES, tiny
 from support.true_errors import TrueErrors, in_tiles, in_windows
 
@@ -103,15 +104,38 @@ def test_a_tile_is_known_by_what_it_holds_and_not_by_its_turn(launches, monkeypa
     assert [given and owners[id(given.key_order)] for _, given, _ in later] == ["right", "left", None, None]
 
 
+def measured_run(steps, **options):
+    """Random weights give flat attention, so the calls get other inputs. Their keys move at every step."""
+    built, inputs = one_head_wan(latent=(1, 16, 2, 32, 32)), clustered(512, 512, 64, nats=12)
+
+    def plant(observed, proceed):
+        if observed.index == 0:
+            for tensor, planted, moves in zip(observed.call.tensors, inputs, (0, 1, 1), strict=True):
+                tensor.copy_(planted.roll(moves * observed.step, 2))
+        return proceed()
+
+    selected = Selected(built.model, "sparse_triton", cross_backend="sdpa", dense_steps=0, **options)
+    truth = TrueErrors(observe(selected.model, plant))
+    selected.sample(built, truth.model, steps=steps, cfg=1.0)
+    return truth.all(), selected.reports[-1]["sparse"]
+
+
 @pytest.mark.slow
-def test_every_call_of_tiles_is_measured(launches):
-    built = one_head_wan()
-    selected = Selected(in_tiles(built.model, 4, iter([1])), "sparse_triton", density=1.0, dense_steps=0)
-    truth = TrueErrors(selected.model)
-    selected.sample(built, truth.model, steps=1, cfg=1.0)
-    assert len(truth.all()) == len(launches) == 2
-    report = selected.reports[-1]["sparse"]
-    assert report["worst_error"] == pytest.approx(truth.all().max().item(), abs=0.02)
+def test_the_budget_holds_and_the_node_tells_the_truth_when_a_grouping_goes_stale(launches, monkeypatch):
+    monkeypatch.setattr(sparsity, "PERIOD_PERCENT", 100)
+    errors, report = measured_run(2, max_error=0.1)
+    _, (_, given, mended) = launches
+    assert given.kept.item() < mended.kept.item()
+    assert len(errors) == 2
+    assert 0.03 < errors.max() < 0.1 * 1.25
+    assert report["mean_error"] == pytest.approx(errors.mean().item(), rel=0.3)
+    assert report["worst_error"] == pytest.approx(errors.max().item(), rel=0.3)
+
+
+@pytest.mark.slow
+def test_a_density_is_measured_too_and_overrides_max_error(launches):
+    errors, report = measured_run(1, density=0.125)
+    assert report["worst_error"] == pytest.approx(errors.item(), rel=0.3)
     assert "in the worst head. density is set, so max_error did not apply." in report["text"]
 
 
