@@ -14,7 +14,7 @@ from .watch import Spot, Watch
 
 Result = TypeVar("Result")
 
-# Waiting idles an H200 for some 7 ms. Beside two passes that take longer than this, that is less than a restart risks.
+# A wait idles the GPU for milliseconds at most. Beside two passes longer than this, that is less than a restart risks.
 TWO_SHORT_PASSES_SECONDS = 1.0
 
 
