@@ -45,6 +45,12 @@ def stock():
         __import__(module)
 
 
+def usual():
+    assert tritons.installed().version.startswith("3.7")
+    launch("sage", Card("gfx1100"))
+    launch("fa2", Card("gfx1201"))
+
+
 def zluda():
     os.environ.update(TRITON_OVERRIDE_ARCH="gfx1100", TRITON_DEBUG="1")  # ComfyUI-Zluda guesses the one, and sets both.
     assert tritons.installed().version.startswith("3.4")
@@ -56,5 +62,5 @@ if __name__ == "__main__":
     assert sys.platform == "win32"
     assert not any(map(shutil.which, ("cl", "clang-cl", "clang", "gcc", "tcc")))
     assert not list(Path(sys.prefix).glob("include/Python.h"))
-    {"stock": stock, "zluda": zluda}[sys.argv[1]]()
+    {"stock": stock, "usual": usual, "zluda": zluda}[sys.argv[1]]()
     assert not list((Path.home() / ".triton").rglob("*.pyd"))
