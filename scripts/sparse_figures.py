@@ -54,6 +54,7 @@ DENSE = ("fa2_triton", "sage_triton_fp8", "comfy_kitchen", "sageattention")  # f
 SHAPES = {"480p": (test_bed.WAN_480P, 12), "720p": ((21, 90, 160), 40)}  # the latent, and Wan's heads
 STEPS, DENSE_STEPS, SEEDS, CAPTURED_STEPS = 20, 4, (0, 1), (4, 10, 17)
 LONG_CLIP, WIDE_CLIP = (41, 60, 104), (21, 60, 208)  # Their windows and tiles are of 480p's size.
+Runs = dict[str, tuple[Any, dict[str, Any]]]  # by name: the model, and how it is sampled
 MISTAKEN = "moving tiles, mistaken for each other"
 WAN_14B = {"dim": 5120, "ffn_dim": 13824, "num_heads": 40, "num_layers": 40, "text_dim": 4096}
 
@@ -71,7 +72,7 @@ def main() -> None:
         if args.weights:
             model = test_bed.load(args.weights)
             if args.budget or not args.speed:
-                print_true_errors(model)
+                print_true_errors(budget_runs(model))
                 print_cost_of_measuring(model)
             if args.speed or not args.budget:
                 on_test_bed(model)
@@ -96,12 +97,11 @@ def selected(model: Any, name: str, reports: list[dict[str, Any]], **options: An
     return observe(model, on_peer)
 
 
-def print_true_errors(model: Any) -> None:
-    """Of every sparse call and head, against exact attention on the same inputs."""
+def budget_runs(model: Any) -> Runs:
     width = test_bed.WAN_480P[2]
     # Each run takes as many shifts as it has steps, so the sparse run and the exact one get the same.
     swaps, moves = (itertools.cycle(range(0, STEPS * shift, shift)) for shift in (width, 37))
-    runs: dict[str, tuple[Any, dict[str, Any]]] = {
+    return {
         "euler": (model, {}),
         "euler, 4 steps": (model, {"steps": 4}),
         **{name: (model, {"sampler": name}) for name in ("euler_ancestral", "dpmpp_2m_sde_gpu", "uni_pc")},
@@ -111,6 +111,10 @@ def print_true_errors(model: Any) -> None:
         "moving tiles": (in_tiles(model, width, moves), {"size": WIDE_CLIP}),
         MISTAKEN: (in_tiles(model, width, moves), {"size": WIDE_CLIP}),
     }
+
+
+def print_true_errors(runs: Runs) -> None:
+    """Of every sparse call and head, against exact attention on the same inputs."""
     print("run, heads, within 1.25x, worst, the node's mean and worst over the true ones, density, PSNR")
     for name, (base, options) in runs.items():
         reports: list[dict[str, Any]] = []
@@ -152,7 +156,7 @@ def without_measuring() -> contextlib.AbstractContextManager[Any]:
 
 
 def print_cost_of_measuring(model: Any) -> None:
-    """Whole Euler runs, by the wall clock and in turns."""
+    """Whole Euler runs, by the wall clock and in turns. Python bounds them, so the fastest is the least disturbed."""
     patched = selected(model, "sparse_triton", [])
     seconds: dict[Any, list[float]] = {contextlib.nullcontext: [], without_measuring: []}
     for _ in range(7):
@@ -161,7 +165,8 @@ def print_cost_of_measuring(model: Any) -> None:
                 begun = time.perf_counter()
                 test_bed.sample(patched)
                 times.append(time.perf_counter() - begun)
-    measured, unmeasured = map(statistics.median, seconds.values())
+    measured, unmeasured = map(min, seconds.values())
+    print(*(" ".join(f"{each:.3f}" for each in times) for times in seconds.values()), sep="\n")
     print(f"A run takes {measured:.3f} s, and {unmeasured:.3f} s without measuring: {measured / unmeasured - 1:+.1%}")
 
 

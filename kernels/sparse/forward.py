@@ -11,7 +11,7 @@ import torch
 
 from ...system.gpu import Gpu
 from .. import HIDING_GAP
-from ..dialect import triton
+from ..declarations import cdiv  # Triton's own takes microseconds, and a call needs a dozen.
 from ..form import form_for
 from ..forward import aligned, precision_for, without_bf16
 from ..launch import INTERPRETING, Launch, on_device
@@ -83,7 +83,7 @@ def forward(
     bias = None if mask is None else _key_bias(mask).expand(batches, key_heads, key_count)
     live = None if bias is None else (bias > DEAD.value).view(torch.int8)
     turns = list(_turns(query, key, value))
-    key_blocks, exact_blocks = triton.cdiv(key_count, BLOCK), blocks_holding(settings.exact_keys)
+    key_blocks, exact_blocks = cdiv(key_count, BLOCK), blocks_holding(settings.exact_keys)
     budget = settings.max_error if settings.density is None else None
     calibrates = pattern is None and budget is not None
     if pattern is None:
@@ -158,15 +158,15 @@ def _turns(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> Itera
     """As few as keep the scratch memory within its bounds. Each has whole groups of heads."""
     _, heads, query_count, size = query.shape
     _, key_heads, key_count, value_size = value.shape
-    members, query_blocks = heads // key_heads, triton.cdiv(query_count, BLOCK)
-    table_row = members * whole_blocks(triton.cdiv(key_count, BLOCK)) * BYTES_PER_CELL
-    stretches = min(triton.cdiv(query_blocks * table_row, MOST_TABLE_BYTES), query_blocks)
-    blocks = triton.cdiv(query_blocks, stretches)
+    members, query_blocks = heads // key_heads, cdiv(query_count, BLOCK)
+    table_row = members * whole_blocks(cdiv(key_count, BLOCK)) * BYTES_PER_CELL
+    stretches = min(cdiv(query_blocks * table_row, MOST_TABLE_BYTES), query_blocks)
+    blocks = cdiv(query_blocks, stretches)
     per_block = table_row + members * (BLOCK * (size + 8) + SHARES.value * value_size * 4)
     per_group = blocks * per_block + key_count * (size + 2 * value_size + 8)
     scratch = max(int(SCRATCH_SHARE * query.nbytes), LEAST_SCRATCH_BYTES)
     most = min(scratch // per_group, MOST_TABLE_BYTES // (blocks * table_row))
-    groups = triton.cdiv(key_heads, triton.cdiv(key_heads, max(most, 1)))
+    groups = cdiv(key_heads, cdiv(key_heads, max(most, 1)))
     for number, first_row in enumerate(range(0, query_count, blocks * BLOCK)):
         rows = range(first_row, min(first_row + blocks * BLOCK, query_count))
         for first in range(0, key_heads, groups):

@@ -9,6 +9,7 @@ import torch
 
 from ...system.gpu import KIB, Gpu
 from ..addressing import Head, locate_head
+from ..declarations import cdiv
 from ..dialect import tl, triton
 from ..launch import Launch, entry_point
 from . import BLOCK as BLOCK_ROWS
@@ -210,7 +211,7 @@ def metric_of(rows: torch.Tensor, live: torch.Tensor | None, metrics: int) -> to
 
 
 def blocks_holding(spans: Spans) -> int:
-    return triton.cdiv(sum(end - start for start, end in spans), BLOCK_ROWS)
+    return cdiv(sum(end - start for start, end in spans), BLOCK_ROWS)
 
 
 def group(
@@ -224,7 +225,7 @@ def group(
     """For [heads, N, D], the tokens in their new order as int32 [heads, N]. Those of `first` lead, ungrouped."""
     heads, count, size = rows.shape
     fixed_blocks = blocks_holding(first)
-    blocks = triton.cdiv(count, BLOCK_ROWS) - fixed_blocks
+    blocks = cdiv(count, BLOCK_ROWS) - fixed_blocks
     levels = max(blocks - 1, 0).bit_length()
     edges = [0, *(edge for span in first for edge in span), count]
     tokens = torch.arange(count, dtype=torch.int32, device=rows.device)

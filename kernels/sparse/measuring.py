@@ -14,9 +14,10 @@ import torch
 
 from ..dialect import tl, triton
 from ..launch import Launch, entry_point
+from .attention import attend_sparse
 from .grouping import BLOCK, TINY
 from .rounds import launch_rounds
-from .selection import Rated, Selection
+from .selection import Rated, Selection, choose_blocks
 from .shares import attend_shares, join_shares
 
 ROWS = 256
@@ -25,7 +26,6 @@ MOST_SHARES = tl.constexpr(16)  # With them, three heads' samples fill a large G
 LEAST_SHARE = 8  # key blocks
 MOST_DENSITY = 0.6  # A head that needs more runs dense.
 AIM = tl.constexpr(0.85)  # of the budget, for a mended head: the next calls should not need mending too
-ROUNDS = 3  # as given, with more blocks, and with all
 GOLDEN = (5**0.5 - 1) / 2
 
 
@@ -138,10 +138,9 @@ def judge_heads(
             wanted = exact_blocks + tl.ceil((count - exact_blocks) * excess * excess)
             needed = tl.where(wanted <= most_blocks, wanted, key_blocks).to(tl.int32)
             again = tl.where(is_first, needed, key_blocks)
-        if is_first | (count < key_blocks):  # All blocks as a last resort say nothing of what the next call needs.
-            tl.store(kept + first + plane, needed)
-        tl.store(findings + 2 * (first + plane), error)
-        tl.store(findings + 2 * (first + plane) + 1, density)
+        tl.store(kept + first + plane, needed)
+        tl.store(findings + 2 * (first + plane), tl.where(again == key_blocks, 0.0, error))
+        tl.store(findings + 2 * (first + plane) + 1, tl.where(again == key_blocks, 1.0, density))
         tl.store(trying + plane, again)
 
 
@@ -155,10 +154,11 @@ def row_shape(size: int) -> dict[str, int]:
 
 def take_sample(rated: Rated, kept: torch.Tensor, rows: range, value_scales: torch.Tensor | None) -> Sample:
     """Some of `rows`, which are places in the order, computed exactly. Heads that keep all their blocks are skipped."""
-    picks = _picks(rows, kept.is_cuda).to(kept.device, non_blocking=True)
-    heads, count, size = kept.shape[0], picks.shape[0], rated.keys.values.shape[2]
+    heads, size = kept.shape[0], rated.keys.values.shape[2]
+    table = _picks_and_cutoffs(rows, heads, kept.is_cuda).to(kept.device, non_blocking=True)
+    picks, cutoffs, count = table[0], table[1:], table.shape[1]
     shares = min(rated.key_blocks // LEAST_SHARE + 2, MOST_SHARES.value)
-    parts = attend_shares(rated, picks, kept.new_zeros((heads, count)), kept, shares, of_centres=False)
+    parts = attend_shares(rated, picks, cutoffs, kept, shares, of_centres=False)
     exact = parts.masses.new_empty((heads, count, size))
     arguments = (*parts, value_scales, exact, rated.group, count, shares)
     grid = heads * count // ROWS_PER_PROGRAM.value, 1, 1
@@ -186,12 +186,15 @@ def attend_within(
         arguments = (out, order, *sample, counts, kept, trying, *ledger, *sizes, budget or math.inf)
         launch(judge_heads, (kept.shape[0], 1, 1), arguments, row_shape(out.shape[2]), {"num_warps": 8})
 
-    launch_rounds(1 if budget is None else ROUNDS, attempt_and_judge, rated.run.launch)
+    if budget is None:
+        attempt_and_judge(rated.run.launch)
+    else:  # With all blocks there is no tail to correct, and nothing to judge.
+        launch_rounds(2, attempt_and_judge, rated.run.launch, closing=(choose_blocks, attend_sparse))
 
 
 @functools.lru_cache(maxsize=64)
-def _picks(rows: range, pinned: bool) -> torch.Tensor:
-    """One row from each equal stretch of the order, in which similar rows lie together."""
+def _picks_and_cutoffs(rows: range, heads: int, pinned: bool) -> torch.Tensor:
+    """One row from each equal stretch of the order, in which similar rows lie together. Then zeros, which keep all."""
     count = min(ROWS, len(rows) + -len(rows) % ROWS_PER_PROGRAM.value)
     picks = [rows[int((stretch + stretch * GOLDEN % 1) * len(rows) / count)] for stretch in range(count)]
-    return torch.tensor(picks, dtype=torch.int32, device="cpu", pin_memory=pinned)
+    return torch.tensor([picks, *[[0] * count] * heads], dtype=torch.int32, device="cpu", pin_memory=pinned)

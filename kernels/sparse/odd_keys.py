@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 
 from ..addressing import Head
+from ..declarations import cdiv
 from ..dialect import tl, triton
 from ..launch import Launch, entry_point
 from ..softmax import Queries, multiply_parts
@@ -106,7 +107,7 @@ def find_odd_keys(keys: PackedKeys, exact_blocks: int, launch: Launch) -> OddKey
     """Keys that stay exact are left out. They are not grouped, so they would all seem odd."""
     heads, count = keys.distances.shape
     start = exact_blocks * BLOCK.value
-    stretches = max(-((start - count) // STRETCH.value), 1)
+    stretches = max(cdiv(count - start, STRETCH.value), 1)
     odd = OddKeys(keys.clear.new_empty((heads, stretches, CAPACITY.value)), keys.clear.new_empty((heads, stretches)))
     arguments = (keys.distances, *odd, stretches, start, count)
     launch(list_odd_keys, (heads * stretches, 1, 1), arguments, {}, {"num_warps": 8})

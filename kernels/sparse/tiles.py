@@ -27,7 +27,7 @@ class Launcher(NamedTuple):
     launch: Launch
 
     def __call__(self, kernel: Any, programs: int, keys: int, arguments: tuple[Any, ...]) -> None:
-        flops = 2 * BLOCK.value * keys * operator.index(self.form.k_size + self.form.v_size)
+        flops = 2 * BLOCK.value * keys * (operator.index(self.form.k_size) + operator.index(self.form.v_size))
         options = launch_options(self.tile, self.gpu)
         for first, count in launch_shares(programs, flops, self.gpu):
             self.launch(kernel, (count, 1, 1), (*arguments, first), {"FORM": self.form}, options)

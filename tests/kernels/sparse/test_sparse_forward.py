@@ -5,6 +5,7 @@ import torch
 
 from attention_pack.kernels import config
 from attention_pack.kernels.sparse import forward as sparse
+from attention_pack.kernels.sparse import measuring
 from attention_pack.kernels.tile import Tile
 from attention_pack.system.gpu import detect
 from support.hard_inputs import reference, relative_error
@@ -135,6 +136,19 @@ def test_a_pattern_from_other_tokens_is_mended_head_by_head(run, device):
     assert same == 8
     assert 3 < raised < 10
     assert result.findings[0, 0, 1, 1].item() == pytest.approx(raised / 16, abs=0.07)
+
+
+def test_a_head_that_more_blocks_do_not_mend_gets_them_all(run, device, monkeypatch):
+    """In flat attention the error falls slowly with the density."""
+    monkeypatch.setattr(measuring, "MOST_DENSITY", 0.9)
+    q, k, v = normal(device, 64, 1024, 32, heads=1)
+    orders = (torch.arange(x.shape[2], dtype=torch.int32, device=device)[None, None] for x in (q, k))
+    pattern = sparse.Pattern(*orders, kept=q.new_ones((1, 1, 1), dtype=torch.int32))
+    max_error = run(q, k, v, pattern=pattern, density=0.5).errors.item() / 1.2
+    result = run(q, k, v, pattern=pattern, max_error=max_error)
+    assert relative_error(result.out, reference(q, k, v)) < 0.02
+    assert result.findings.flatten().tolist() == [0, 1]
+    assert 2 < result.pattern.kept.item() < 16
 
 
 def test_a_pattern_serves_under_another_mask(run, device, times):
