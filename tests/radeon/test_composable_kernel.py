@@ -12,6 +12,7 @@ from support.hard_inputs import relative_error
 
 pytestmark = pytest.mark.slow
 FP16, BF16 = torch.float16, torch.bfloat16
+PEAK_TFLOPS, WMMA_CYCLES, REPORTED_TFLOPS = 195, 16, 107.7  # of an RX 9070 XT in fp16, at head size 128
 
 
 @pytest.fixture(scope="module")
@@ -146,6 +147,11 @@ def test_the_builds_check_passes_them_and_fails_a_wrong_layout(compiling, built)
         compiling(ck.builds_own_check, built, "bf16-64", swapped=("k_ptr", "v_ptr"))
 
 
+def ceiling(cost):
+    """TFLOP/s on an RX 9070 XT if nothing overlaps, and every other instruction takes one cycle."""
+    return PEAK_TFLOPS / (1 + cost.other / (WMMA_CYCLES * cost.matrix))
+
+
 def test_fa2_tritons_hot_loop_issues_and_moves_no_more(compiling, built):
     """`pytest -s` prints the docs' figures."""
     theirs = compiling(ck.loop_cost, built, FP16, 128)
@@ -153,7 +159,9 @@ def test_fa2_tritons_hot_loop_issues_and_moves_no_more(compiling, built):
         compiling(radeon.loop_cost, "gfx1201", "fa2", ladder("rdna4", "fa2", 128)[0], 128, FP16, sharp)
         for sharp in (False, True)
     )
-    print(f"\nComposable Kernel {theirs}\nfa2_triton        {ours}\nwith sharp scores {sharp}")
+    for name, cost in {"Composable Kernel": theirs, "fa2_triton": ours, "with sharp scores": sharp}.items():
+        print(f"\n{name}: {cost}, at most {ceiling(cost):.0f} TFLOP/s")
+    assert 0.8 * ceiling(theirs) < REPORTED_TFLOPS < ceiling(theirs)
     assert theirs.multiply_adds == ours.multiply_adds == 2 * 128 * radeon.PAIRS
     for counted in ("other", "global_bytes", "shared_bytes", "bank_cycles"):
-        assert getattr(ours, counted) <= getattr(theirs, counted)
+        assert max(getattr(ours, counted), getattr(sharp, counted)) <= getattr(theirs, counted)
