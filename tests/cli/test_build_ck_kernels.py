@@ -66,6 +66,7 @@ def command(tmp_path, monkeypatch, capsys, tree):
     def run(*arguments, only="fp16-64", rocm=None, gpus=(), tried=False, checkout=tree):
         sdks = find_sdks({"ROCM_HOME": str(rocm or toolchain()[0])})[:1]
         snapshot = changed(RADEON_LINUX, sdks=tuple(sdks), python={"executable": sys.executable}, shell=current_shell())
+        snapshot = changed(snapshot, torch={"version": "2.13.0+rocm10.0.0"})  # whose SDK pip can install
         monkeypatch.setattr(build_ck, "gather", lambda shell: snapshot)
         monkeypatch.setattr(build_ck, "find_gpus", lambda runner: Trials(gpus=gpus))
         monkeypatch.setattr(compiler, "trial", trial if tried else lambda *_: [])
