@@ -100,6 +100,7 @@ app.registerExtension({
     }
     addEventListener("focus", refreshSettings); // Another tab may have changed them.
     showMissedResults();
+    api.addEventListener("status", showMissedResults, { once: true }); // The socket may not be open yet.
   },
 
   afterLoadGraph: redrawDisplays, // Newer frontends switch tabs without making the nodes anew.

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from attention_pack.nodes import setting
-from support.comfy_server import PromptError, start_server
+from support.comfy_server import TINY_CHECKPOINT, PromptError, start_server
 from support.prompts import own_sampler_prompt, sampling_prompt, whole_prompt
 
 RESULTS = "attention_pack.results"
@@ -61,6 +61,20 @@ def test_a_saved_image_records_what_made_it_beside_the_workflow_also_from_the_ca
     ]
     again = saved_text(comfy_server, prompt, extra_pnginfo={"workflow": {"nodes": []}})
     assert (again["attention_pack"], again["workflow"]) == (record, {"nodes": []})
+
+
+def test_the_demos_checkpoint_takes_the_selectors_of_a_text_encoder_and_a_vae(comfy_server):
+    prompt = whole_prompt()
+    prompt["encoders"] = {"class_type": "CheckpointLoaderSimple", "inputs": {"ckpt_name": TINY_CHECKPOINT}}
+    for name, kind, slot, user in (("clip", "TextEncoder", 1, "text"), ("vae", "VAE", 2, "decode")):
+        inputs = {name: ["encoders", slot], "backend": "sdpa_math"}
+        prompt[name] = {"class_type": f"AttentionPack{kind}Selector", "inputs": inputs}
+        prompt[user]["inputs"][name] = [name, 0]
+    shown = comfy_server.run(prompt).of(RESULTS)[-1]["nodes"]
+    assert {name: each["value"]["calls"] for name, each in shown.items()} == {
+        "clip": {"sdpa_math": 2},
+        "vae": {"sdpa_math": 1},
+    }
 
 
 def test_any_series_of_runs_gets_the_results_of_its_own_inputs_and_no_metadata_where_that_is_off(tmp_path):
