@@ -6,8 +6,8 @@ The weights are random and made on the GPU, so nothing is downloaded. Run it wit
 from __future__ import annotations
 
 import argparse
-import statistics
 import time
+from collections.abc import Iterator
 from typing import Any
 
 from environment import load_pack
@@ -33,12 +33,14 @@ def main() -> None:
         full = FULL_MODELS[name]
         with torch.inference_mode():
             built = build(RECIPES.get(name, RECIPES["unet"]) if args.tiny else full.recipe, full.dtype)
-            print(full.description, *measure(built, full.cfg, args), sep="\n  ", flush=True)
+            print(full.description, flush=True)
+            for line in measure(built, full.cfg, args):
+                print(f"  {line}", flush=True)
 
 
-def measure(built: Any, cfg: float, args: argparse.Namespace) -> list[str]:
+def measure(built: Any, cfg: float, args: argparse.Namespace) -> Iterator[str]:
     from attention_pack.attention_backends.timer import synchronize
-    from attention_pack.nodes.patching import clock
+    from attention_pack.nodes.patching import baseline, clock
     from attention_pack.nodes.patching.patch import patch_model
     from attention_pack.nodes.patching.selection import Selection
     from attention_pack.nodes.patching.swaps import swapped
@@ -55,19 +57,19 @@ def measure(built: Any, cfg: float, args: argparse.Namespace) -> list[str]:
         return time.perf_counter() - begun
 
     seconds(with_receipt=False)
-    turns = [(seconds(with_receipt=False), seconds()) for _ in range(args.rounds)]
-    cost = statistics.median(shown / plain for plain, shown in turns) - 1
+    with swapped([(baseline, "TIME_SHARE", 1)]):  # as after many runs
+        seconds()
+    yield reports[-1]["receipt"]["text"]
+    for sketch, each in baseline.BASELINE.known.items():
+        yield f"ComfyUI's own on {[list(shape) for shape in sketch.shapes[:2]]}: {1e6 * (each or 0):.0f} µs a call."
+    seconds(first_step=args.steps - 1)
+    seconds(first_step=args.steps - 1)
+    yield f"With all steps but one on ComfyUI's attention: {reports[-1]['receipt']['attention_seconds']:.3f} s."
     with swapped([(clock, "LARGE_QUERY", 0)]):
         seconds()
-        seconds(first_step=args.steps - 1)
-        seconds(first_step=args.steps - 1)
-    usual, every_call, _, on_comfyui = (report["receipt"] for report in reports[-4:])
-    return [
-        usual["text"],
-        f"With every call timed: {every_call['attention_seconds']:.3f} s.",
-        f"With all steps but one on ComfyUI's attention: {on_comfyui['attention_seconds']:.3f} s.",
-        f"The receipt's cost: {cost:+.1%} in the median of {', '.join(f'{b / a - 1:+.1%}' for a, b in turns)}.",
-    ]
+    yield f"With every call timed: {reports[-1]['receipt']['attention_seconds']:.3f} s."
+    plain, shown = zip(*[(seconds(with_receipt=False), seconds()) for _ in range(args.rounds)], strict=True)
+    yield f"The receipt's cost: {min(shown) / min(plain) - 1:+.1%}, by the best of {args.rounds} runs each."
 
 
 if __name__ == "__main__":

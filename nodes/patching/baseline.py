@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -18,7 +19,9 @@ from .calls import AttentionFunction, host_for
 from .evaluation import HOLDING_ALL_SCORES
 
 TIME_SHARE = 0.005  # of all runs so far, that the timing may take
-REPEATS = 3
+REPEATS = 2  # calls in a sample. The timer makes one more.
+LEAST_SAMPLES, MOST_SAMPLES = 2, 6
+AGREEMENT = 1.2  # between the two shortest samples
 MOST_SHAPES = 1024
 
 
@@ -49,29 +52,40 @@ class Baseline:
     """Remembers each shape until ComfyUI ends. A timing that overran its allowance is paid for by later runs."""
 
     def __init__(self) -> None:
-        self._known: dict[Sketch, float | None] = {}
+        self.known: dict[Sketch, float | None] = {}
         self._allowance = 0.0
 
     def earn(self, run_seconds: float) -> None:
         self._allowance += TIME_SHARE * run_seconds
 
     def seconds_per_call(self, sketch: Sketch, our_seconds: float) -> float | None:
-        """None while there is no time for it, or where ComfyUI's attention fails."""
-        if sketch not in self._known and (REPEATS + 1) * our_seconds * sketch.share <= self._allowance:
-            if len(self._known) >= MOST_SHAPES:
-                self._known.clear()
+        """None while there is no time for it or the machine is too busy, or where ComfyUI's attention fails."""
+        least_cost = LEAST_SAMPLES * (REPEATS + 1) * our_seconds * sketch.share
+        if sketch not in self.known and least_cost <= self._allowance:
+            if len(self.known) >= MOST_SHAPES:
+                self.known.clear()
             self._allowance -= timer.seconds_per_call(lambda: self._learn(sketch), sketch.device)
-        return self._known.get(sketch)
+        return self.known.get(sketch)
 
     def _learn(self, sketch: Sketch) -> None:
-        self._known[sketch] = None
         try:
             call = _random_call(sketch)
             plan = plan_for(_own_backend(sketch.function, call), call)
-            seconds = timer.seconds_per_call(lambda: plan.launch(call), sketch.device, REPEATS)
-            self._known[sketch] = seconds / sketch.share
+            if seconds := _steady_seconds(lambda: plan.launch(call), sketch.device):
+                self.known[sketch] = seconds / sketch.share
         except Exception:  # The user has an image, and does not lose it over a comparison.
+            self.known[sketch] = None
             logger.debug("Attention Pack: ComfyUI's own attention could not be timed", exc_info=True)
+
+
+def _steady_seconds(run: Callable[[], object], device: torch.device) -> float | None:
+    """One figure stands for hundreds of calls, so a library's set-up or a pause must not be in it."""
+    samples: list[float] = []
+    for _ in range(MOST_SAMPLES):
+        samples = sorted([*samples, timer.seconds_per_call(run, device, REPEATS)])
+        if len(samples) >= LEAST_SAMPLES and samples[1] <= AGREEMENT * samples[0]:
+            return samples[0]
+    return None
 
 
 def _own_backend(function: AttentionFunction | None, call: Call) -> Backend:

@@ -57,10 +57,24 @@ def test_it_gives_attentions_time_and_share_and_compares_once_the_runs_have_paid
     assert (first["comfyui_seconds"], now.comfyui_calls) == (None, 0)
     assert "Attention Pack: Attention took 80.0 s, 25% of sampling" in caplog.text
 
-    *_, third, fourth = (receipt_of_a_run() for _ in range(3))
-    assert third["comfyui_seconds"] == fourth["comfyui_seconds"] == 3 * CALLS
+    *_, fourth, fifth = (receipt_of_a_run() for _ in range(4))
+    assert fourth["comfyui_seconds"] == fifth["comfyui_seconds"] == 3 * CALLS
     assert "ComfyUI's own would have taken about 240 s." in fourth["text"]
     assert 3 * now.comfyui_calls < 0.01 * now.seconds
+
+
+@pytest.mark.parametrize(("pauses", "expected"), [([50, 0, 0, 9], 3 * CALLS), ([3**n for n in range(12)], None)])
+def test_a_pause_while_comfyuis_attention_is_timed_is_not_taken_for_its_time(now, monkeypatch, pauses, expected):
+    run, waiting = attention.efficient_dot_product_attention, iter(pauses)
+
+    def pausing(*args, **options):
+        now.seconds += next(waiting, 0)
+        return run(*args, **options)
+
+    monkeypatch.setattr(attention, "efficient_dot_product_attention", pausing)
+    receipt.BASELINE.earn(1e9)
+    assert receipt_of_a_run()["comfyui_seconds"] == expected
+    assert receipt_of_a_run()["comfyui_seconds"] == 3 * CALLS
 
 
 def test_few_small_calls_are_timed(now, monkeypatch):
