@@ -32,7 +32,7 @@ export function addDisplay(node, width, ...parts) {
     hideOnZoom: false,
     hideInPanel: true, // ComfyUI's parameter panel would shrink it to the panel's width.
     serialize: false, // Keeps it out of the prompt,
-    getMinHeight: () => height + 2 * MARGIN,
+    getMinHeight: () => (globalThis.LiteGraph.vueNodesMode ? 0 : height + 2 * MARGIN), // A Vue node sees the content.
   });
   widget.serialize = false; // and out of the workflow's widget values.
   node.setSize([Math.max(node.size[0], width), node.size[1]]);

@@ -24,7 +24,6 @@ from ...attention_backends import dispatch
 from ...attention_backends.call import Call
 from ...attention_backends.names import HOST
 from ...attention_backends.plan import Request
-from ...integrations import sage_functions
 from . import allocation_graph, compiled, imported_names
 from .ambient import NodeEvaluation, evaluation_in_force
 from .calls import AttentionFunction
@@ -37,6 +36,8 @@ FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE
 
 
 def _swaps() -> Iterator[Swap]:
+    from ...integrations import sage_functions  # It registers an op, which loading the pack must not.
+
     compiled.register()
     offered = [*vars(comfy_attention).values(), *comfy_attention.REGISTERED_ATTENTION_FUNCTIONS.values()]
     for wrapper in {each for each in offered if isinstance(each, FunctionType) and hasattr(each, "__wrapped__")}:

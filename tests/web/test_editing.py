@@ -161,8 +161,8 @@ def test_a_node_is_as_large_as_it_is_drawn_and_lists_a_new_capture(tab, server):
 def test_any_series_of_edits_and_runs_shows_the_result_of_the_inputs_on_screen(tab, server):
     seed = int(os.environ.get("ATTENTION_PACK_SEED", 2 * ("frontend" in str(server.process.args)) + tab.vue))
     edit_and_run_at_random(tab, seed, moves=int(os.environ.get("ATTENTION_PACK_MOVES", 14)))
-    # ComfyUI's own warning, for a widget that it has promoted itself.
-    tab.console[:] = [each for each in tab.console if each[0] != "Missing Link ID when unpacking"]
+    from_unpacking = "Missing Link ID when unpacking", "input.link is deprecated"  # ComfyUI's, of its own code
+    tab.console[:] = [each for each in tab.console if not each[0].startswith(from_unpacking)]
 
 
 def test_the_wheel_scrolls_the_doctors_report(tab):
