@@ -93,8 +93,8 @@ class Bundled(Backend):
             raise
 
     def tiles(self, call: Call, hand_set: Tile | None = None) -> tuple[Tile, ...]:
-        keys = call.key.shape[2]
-        if call.mask is not None and (call.mask.is_floating_point() or call.mask.shape[2] > 1):
+        keys, has_pair_mask = call.key.shape[2], call.mask is not None and call.mask.shape[2] > 1
+        if has_pair_mask or (call.mask is not None and call.mask.is_floating_point()):
             keys = min(keys, BIASED_KEYS)
         try:
             tiles = self.ladder(call.query.device, max(call.query.shape[3], call.value.shape[3]), keys)
@@ -102,6 +102,8 @@ class Bundled(Backend):
             raise Unsupported(str(error)) from None
         if not fits_teams(self.kernel, call):
             tiles = tuple(tile for tile in tiles if not tile.teams) or tiles
+        queries = call.query.shape[2] * call.query.shape[1] // max(call.key.shape[1], 1)
+        tiles = config.suited(tiles, detect(call.query.device), queries, keys, has_pair_mask)
         return tuple(dict.fromkeys((hand_set, *tiles) if hand_set else tiles))
 
     def run(self, call: Call, tile: Tile | None, overflow: Tensor | None) -> Tensor:

@@ -53,14 +53,21 @@ def config_path(family: str) -> Path:
     return state.home() / "configs" / f"{family}.toml"
 
 
+def config_paths(device: torch.device) -> list[Path]:
+    """Where this GPU's config may be. The first that exists counts."""
+    family = detect(device).family
+    return [config_path(each) for each in (family, config.EARLIER_FAMILIES.get(family)) if each]
+
+
 def own_config(device: torch.device) -> config.Config | None:
     """Raises UserError, with the file and the key, if it is mistyped."""
-    path = config_path(detect(device).family)
-    try:
-        status = path.stat()
-    except OSError:
-        return None
-    return _read_config(path, status.st_mtime_ns, status.st_size)
+    for path in config_paths(device):
+        try:
+            status = path.stat()
+        except OSError:
+            continue
+        return _read_config(path, status.st_mtime_ns, status.st_size)
+    return None
 
 
 def ladder(device: torch.device, kernel: str, head_size: int, keys: int | None) -> tuple[Tile, ...]:

@@ -45,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="targets such as gfx1100 or sm89, families such as rdna3, or all (default: this machine's GPUs)",
     )
     parser.add_argument("--config", type=Path, metavar="FILE", help="check this config file, not the shipped one")
-    parser.add_argument("--kernel", nargs="+", action="extend", choices=config.ALL_KERNELS, help="only these kernels")
+    parser.add_argument("--kernel", nargs="+", action="extend", choices=config.KERNELS, help="only these kernels")
     parser.add_argument("--head-size", nargs="+", action="extend", type=int, metavar="N", help="only these head sizes")
     parser.add_argument("--quick", action="store_true", help="compile each tile in some dtypes and masks, not in all")
     parser.add_argument("--jobs", type=int, metavar="N", help="compilers to run at once (default: one per core, to 8)")
@@ -111,7 +111,7 @@ def _plan(target: gpu.Gpu, own_config: config.Config | None, args: argparse.Name
             f"{args.config}: family: the file is for {chosen.family}, but {target.arch} is {target.family}. "
             "Name another --arch, or none."
         )
-    kernels = list(dict.fromkeys(args.kernel or config.ALL_KERNELS))
+    kernels = list(dict.fromkeys(args.kernel or config.KERNELS))
     refusal = tritons.refusal(target) or _why_foreign(target)
     cases = [] if refusal else plan_cases(target, chosen, kernels, set(args.head_size or ()), args.quick)
     return Target(target, chosen, cases, unsupported(chosen, kernels), refusal)

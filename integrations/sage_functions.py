@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 
 from ..attention_backends import dispatch
+from ..attention_backends.adapters.sparse_triton import dense_name
 from ..attention_backends.call import Call
-from ..attention_backends.names import AUTO, DENSE_NAME
+from ..attention_backends.names import AUTO, SAGE_NAME
 from ..attention_backends.notices import log_once
 from ..attention_backends.plan import Request
 from ..attention_backends.public import attention_by
@@ -31,7 +32,7 @@ __all__ = [
     "sageattn_varlen",
 ]
 
-FP8_NAME = "sage_triton_fp8"
+FP8_NAME, FASTEST = "sage_triton_fp8", "fastest"
 # Of other attention functions. The real package drops these in silence, and so computes something else.
 UNSERVED = {"dropout_p": 0, "softcap": 0, "window_size": (-1, -1), "alibi_slopes": None}
 
@@ -50,7 +51,7 @@ def sageattn(
     attn_mask: Tensor | None = None,  # ComfyUI looks for this name, and else leaves masked calls to PyTorch.
     **kwargs: Any,
 ) -> Any:
-    return _attend(q, k, v, tensor_layout, is_causal, sm_scale, return_lse, attn_mask=attn_mask, **kwargs)
+    return _attend(q, k, v, tensor_layout, is_causal, sm_scale, return_lse, FASTEST, attn_mask=attn_mask, **kwargs)
 
 
 def sageattn_qk_int8_pv_fp16_triton(
@@ -69,7 +70,7 @@ def sageattn_qk_int8_pv_fp16_triton(
     return _attend(q, k, v, tensor_layout, is_causal, sm_scale, return_lse, attn_mask=attn_mask, **kwargs)
 
 
-def _named_after_cuda(name: str, fp8: bool) -> Callable[..., Any]:
+def _named_after_cuda(name: str, wanted: str) -> Callable[..., Any]:
     def function(
         q: Tensor,
         k: Tensor,
@@ -84,14 +85,14 @@ def _named_after_cuda(name: str, fp8: bool) -> Callable[..., Any]:
         return_lse: bool = False,
         **kwargs: Any,
     ) -> Any:
-        return _attend(q, k, v, tensor_layout, is_causal, sm_scale, return_lse, fp8, **kwargs)
+        return _attend(q, k, v, tensor_layout, is_causal, sm_scale, return_lse, wanted, **kwargs)
 
     function.__name__ = function.__qualname__ = name
     return function
 
 
-sageattn_qk_int8_pv_fp16_cuda = _named_after_cuda("sageattn_qk_int8_pv_fp16_cuda", fp8=False)
-sageattn_qk_int8_pv_fp8_cuda = _named_after_cuda("sageattn_qk_int8_pv_fp8_cuda", fp8=True)
+sageattn_qk_int8_pv_fp16_cuda = _named_after_cuda("sageattn_qk_int8_pv_fp16_cuda", SAGE_NAME)
+sageattn_qk_int8_pv_fp8_cuda = _named_after_cuda("sageattn_qk_int8_pv_fp8_cuda", FP8_NAME)
 
 
 def sageattn_qk_int8_pv_fp8_cuda_sm90(
@@ -107,7 +108,7 @@ def sageattn_qk_int8_pv_fp8_cuda_sm90(
     return_lse: bool = False,
     **kwargs: Any,
 ) -> Any:
-    return _attend(q, k, v, tensor_layout, is_causal, sm_scale, return_lse, True, **kwargs)
+    return _attend(q, k, v, tensor_layout, is_causal, sm_scale, return_lse, FP8_NAME, **kwargs)
 
 
 @torch.compiler.disable  # It reads the lengths from the GPU.
@@ -156,7 +157,7 @@ def _attend(
     causal: bool,
     sm_scale: float | None,
     return_lse: bool,
-    fp8: bool = False,
+    wanted: str = SAGE_NAME,
     /,
     attn_mask: Tensor | None = None,
     scale: float | None = None,  # from code that puts sageattn in the place of PyTorch's function
@@ -172,7 +173,7 @@ def _attend(
     if layout == "NHD":
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
     pairs = q.shape[0] * q.shape[1] * q.shape[2] * k.shape[2]
-    request = Request(_backend(q.device, fp8), waits=bool(pairs >= dispatch.LONG_CALL_PAIRS))
+    request = Request(_backend(q.device, wanted), waits=bool(pairs >= dispatch.LONG_CALL_PAIRS))
     scale = scale if sm_scale is None else sm_scale
     with torch.autocast("cuda" if q.is_cuda else "cpu", enabled=False):  # The result has Q's dtype.
         result = attention_by(request, q, k, v, attn_mask, 0.0, causal, scale, True, return_lse, serve)
@@ -182,17 +183,19 @@ def _attend(
 
 
 @torch.compiler.assume_constant_result
-def _backend(device: torch.device, fp8: bool) -> str:
-    return _backend_on(device, fp8)
+def _backend(device: torch.device, wanted: str) -> str:
+    return _backend_on(device, wanted)
 
 
 @functools.cache
-def _backend_on(device: torch.device, fp8: bool) -> str:
+def _backend_on(device: torch.device, wanted: str) -> str:
     """A shared workflow's call of sageattn is not its user's choice of a kernel that may freeze the GPU."""
-    if reason := BACKENDS[DENSE_NAME].why_only_by_name(device):
+    if reason := BACKENDS[SAGE_NAME].why_only_by_name(device):
         log_once(f"Calls of sageattention run on {AUTO}: {reason}.")
         return AUTO
-    return FP8_NAME if fp8 and not BACKENDS[FP8_NAME].why_unavailable(device) else DENSE_NAME
+    if wanted == FASTEST:
+        return dense_name(device)
+    return SAGE_NAME if BACKENDS[wanted].why_unavailable(device) else wanted
 
 
 def _shapes(*tensors: Tensor) -> str:

@@ -1,7 +1,7 @@
 """The Triton kernels, their launchers and their per-GPU configs. Importing this loads no Triton."""
 
 KERNEL_VERSION = 1  # Raise it when a change makes stored tunings stale.
-FAMILY_REVISIONS = {"hopper": 1}  # added to it, where a change did so for one family alone
+FAMILY_REVISIONS = dict.fromkeys(["ampere", "ada", "hopper", "rtx50"], 1)  # added where a change did so for these alone
 MAX_HEAD_SIZE = 256
 MAX_WIDE_HEAD_SIZE = 1024  # of `fa2`, which runs larger heads than the above on the kernels in `wide`
 WIDE_SPAN = 128  # There, so many keys share a peak, and so many channels of V a program.

@@ -69,7 +69,8 @@ def probe(
     PROBES: tl.constexpr = 1 + OWN if FP16 else FEWEST if FORM.scarce_registers else OWN
     spread = tl.full([FORM.block_m], float("inf"), tl.float32)
     # It also spills if it can unroll this loop, or cannot tell that it runs at least once.
-    probes = tl.maximum(tl.minimum(PROBES, count), 1) if FORM.scarce_registers else PROBES
+    ahead = count if FORM.scarce_registers or FP16 else count - first_query // FORM.block_n  # Others would repeat.
+    probes = tl.maximum(tl.minimum(PROBES, ahead), 1)
     for turn in tl.range(0, probes, num_stages=1, disable_licm=True):
         place = first_query // FORM.block_n + turn
         if FP16:

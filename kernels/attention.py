@@ -18,9 +18,10 @@ from .launch import entry_point
 from .masks import LOG2_E, MaskRows, kept_finite, listed_place, load_bias, locate_mask, scheduled_tile
 from .narrow import fp16_step
 from .quantize import locate_steps
-from .softmax import FP8_HEADROOM, Queries, accumulate, not_finite, raise_anchor, row_totals, tile_scores, weigh
+from .softmax import FP8_HEADROOM, Queries, add_weighted, not_finite, raise_anchor, row_totals, tile_scores, weigh
 from .stretches import sweep_stretches
 from .sweep import Addends, sweep_clear_tiles
+from .tile_sums import sweep_tile_sums
 
 FEWEST_CLEAR_TILES = tl.constexpr(3)  # Fewer do not repay the start of the hot loop.
 
@@ -45,6 +46,7 @@ def attend(
     query_steps: tl.tensor,
     key_steps: tl.tensor,
     value_scales: tl.tensor,
+    value_steps: tl.tensor,
     mask: tl.tensor,
     schedules: tl.tensor,
     live: tl.tensor,
@@ -104,7 +106,8 @@ def attend(
     elif key_steps is not None:  # K was narrowed to fp16, and Q follows here
         q, row_scale = narrow_queries(q, row_scale, key_steps + key_plane * (2 * FORM.k_size))
     queries = Queries(q, row_scale)
-    keys = Keys(k_head, v_head, steps, key_descriptor, value_descriptor, batch, key_head)
+    own_steps = None if value_steps is None else locate_steps(value_steps, key_plane, tile_count, FORM.block_n)
+    keys = Keys(k_head, v_head, steps, key_descriptor, value_descriptor, batch, key_head, own_steps)
 
     schedule = None
     if schedules is None:
@@ -130,10 +133,14 @@ def attend(
     elif schedule is not None and FORM.pair_stages:
         addends = Addends(None, locate_mask(*mask_place, FORM.mask_rows, FORM.mask_aligned))
         biased = tl.load(schedule + 2 + tile_count) != 0
-    if FORM.looks_between_loops:
+    if FORM.tile_sums and biased is None:
+        sums, debt = sweep_tile_sums(queries, keys, schedule, swept, FORM)
+    elif FORM.looks_between_loops:
         sums, debt = sweep_stretches(queries, keys, schedule, swept, first_query, stretch, biases, FORM)
     elif biased is None or biased:  # Compiled twice, so that a mask that only hides keys is spared the biases.
         sums, debt = sweep_clear_tiles(queries, keys, schedule, swept, first_query, stretch, addends, FORM)
+    elif FORM.tile_sums:
+        sums, debt = sweep_tile_sums(queries, keys, schedule, swept, FORM)
     else:
         sums, debt = sweep_clear_tiles(queries, keys, schedule, swept, first_query, stretch, Addends(None, None), FORM)
     mask_rows = None if mask is None else locate_mask(*mask_place, FORM.mask_rows, FORM.mask_aligned)
@@ -217,12 +224,12 @@ def add_other_tiles(
         scores = tl.where(seen, scores, float("-inf"))
         anchor, decay = raise_anchor(anchor, tl.max(scores, 1))
         exponents = scores - anchor[:, None]
-        if FORM.value_type.is_fp8():
+        if FORM.lifted_weights:
             exponents += FP8_HEADROOM
         if FORM.scarce_registers:
             v = load_values(keys.v_head, tile, wanted, FORM)
         weights, total = weigh(total, decay, exponents, FORM)
-        acc = accumulate(acc, decay, weights, v, FORM)
+        acc = add_weighted(acc, decay, weights, v, keys, tile, FORM)
     return acc, row_totals(total), anchor
 
 
@@ -232,7 +239,7 @@ def store_lse(
 ) -> None:
     """Each row's log-sum-exp, in natural units. A row with no key has a total of 0, and so gets -inf."""
     bits = anchor + tl.log2(total)
-    if FORM.value_type.is_fp8():
+    if FORM.lifted_weights:
         bits -= FP8_HEADROOM
     lse = bits / LOG2_E
     if FORM.int8_scores:  # K lost its mean, and quantising left Q · mean here.
@@ -262,7 +269,7 @@ def store_quotient(
         result = acc[part] * share[:, None]
         if scales is not None:
             result *= tl.load(scales + channels, in_head, 0.0)[None, :]
-            if FORM.value_type.is_fp8():  # which lost its mean
+            if FORM.centred_values:
                 result += tl.where(
                     unseeing[:, None], 0.0, tl.load(scales + channels + FORM.v_size, in_head, 0.0)[None, :]
                 )

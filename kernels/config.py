@@ -8,7 +8,7 @@ import functools
 import json
 import math
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,11 +25,16 @@ else:
     import tomli as tomllib
 
 FORMAT_VERSION = 1
-KERNELS = ("fa2", "sage", "sage_fp8")
-SPARSE = "sparse"  # A config need not have this kernel, and the tuner leaves it alone.
-ALL_KERNELS = (*KERNELS, SPARSE)
+DENSE_KERNELS = ("fa2", "sage", "sage_fp8", "sage_int8")
+SPARSE = "sparse"
+KERNELS = (*DENSE_KERNELS, SPARSE)  # A user's config borrows the shipped rows of any that it leaves out.
+# Configs of the second family were written for cards of the first, while those counted among it.
+EARLIER_FAMILIES = {"rtx50": "blackwell"}
+LENDERS = {"rdna3_5": "rdna3", "ampere": "ada", "rtx50": "ada"}  # of the kernels that a shipped config leaves out
 CONFIG_FOLDER = Path(__file__).resolve().parent / "configs"
 SHORT_SEQUENCE = 32  # tokens
+# Summing in fp16 takes a scaled copy of V. On an RTX 4090 that is calculated to pay from 700 queries a key on.
+FP16_SUMS_QUERIES, FP16_SUMS_KEYS = 2048, 512
 MAX_FILE_BYTES = 256 * 1024
 
 _TILE_FIELDS = {field.name: field for field in dataclasses.fields(Tile)}
@@ -81,12 +86,23 @@ def ladder(family: str, kernel: str, head_size: int, keys: int | None = None) ->
     return load(family).ladder(kernel, head_size, keys)
 
 
+def fits_sparse(tile: Tile) -> bool:
+    return tile.block_m == SPARSE_BLOCK and tile.block_n <= SPARSE_BLOCK
+
+
 def widest_head(kernel: str) -> int:
     return MAX_WIDE_HEAD_SIZE if kernel == "fa2" else MAX_HEAD_SIZE
 
 
 def is_short(queries: int, keys: int) -> bool:
     return max(queries, keys) <= SHORT_SEQUENCE
+
+
+def suited(tiles: Sequence[Tile], gpu: Gpu, queries: int, keys: int, has_pair_mask: bool) -> tuple[Tile, ...]:
+    """Without those that sum in fp16, where that does not pay. `queries` are all that share a key head."""
+    is_long = queries >= FP16_SUMS_QUERIES and keys >= FP16_SUMS_KEYS
+    pays = gpu.halves_fp32_sums and is_long and not has_pair_mask
+    return tuple(tile for tile in tiles if pays or not tile.fp16_sums) or tuple(tiles)
 
 
 def short_tile(gpu: Gpu, head_size: int) -> Tile:
@@ -116,6 +132,8 @@ def load(family: str) -> Config:
     config = read(path)
     if config.family != family:
         raise UserError(f"{path}: family: this file must say {family!r}, not {config.family!r}.")
+    if family in LENDERS:
+        return dataclasses.replace(config, kernels={**load(LENDERS[family]).kernels, **config.kernels})
     return config
 
 
@@ -157,13 +175,13 @@ def _inline_table(tile: Tile) -> str:
 def _parse_config(table: dict[str, Any]) -> Config:
     if isinstance(version := table.get("version"), int) and version != FORMAT_VERSION:
         raise UserError(f"version: this pack reads version {FORMAT_VERSION}, not {version}. Update the pack.")
-    types = {"version": int, "family": str, "evidence": str, **dict.fromkeys(ALL_KERNELS, list)}
-    _check_table(table, "", types, optional=[SPARSE])
+    types = {"version": int, "family": str, "evidence": str, **dict.fromkeys(KERNELS, list)}
+    _check_table(table, "", types, optional=KERNELS)
     if table["family"] not in FAMILIES:
         raise UserError(f"family: {table['family']!r} is not a GPU family.{_suggestion(table['family'], FAMILIES)}")
     if not table["evidence"].strip():
         raise UserError("evidence: say how these tiles are known: measured, emulated or compile-checked.")
-    kernels = {kernel: _parse_rows(table[kernel], kernel) for kernel in ALL_KERNELS if kernel in table}
+    kernels = {kernel: _parse_rows(table[kernel], kernel) for kernel in KERNELS if kernel in table}
     return Config(table["family"], table["evidence"], kernels)
 
 
@@ -175,7 +193,7 @@ def _parse_rows(tables: list[Any], kernel: str) -> tuple[Row, ...]:
         row = _parse_row(table, f"{kernel}[{number}]", widest_head(kernel))
         if any(row.reach == earlier.reach for earlier in rows):
             raise UserError(f"{kernel}[{number}].max_head_size: an earlier row covers the same calls. Remove one.")
-        if kernel == SPARSE and any(tile.block_m != SPARSE_BLOCK or tile.block_n > SPARSE_BLOCK for tile in row.tiles):
+        if kernel == SPARSE and not all(map(fits_sparse, row.tiles)):
             raise UserError(f"{kernel}[{number}].tiles: block_m must be {SPARSE_BLOCK} here, and block_n no more.")
         rows.append(row)
     return tuple(rows)
@@ -212,7 +230,7 @@ def _check_table(table: Any, where: str, types: Mapping[str, type], optional: Co
         if key not in types:
             raise UserError(f"{prefix}{key}: unknown key.{_suggestion(key, types)}")
         if type(value) is not types[key]:
-            wanted = f"rows headed [[{key}]]" if key in ALL_KERNELS else _TYPE_NAMES[types[key]]
+            wanted = f"rows headed [[{key}]]" if key in KERNELS else _TYPE_NAMES[types[key]]
             raise UserError(f"{prefix}{key}: must be {wanted}, not {value!r}.")
     for key in types:
         if key not in table and key not in optional:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 from ..system import packages, tritons
@@ -17,7 +18,14 @@ from .tile import FAMILIES_WITH_DESCRIPTORS, Tile
 class Form(NamedTuple):
     int8_scores: bool
     value_type: Any  # of P·V's operands
+    sum_type: Any  # what it adds a tile's keys up in
     running_max: bool  # There is no fixed anchor.
+    tile_sums: bool  # Each tile's product is summed apart, on a V with steps.
+    top_weight_bits: float  # There, a row's largest weight in a tile,
+    product_unit: float  # and what 1 in the product is worth.
+    unsigned_weights: bool
+    centred_values: bool
+    lifted_weights: bool  # by FP8_HEADROOM
 
     block_m: int
     block_n: int
@@ -69,23 +77,29 @@ def form_for(
     form = Form(
         precision.int8_scores,
         getattr(tl, precision.values.value),
+        getattr(tl, precision.sums.value),
         precision.needs_running_max(gpu),
+        precision.tile_sums,
+        *_tile_weights(precision, gpu),
+        precision.values is Number.INT8 and not amd,
+        precision.eight_bit_values,
+        fp8 and not precision.tile_sums,
         tile.block_m,
         tile.block_n,
         k_size,
         *split_head(k_size, DOT_DEPTH if precision.int8_scores else 16, in_parts, halved),
         v_size,
         *split_head(v_size, 16, in_parts, halved or _halves_values(precision, gpu, v_size)),
-        v_tiled=fp8 or tile.transposed_v,
+        v_tiled=precision.eight_bit_values or precision.tile_sums or tile.transposed_v,
         lagged=tile.lagged,
         mask_rows=mask_rows,
         mask_aligned=mask_aligned,
-        pair_stages=pair_stages(tile, gpu) if mask_rows > 1 else 0,
+        pair_stages=pair_stages(precision, tile, gpu, max(k_size, v_size)) if mask_rows > 1 else 0,
         scarce_registers=amd,
         slow_rounding=amd,
         threadwise_products=threadwise,
         total_columns=_total_columns(tile, gpu),
-        reordered_keys=fp8 and not amd,
+        reordered_keys=precision.eight_bit_values and not amd,
         short_fp8_sums=fp8 and not amd,
         tensor_memory=gpu.arch.startswith("sm") and 100 <= int(gpu.arch[2:]) < 120,
         halved_steps=not amd and tile.block_m >= 32 * tile.warps,
@@ -100,6 +114,13 @@ def form_for(
     return form if INTERPRETING else Form(*map(tl.constexpr, form))
 
 
+def _tile_weights(precision: Precision, gpu: Gpu) -> tuple[float, float]:
+    """The largest weight of a tile, in bits, and the product's unit."""
+    if precision.values is Number.INT8:  # These are counted in fp16's smallest step.
+        return math.log2(127 if gpu.vendor == "amd" else 255) - 24, 2.0**-24
+    return 4.0 if precision.values is Number.FP8 else 0.0, 1.0
+
+
 def has_no_matrix_unit(gpu: Gpu) -> bool:
     return gpu.family == "rdna2" or gpu.arch.startswith("gfx10")
 
@@ -110,9 +131,11 @@ def _total_columns(tile: Tile, gpu: Gpu) -> int:
     return 8 if gpu.family == "hopper" else 0
 
 
-def pair_stages(tile: Tile, gpu: Gpu) -> int:
-    """Only Hopper has the shared memory to pipeline a mask without losing a program per multiprocessor."""
-    return 2 if gpu.family == "hopper" and tile.stages > 1 else 0
+def pair_stages(precision: Precision, tile: Tile, gpu: Gpu, head_size: int) -> int:
+    """A mask of pairs is pipelined where shared memory has room for its tile, in float32 and twice."""
+    needed = (tile.block_m + 2 * tile.block_n) * 2 * (head_size + -head_size % 32) + tile.block_m * tile.block_n * 8
+    has_room = gpu.family in ("ampere", "ada", "rtx50") and needed < gpu.shared_memory
+    return 2 if (has_room or gpu.family == "hopper") and tile.stages > 1 and not precision.tile_sums else 0
 
 
 def uses_descriptors(tile: Tile, gpu: Gpu) -> bool:
@@ -125,6 +148,8 @@ def launch_options(tile: Tile, gpu: Gpu) -> dict[str, Any]:
 
 
 def _halves_values(precision: Precision, gpu: Gpu, v_size: int) -> bool:
-    """With a whole wide V, Triton 3.6 spills two registers of RDNA2's INT8 kernel."""
+    """A tile's own sums for a whole wide V would spill. So do two registers of RDNA2's INT8 kernel on Triton 3.6."""
+    if precision.tile_sums:
+        return v_size > 64
     triton = tritons.serving(gpu) if precision.int8_scores and gpu.family == "rdna2" and v_size > 64 else None
     return triton is not None and packages.release(triton.version) == (3, 6)

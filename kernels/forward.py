@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 import operator
 
 import torch
 
 from ..system.gpu import Gpu
-from . import MAX_HEAD_SIZE, WIDE_SPAN, is_wide, masks, replay, shared_masks, teams
+from . import MAX_HEAD_SIZE, WIDE_SPAN, is_wide, masks, replay, teams
 from .addressing import describe
 from .attention import attend
 from .dialect import TensorDescriptor
@@ -20,6 +19,7 @@ from .quantize import quantize
 from .survey import survey
 from .tile import Tile
 from .transpose import to_tiles
+from .values import Storage, sample_scales, scale_values
 from .watchdog import launch_shares
 from .wide.forward import attend_wide
 
@@ -33,6 +33,7 @@ DTYPES = {
     Number.BF16: torch.bfloat16,
     Number.FP16: torch.float16,
     Number.FP8: torch.float8_e4m3fn,
+    Number.INT8: torch.int8,
 }
 NUMBERS = {dtype: number for number, dtype in DTYPES.items()}
 
@@ -52,7 +53,7 @@ def forward(
     schedules: torch.Tensor | None = None,
     lse: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """Attention by "fa2", "sage" or "sage_fp8", on B,H,N,D views of one dtype and a 4-D mask or None.
+    """Attention by one of `config.DENSE_KERNELS`, on B,H,N,D views of one dtype and a 4-D mask or None.
 
     Returns a B,H,N,D view of B,N,H,D memory. `overflow`, one int32, is set to 1 if that holds NaN or inf.
     In place of a mask, `schedules` from `masks.schedules_of` say which whole tiles each block of queries sees.
@@ -87,7 +88,7 @@ def forward(
     if wide:
         if kernel != "fa2" or causal or mask is not None or schedules is not None:
             raise ValueError(f"heads above {MAX_HEAD_SIZE} channels run only on fa2, unmasked")
-        as_fp16 = precision_for(kernel, query.dtype, gpu).narrows_keys
+        as_fp16 = precision_for(kernel, query.dtype, tile, gpu).narrows_keys
         out = attend_wide(query, key, value, scale, tile, gpu, as_fp16, overflow, lse, launch)
     elif not replays or (mask is not None and mask.shape[1:3] != (1, 1)):
         out = _launch_kernels(kernel, causal, scale, tile, gpu, *tensors, launch, schedules)
@@ -120,27 +121,28 @@ def _launch_kernels(
         (batches, heads, query_count, v_size), (query_count * heads * v_size, v_size, heads * v_size, 1)
     )
 
-    tensors = (query, key, value)
+    tensors, precision = (query, key, value), precision_for(kernel, query.dtype, tile, gpu)
     in_teams = tile.teams and schedules is None and teams.takes(kernel, tensors, mask, causal, scale, gpu)
     found, live, biases, mask_strides, mask_rows, mask_aligned = None, None, None, NO_MASK_STRIDES, 0, False
     if mask is not None:
-        settings = (key_heads, key_count, tile, launch, pair_stages(tile, gpu) > 0)
-        make, shared = functools.partial(survey, mask, *settings), shared_masks.current.masks
-        found = shared.survey(mask, settings, make) if shared and mask.shape[2] > 1 else make()
+        is_pipelined = pair_stages(precision, tile, gpu, max(k_size, v_size)) > 0
+        found = survey(mask, key_heads, key_count, tile, launch, is_pipelined)
         mask_strides, mask_rows, mask_aligned, schedules, live, biases = found
     schedule_strides = (0, 0, 0) if schedules is None else masks.broadcast_strides(schedules)[:3]
 
-    query_steps = key_steps = value_scales = None
-    precision = precision_for(kernel, query.dtype, gpu)
-    fp8 = precision.values is Number.FP8
-    tile_keys = tile.block_n if fp8 or tile.transposed_v else 0
+    query_steps = key_steps = value_scales = value_steps = None
+    tile_keys = tile.block_n if precision.eight_bit_values or tile.transposed_v else 0
     if precision.int8_scores:
         query, key, query_steps, key_steps, k_size = quantize(query, key, live, out, tile.block_n, launch, lse)
     elif precision.narrows_keys:
         key, key_steps = narrow(key, live, torch.float16, launch, per_channel=False, stages=tile.stages)
-    if precision.narrows_values:
-        narrow_type = DTYPES[precision.values]
-        reorder = fp8 and gpu.vendor != "amd"
+    narrow_type, reorder = DTYPES[precision.values], precision.eight_bit_values and gpu.vendor != "amd"
+    if precision.tile_sums:
+        value_scales = sample_scales(value, live, narrow_type, launch)
+        value, value_steps = scale_values(
+            value, live, value_scales, Storage(narrow_type, tile.block_n, reorder), launch
+        )
+    elif precision.narrows_values:
         value, value_scales = narrow(
             value, live, narrow_type, launch, per_channel=True, stages=tile.stages, tile_keys=tile_keys, reorder=reorder
         )
@@ -159,7 +161,7 @@ def _launch_kernels(
     descriptors = describe_tiles(key, value, form) if uses_descriptors(tile, gpu) else (None, None)
     watched = overflow is not None  # Without a flag the kernel gets a stand-in, which saves compiling it twice.
     arguments = (
-        query, key, value, out, *descriptors, query_steps, key_steps, value_scales,
+        query, key, value, out, *descriptors, query_steps, key_steps, value_scales, value_steps,
         mask, schedules, live, biases, overflow if watched else out.view(torch.int32), lse,
         *query.stride()[:3], *key.stride()[:3], *value.stride()[:3],
         *mask_strides, *schedule_strides, *masks.live_strides(live),
@@ -178,9 +180,9 @@ def stretch_of(key_count: int, tile: Tile, in_fp16: bool) -> int:
     return -(-key_count // (stretches * tile.block_n))
 
 
-def precision_for(kernel: str, dtype: torch.dtype, gpu: Gpu) -> Precision:
+def precision_for(kernel: str, dtype: torch.dtype, tile: Tile, gpu: Gpu) -> Precision:
     # The interpreter gets bf16 as float32, and is exact in that.
-    return precision_of(kernel, NUMBERS[dtype], gpu, exact_fp32=INTERPRETING)
+    return precision_of(kernel, NUMBERS[dtype], tile, gpu, exact_fp32=INTERPRETING)
 
 
 def without_bf16(tensor: torch.Tensor) -> torch.Tensor:

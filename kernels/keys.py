@@ -18,6 +18,7 @@ class Keys(NamedTuple):
     v_descriptor: tl.tensor = None
     batch: tl.tensor = None
     head: tl.tensor = None
+    value_steps: Any = None  # Steps, in bits, where each tile is summed apart
 
 
 @triton.jit

@@ -29,15 +29,20 @@ DOT_DEPTH = 32  # the narrowest INT8 product that NVIDIA's matrix units take
 
 
 @triton.jit
-def channel_moments(samples: tl.tensor, wanted: tl.tensor, SIZE: tl.constexpr, CENTRE: tl.constexpr) -> tl.tuple:
-    """Each channel's mean (0 unless CENTRE), and its spread about that, relative to the other channels."""
+def typical_rows(samples: tl.tensor, wanted: tl.tensor) -> tl.tuple:
+    """Which samples may speak for the others, and how many they are, but at least 1."""
     size = tl.sum(tl.abs(samples), 1)
     usable = wanted & (size > 0) & (size < float("inf"))  # Zero padding says nothing about the other tokens.
     log_size = tl.log2(tl.where(usable, size, 1.0))
     typical = tl.sum(log_size, 0) / tl.maximum(tl.sum(usable.to(tl.float32), 0), 1.0)
     usable &= log_size <= typical + OUTLIER_LOG2
-    count = tl.maximum(tl.sum(usable.to(tl.float32), 0), 1.0)
+    return usable, tl.maximum(tl.sum(usable.to(tl.float32), 0), 1.0)
 
+
+@triton.jit
+def channel_moments(samples: tl.tensor, wanted: tl.tensor, SIZE: tl.constexpr, CENTRE: tl.constexpr) -> tl.tuple:
+    """Each channel's mean (0 unless CENTRE), and its spread about that, relative to the other channels."""
+    usable, count = typical_rows(samples, wanted)
     mean = tl.zeros([samples.shape[1]], tl.float32)
     if CENTRE:
         mean = tl.sum(tl.where(usable[:, None], samples, 0.0), 0) / count
@@ -61,10 +66,14 @@ def live_span(live: tl.tensor, key_count: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def golden_places(numbers: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """Places in [0, count), by steps of the golden ratio so that no row of an image keeps time with them."""
+    return (((numbers * 40503) & 0xFFFF).to(tl.int64) * count) >> 16
+
+
+@triton.jit
 def spread_samples(count: tl.tensor) -> tl.tensor:
-    """SAMPLES places in [0, count), by steps of the golden ratio so that no row of an image keeps time with them."""
-    fraction = (tl.arange(0, SAMPLES) * 40503) & 0xFFFF
-    return (fraction.to(tl.int64) * count) >> 16
+    return golden_places(tl.arange(0, SAMPLES), count)
 
 
 @entry_point

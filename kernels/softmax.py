@@ -5,13 +5,16 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from .dialect import tl, triton
+from .keys import Keys
 from .narrow import INTERPRETED, in_operand_order, rounded_to
 from .quantize import Steps, load_own_steps
+from .unsigned import unsigned_bytes, unsigned_dot
 
 # An integer sum that starts at the bits of 1.5 · 2^23 is that float plus the sum, with no conversion.
 ORIGIN = tl.constexpr(12582912.0)
 ORIGIN_BITS = tl.constexpr(0x4B400000)
 FP8_HEADROOM = tl.constexpr(8.0)  # Weights reach 2^8 and not 1, or FP8 would flush the small ones.
+LEAST_PEAK_BITS = tl.constexpr(27 << 23)  # of 2^-100
 NO_ANCHOR = tl.constexpr(-3.4e38)  # Below every score but finite, so that a fully masked row gives 0 and not NaN.
 
 
@@ -127,7 +130,7 @@ def add_product(acc: tl.tensor, decay: tl.tensor, weights: tl.tensor, v: tl.tens
 @triton.jit
 def shift_of(anchor: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
     """The score whose weight is 1."""
-    return anchor - FP8_HEADROOM if FORM.value_type.is_fp8() else anchor
+    return anchor - FP8_HEADROOM if FORM.lifted_weights else anchor
 
 
 @triton.jit
@@ -149,27 +152,87 @@ def weigh(total: tl.tensor, decay: tl.tensor, exponents: tl.tensor, FORM: tl.con
     counted = weights
     if FORM.slow_rounding and FORM.value_type.is_bf16():  # as `accumulate` will cut them
         counted = (weights.to(tl.int32, bitcast=True) & -0x10000).to(tl.float32, bitcast=True)
-    if FORM.total_columns == 0:
-        counted = tl.sum(counted, 1)
-    elif FORM.total_columns < FORM.block_n:
-        counted = tl.sum(counted.reshape(FORM.block_m, FORM.block_n // FORM.total_columns, FORM.total_columns), 1)
-    return weights, total + counted
+    return weights, total + in_parts(counted, FORM)
 
 
 @triton.jit
-def accumulate(acc: tl.tuple, decay: tl.tensor, weights: tl.tensor, v: tl.tuple, FORM: tl.constexpr) -> tl.tuple:
-    """Add one tile's weighted values, after shrinking the sums by `decay` unless that is None."""
-    if (
-        FORM.slow_rounding and FORM.value_type.is_bf16()
-    ):  # Cutting is as accurate as rounding if the total is cut alike.
+def in_parts(weights: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+    """A tile's weights, added up to the shape of the total."""
+    if FORM.total_columns == 0:
+        weights = tl.sum(weights, 1)
+    elif FORM.total_columns < FORM.block_n:
+        weights = tl.sum(weights.reshape(FORM.block_m, FORM.block_n // FORM.total_columns, FORM.total_columns), 1)
+    return weights
+
+
+@triton.jit
+def in_operand_registers(weights: tl.tensor) -> tl.tensor:
+    """`in_operand_order`, with each four keys in neighbouring registers. Splitting and joining emits nothing."""
+    HEIGHT: tl.constexpr = weights.shape[0]
+    KEYS: tl.constexpr = weights.shape[1]
+    even, odd = weights.reshape(HEIGHT, KEYS // 16, 2, 4, 2).permute(0, 1, 3, 2, 4).split()
+    first, third = even.split()
+    second, fourth = odd.split()
+    return tl.join(tl.join(first, third), tl.join(second, fourth)).reshape(HEIGHT, KEYS)
+
+
+@triton.jit
+def rounded_weights(weights: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+    """As P·V's first operand."""
+    if FORM.unsigned_weights:
+        weights = unsigned_bytes(in_operand_registers(weights))
+    elif FORM.value_type.is_int():  # They are subnormal in fp16, whose bits then count them in units of 2^-24.
+        weights = weights.to(tl.float16).to(tl.int16, bitcast=True).to(tl.int8)
+    elif FORM.slow_rounding and FORM.value_type.is_bf16():  # Cutting is as accurate, if the total is cut alike.
         weights = (weights.to(tl.int32, bitcast=True) >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True)
     elif FORM.slow_rounding and FORM.value_type.is_fp8():  # Weights are in range, so moving bits will do.
         bits = (weights * 2.0**-120).to(tl.int32, bitcast=True)
         weights = ((bits + (1 << 19)) >> 20).to(tl.int8).to(FORM.value_type, bitcast=True)
     else:
         weights = rounded_to(weights, FORM.value_type)
-    if FORM.reordered_keys:
-        weights = in_operand_order(weights)
+    return in_operand_order(weights) if FORM.reordered_keys and FORM.value_type.is_fp8() else weights
+
+
+@triton.jit
+def tile_product(rounded: tl.tensor, v: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+    """One tile's P·V in the form's `sum_type` and `product_unit`."""
+    start = tl.zeros([FORM.block_m, v.shape[1]], FORM.sum_type)
+    return unsigned_dot(rounded, v, start) if FORM.unsigned_weights else multiply_add(rounded, v, start, FORM)
+
+
+@triton.jit
+def accumulate_stepped(
+    acc: tl.tuple, decay: tl.tensor, weights: tl.tensor, v: tl.tuple, steps: Steps, tile: tl.tensor, FORM: tl.constexpr
+) -> tl.tuple:
+    """`accumulate` for a V with steps. It suits any weights, and is slower than `tile_sums.add_tile`."""
+    weights *= tl.exp2(tl.load(steps.per_key + tile * FORM.block_n + tl.arange(0, FORM.block_n)))[None, :]
+    # A key with NaN or inf in its V has an infinite step. Compared as integers, its weight is never dropped.
+    peak = tl.maximum(tl.max(weights.to(tl.uint32, bitcast=True), 1), LEAST_PEAK_BITS).to(tl.uint32)
+    unit = peak.to(tl.float32, bitcast=True) * 2.0**-FORM.top_weight_bits
+    rounded = rounded_weights(weights * (1.0 / unit)[:, None], FORM)
+    summed: tl.tuple = ()
+    for part in tl.static_range(len(acc)):
+        product = tile_product(rounded, v[part], FORM).to(tl.float32) * (unit * FORM.product_unit)[:, None]
+        summed += (tl.fma(acc[part], decay[:, None], product),)
+    return summed
+
+
+@triton.jit
+def add_weighted(
+    acc: tl.tuple, decay: tl.tensor, weights: tl.tensor, v: tl.tuple, keys: Keys, tile: tl.tensor, FORM: tl.constexpr
+) -> tl.tuple:
+    """Add one tile's weighted values in the form's precision."""
+    if FORM.tile_sums:
+        acc = accumulate_stepped(acc, decay, weights, v, keys.value_steps, tile, FORM)
+    else:
+        acc = accumulate(acc, decay, weights, v, FORM)
+    return acc
+
+
+@triton.jit
+def accumulate(acc: tl.tuple, decay: tl.tensor, weights: tl.tensor, v: tl.tuple, FORM: tl.constexpr) -> tl.tuple:
+    """Add one tile's weighted values, after shrinking the sums by `decay` unless that is None."""
+    weights = rounded_weights(weights, FORM)
     summed: tl.tuple = ()
     for part in tl.static_range(len(acc)):
         product = add_product(acc[part], decay, weights, v[part], FORM)

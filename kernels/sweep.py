@@ -15,6 +15,7 @@ from .masks import LOG2_E, pair_biases, run_length, scheduled_tile, tile_biases
 from .softmax import (
     Queries,
     accumulate,
+    add_weighted,
     fused_exponents,
     raise_anchor,
     shift_of,
@@ -97,7 +98,7 @@ def sweep_run(
         if LAGGED:
             pending = (weights,)
         else:
-            acc = accumulate(acc, decay, weights, v, FORM)
+            acc = add_weighted(acc, decay, weights, v, keys, tile, FORM)
     if LAGGED:
         acc = accumulate(acc, None, pending[0], load_clear_values(keys, end_tile - 1, FORM), FORM)
     return (acc, total, anchor), lookout

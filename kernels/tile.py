@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ..system.errors import UserError
 
-FAMILIES_WITH_DESCRIPTORS = ("hopper", "blackwell")
+FAMILIES_WITH_DESCRIPTORS = ("hopper", "blackwell", "rtx50")
 CHOICES: dict[str, tuple[int, ...]] = {
     "block_m": (16, 32, 64, 128, 256),
     "block_n": (16, 32, 64, 128, 256),
@@ -19,6 +19,8 @@ CHOICES: dict[str, tuple[int, ...]] = {
     "halved_head": (False, True),
     "lagged": (False, True),
     "teams": (False, True),
+    "fp16_sums": (False, True),
+    "int8_values": (False, True),
 }
 
 
@@ -35,6 +37,8 @@ class Tile:
     halved_head: bool = False  # multiply half of a head's channels at a time, which takes fewer registers
     lagged: bool = False  # start P·V a tile late, for GPUs whose products run beside other work (Hopper)
     teams: bool = False  # Hopper's own kernel, in which three teams of warps each take a tile of this size
+    fp16_sums: bool = False  # sum each tile's P·V in fp16, which a GeForce does at twice the rate
+    int8_values: bool = False  # the sparse kernel's P·V in INT8
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
@@ -65,4 +69,8 @@ class Tile:
             parts.append("lagged")
         if self.teams:
             parts.append("teams")
+        if self.fp16_sums:
+            parts.append("fp16 sums")
+        if self.int8_values:
+            parts.append("INT8 P·V")
         return ", ".join(parts)

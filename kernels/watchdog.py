@@ -15,6 +15,7 @@ FLOPS_BY_FAMILY = {
     "ampere": 7e10,
     "ada": 7e10,
     "blackwell": 1e11,
+    "rtx50": 1e11,
     "hopper": 5e11,
 }
 

@@ -20,8 +20,9 @@ import comfy.model_management
 import comfy.sample
 import comfy.samplers
 
+from ..attention_backends.adapters.sparse_triton import dense_name
 from ..attention_backends.guard import incidents
-from ..attention_backends.names import AUTO_NAMES, DENSE_NAME, HOST, SPARSE_NAME
+from ..attention_backends.names import AUTO_NAMES, HOST, SPARSE_NAME
 from ..attention_backends.outside import describe_error
 from ..system.errors import UserError
 from ..tools.benchmark import machine, sparse_peers
@@ -187,7 +188,7 @@ def _count_calls(row: Row, runs: list[dict[str, Any]], device: torch.device) -> 
     as_asked = Counter({**runs[-1]["handed_over"], backend: calls[backend]})
     if backend == SPARSE_NAME:  # Its dense steps are no fallbacks.
         row.detail = runs[-1].get("sparse", {}).get("text", row.detail)
-        as_asked[DENSE_NAME] = calls[DENSE_NAME]
+        as_asked[dense_name(device)] = calls[dense_name(device)]
     row.fallbacks = 0 if backend in AUTO_NAMES else calls.total() - as_asked.total()
     if row.fallbacks:
         if incident := next((each for each in incidents.standing(device) if each.backend == backend), None):

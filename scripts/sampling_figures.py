@@ -25,7 +25,7 @@ from typing import Any
 from environment import load_pack
 
 DEFAULT = "default"
-BACKENDS = "fa2_triton,sage_triton,sage_triton_fp8,sdpa_cudnn,sageattention,comfy_kitchen,auto,auto_quantized"
+BACKENDS = "fa2_triton,sage_triton,sage_triton_int8,sdpa_cudnn,sageattention,comfy_kitchen,auto,auto_quantized"
 GUARD_COST_OF = "fa2_triton,sdpa_cudnn"
 STEPS = 3  # per turn. The first is not timed: it pays for what came before.
 GUARD_STEPS = 6  # The second still feels what a run does once.

@@ -28,6 +28,7 @@ import torch
 
 import support.comfyui  # noqa: F401
 from attention_pack.attention_backends import attention, sparse_memory
+from attention_pack.attention_backends.adapters.sparse_triton import dense_name
 from attention_pack.attention_backends.call import Call
 from attention_pack.attention_backends.dispatch import attend
 from attention_pack.attention_backends.names import DEFAULT_MAX_ERROR
@@ -50,7 +51,13 @@ from test_bed import model as test_bed  # isort: skip
 DEVICE = torch.device("cuda", 0)
 CAREFUL = "sparse_triton@0.1"
 OURS = ("sage_triton", "sparse_triton", CAREFUL, "sparse_triton@10%")
-DENSE = ("fa2_triton", "sage_triton_fp8", "comfy_kitchen", "sageattention")  # for docs/performance.md
+DENSE = (
+    "fa2_triton",
+    "sage_triton_int8",
+    "sage_triton_fp8",
+    "comfy_kitchen",
+    "sageattention",
+)  # for docs/performance.md
 SHAPES = {"480p": (test_bed.WAN_480P, 12), "720p": ((21, 90, 160), 40)}  # the latent, and Wan's heads
 STEPS, DENSE_STEPS, SEEDS, CAPTURED_STEPS = 20, 4, (0, 1), (4, 10, 17)
 LONG_CLIP, WIDE_CLIP = (41, 60, 104), (21, 60, 208)  # Their windows and tiles are of 480p's size.
@@ -64,6 +71,7 @@ def main() -> None:
     parser.add_argument("--weights", type=Path, help="the test bed's: gives quality, time per call, errors and memory")
     parser.add_argument("--budget", action="store_true", help="of the test bed, only how max_error holds in a run")
     parser.add_argument("--speed", action="store_true", help="of the test bed, only quality, time per call and memory")
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES), help="the test bed's clips")
     parser.add_argument("--vision-model", help="a model such as facebook/dinov2-small: gives its errors")
     parser.add_argument("--wan", nargs="+", default=[], choices=["1.3B", "14B"], help="gives the time per step")
     args = parser.parse_args()
@@ -75,7 +83,7 @@ def main() -> None:
                 print_true_errors(budget_runs(model))
                 print_cost_of_measuring(model)
             if args.speed or not args.budget:
-                on_test_bed(model)
+                on_test_bed(model, args.shapes)
         if args.vision_model:
             print_errors(args.vision_model, vision_calls(args.vision_model))
     for size in args.wan:
@@ -170,9 +178,10 @@ def print_cost_of_measuring(model: Any) -> None:
     print(f"A run takes {measured:.3f} s, and {unmeasured:.3f} s without measuring: {measured / unmeasured - 1:+.1%}")
 
 
-def on_test_bed(model: Any) -> None:
+def on_test_bed(model: Any, shapes: Sequence[str]) -> None:
     exact, calls = selected(model, "sdpa_cudnn", []), {}
-    for shape, (size, heads) in SHAPES.items():
+    for shape in shapes:
+        size, heads = SHAPES[shape]
         calls[shape] = captured(exact, size)
         clips = {seed: test_bed.sample(exact, size, STEPS, seed) for seed in SEEDS[: 2 if shape == "480p" else 1]}
         stacked = stack(calls[shape], heads)
@@ -184,9 +193,10 @@ def on_test_bed(model: Any) -> None:
             psnr = [test_bed.psnr(test_bed.sample(patched, size, STEPS, seed), clip) for seed, clip in clips.items()]
             print(name, f"{statistics.fmean(psnr):.1f}", *call_costs(name, stacked), sep=", ", flush=True)
             print(*(f"    {report['calls']} {report['notes'][1:]} {report.get('sparse')}" for report in reports[:1]))
-    print_errors("the test bed", calls["480p"])
-    q, k, v = (torch.cat([tensor[:, :12]] * 4, 2)[:, :, :300_000] for tensor in stacked.tensors)
-    print("300,000 tokens:", *call_costs("sparse_triton", Call(q, k, v)))
+    print_errors("the test bed", calls[shapes[0]])
+    if shape == "720p":
+        q, k, v = (torch.cat([tensor[:, :12]] * 4, 2)[:, :, :300_000] for tensor in stacked.tensors)
+        print("300,000 tokens:", *call_costs("sparse_triton", Call(q, k, v)))
 
 
 def captured(model: Any, size: tuple[int, ...]) -> list[Call]:
@@ -284,7 +294,7 @@ def print_steps(size: str) -> None:
     if size == "14B":
         recipe = replace(recipe, config=WAN_14B, latent=(1, 16, *SHAPES["720p"][0]))
     built = build(recipe, torch.bfloat16)
-    for name in ("default", "sage_triton", "sparse_triton@10%", *peers()[:1]):
+    for name in ("default", dense_name(DEVICE), "sparse_triton@10%", *peers()[:1]):
         reports: list[dict[str, Any]] = []
         model = built.model if name == "default" else selected(built.model, name, reports, dense_steps=0)
         if size == "1.3B":

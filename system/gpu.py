@@ -33,10 +33,12 @@ FAMILIES: dict[str, dict[str, int]] = {
     "ampere": {"sm80": 163, "sm86": 99, "sm87": 163},
     "ada": {"sm89": 99},
     "hopper": {"sm90": 227},
-    "blackwell": {"sm100": 227, "sm103": 227, "sm110": 227, "sm120": 99, "sm121": 99},
+    "blackwell": {"sm100": 227, "sm103": 227, "sm110": 227},
+    "rtx50": {"sm120": 99, "sm121": 99},
     UNKNOWN: {},
 }
 RADEON_FAMILIES = ("rdna2", "rdna3", "rdna3_5", "rdna4")
+BLACKWELL_FAMILIES = ("blackwell", "rtx50")
 FIRST_TRITON_WITHOUT_GFX10 = (3, 9)
 FIRST_TRITON_WITH_GFX117 = (3, 9)  # 3.8 takes it for gfx110x, whose WMMA differs, and aborts.
 WITHOUT_DOT_INSTRUCTIONS = ("gfx1010", "gfx1013")  # Triton 3.8 aborts on them, and 3.6 spills by the hundred.
@@ -75,6 +77,11 @@ class Gpu:
     integrated: bool = False
     zluda: bool = False
     real_arch: str = ""  # the silicon, where HSA_OVERRIDE_GFX_VERSION passes it off as `arch`
+
+    @property
+    def halves_fp32_sums(self) -> bool:
+        """A GeForce multiplies at half rate if it sums in float32, and its workstation twin does not."""
+        return self.arch in ("sm86", "sm89", "sm120") and ("GeForce" in self.name or self.name == self.arch)
 
 
 CPU = Gpu("none", "CPU", "cpu", UNKNOWN, 64 * KIB, 1)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from ...system.gpu import detect
+from ...system.gpu import BLACKWELL_FAMILIES, detect
 from ..backend import Limits
 from ..call import Call
 from ..later_flash import LaterFlash
@@ -20,10 +20,12 @@ class FlashAttn4(LaterFlash):
     lse_keyword = "return_lse"
 
     def why_not_on(self, device: torch.device) -> str | None:
-        return None if detect(device).family in ("hopper", "blackwell") else "it needs a Hopper or Blackwell GPU"
+        return (
+            None if detect(device).family in ("hopper", *BLACKWELL_FAMILIES) else "it needs a Hopper or Blackwell GPU"
+        )
 
     def refusals(self, call: Call) -> list[str]:
-        narrower = BLACKWELL_LIMITS.refusals(call) if detect(call.query.device).family == "blackwell" else []
+        narrower = BLACKWELL_LIMITS.refusals(call) if detect(call.query.device).family in BLACKWELL_FAMILIES else []
         return narrower or super().refusals(call)
 
 

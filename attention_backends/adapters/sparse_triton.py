@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -13,13 +15,20 @@ from .. import sparse_memory
 from ..backend import INT8, SPARSE, TOLERANCES, Backend, Tolerance
 from ..bundled import Bundled
 from ..call import Call
-from ..names import DEFAULT_MAX_ERROR, DENSE_NAME
+from ..names import DEFAULT_MAX_ERROR, INT8_NAME, SAGE_NAME
+from .sage_triton_int8 import BACKEND as BOTH_INT8
 
 FEWEST_KEYS, FEWEST_QUERIES = 8192, 2048
 # Of the longest launch: about 2 ms of dense attention, below which our own launches would cost more than they save.
 LEAST_WORK = 1 / 50
 # The guard judges a head by a few rows, which may be several times worse than its average. Zeros score 1.
 ROW_SPREAD, LEAST_ALLOWANCE, MOST_ALLOWANCE = 5, 0.5, 0.95
+
+
+@functools.cache
+def dense_name(device: torch.device) -> str:
+    """The backend for what sparse attention leaves dense: our fastest INT8 kernel on this GPU."""
+    return INT8_NAME if BOTH_INT8.competes(device) and not BOTH_INT8.why_unavailable(device) else SAGE_NAME
 
 
 class SparseTriton(Bundled):
@@ -39,7 +48,7 @@ class SparseTriton(Bundled):
 
     def hands_over(self, call: Call) -> tuple[str, str] | None:
         why = self._why_dense(call)
-        return (DENSE_NAME, f"runs {why} dense") if why else None
+        return (dense_name(call.query.device), f"runs {why} dense") if why else None
 
     def _why_dense(self, call: Call) -> str | None:
         queries, keys = call.query.shape[2], call.key.shape[2]

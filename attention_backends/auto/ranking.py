@@ -9,7 +9,14 @@ from collections.abc import Mapping
 FORCED_SDPA_NAMES = ("sdpa_flash", "sdpa_efficient", "sdpa_cudnn")
 SAME_KERNEL = 1.15
 # The pack's kernels look for NaN as they write. Any other's output is summed by the guard, which no timing includes.
-SELF_CHECKING_NAMES = ("fa2_triton", "sage_triton", "sage_triton_32x16", "sage_triton_fp8", "sparse_triton")
+SELF_CHECKING_NAMES = (
+    "fa2_triton",
+    "sage_triton",
+    "sage_triton_32x16",
+    "sage_triton_fp8",
+    "sage_triton_int8",
+    "sparse_triton",
+)
 CHECK_SECONDS = 20e-6  # per call, measured in a step of SDXL on an H200
 
 

@@ -11,6 +11,7 @@ from ...system.fingerprint import cuda_of_driver
 from ...system.gpu import Gpu
 from ..cache_keys import settle
 from ..dialect import TensorDescriptor
+from .unsigned_ptx import retyping
 
 COMMON_OPTIONS = {"enable_fp_fusion": True}  # The hot loop counts on FMAs, which Triton is to stop assuming.
 WIDEST_SWIZZLE = 128  # bytes
@@ -88,7 +89,7 @@ def compile_here(
     """With this process's Triton, whose own binder specialises the arguments. Returns its CompiledKernel."""
     from triton.compiler import CompilationError
 
-    with pretending(gpu):
+    with pretending(gpu), retyping() if gpu.vendor == "nvidia" else contextlib.nullcontext():
         settle()
         if function.is_gluon():
             arguments = [_for_gluon(each) if type(each) is TensorDescriptor else each for each in arguments]

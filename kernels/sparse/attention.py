@@ -7,6 +7,7 @@ import torch
 from ..dialect import tl, triton
 from ..keys import Keys
 from ..launch import entry_point
+from ..quantize import locate_steps
 from ..softmax import (
     Queries,
     empty_sums,
@@ -14,6 +15,7 @@ from ..softmax import (
     over_rows,
     row_totals,
 )
+from ..tile_sums import add_tile, empty_tile_sums, settled, steps_of
 from .grouping import BLOCK
 from .packing import DEAD
 from .selection import Rated, Selection
@@ -37,6 +39,8 @@ def attend_sparse(
     summaries: tl.tensor,
     summary_steps: tl.tensor,
     mean_values: tl.tensor,
+    value_steps: tl.tensor,
+    mean_steps: tl.tensor,
     value_scales: tl.tensor,
     excess: tl.tensor,
     peaks: tl.tensor,
@@ -64,16 +68,22 @@ def attend_sparse(
     width = table_width(key_blocks)
     queries = Queries(*load_queries(query_rows, query_steps, program, FORM))
     k_head, v_head, steps = locate_keys(key_rows, key_steps, values, key_plane, key_blocks, FORM)
-    keys = Keys(k_head, v_head, steps, key_descriptor, value_descriptor, 0, key_plane)
+    if FORM.tile_sums:
+        value_steps = locate_steps(value_steps, key_plane, key_blocks * TILES, FORM.block_n)
+        mean_steps = locate_steps(mean_steps, key_plane, width // FORM.block_n, FORM.block_n)
+    keys = Keys(k_head, v_head, steps, key_descriptor, value_descriptor, 0, key_plane, value_steps)
     schedule = schedules + program.to(tl.int64) * width
     clear_count = tl.load(counts + 2 * program)
     count = tl.load(counts + 2 * program + 1)
     has_tail = count < key_blocks
 
-    peaks += program.to(tl.int64) * BLOCK
-    sums = add_clear_blocks(
-        queries, keys, schedule, clear_count * TILES, peaks, tl.load(kept + plane) < key_blocks, FORM
-    )
+    if FORM.tile_sums:
+        sums, failed = sum_listed_tiles(queries, keys, schedule, clear_count * TILES, FORM)
+        clear_count = tl.where(failed, 0, clear_count)
+    else:
+        peaks += program.to(tl.int64) * BLOCK
+        was_rated = tl.load(kept + plane) < key_blocks
+        sums = add_clear_blocks(queries, keys, schedule, clear_count * TILES, peaks, was_rated, FORM)
     biases += key_plane.to(tl.int64) * key_blocks * BLOCK
     for index in tl.range(clear_count * TILES, count * TILES, num_stages=1, disable_licm=FORM.scarce_registers):
         tile = listed_tile(schedule, tl.cast(index, tl.int32), TILES)
@@ -81,7 +91,8 @@ def attend_sparse(
 
     _, exact_total, exact_anchor = sums
     exact_weight = row_totals(exact_total)
-    means = Keys(*locate_means(summaries, summary_steps, mean_values, key_plane, width, FORM))
+    k_head, v_head, steps = locate_means(summaries, summary_steps, mean_values, key_plane, width, FORM)
+    means = Keys(k_head, v_head, steps, None, None, None, None, mean_steps)
     excess += program.to(tl.int64) * width
     for index in tl.range(0, tl.where(has_tail, width // FORM.block_n, 0), disable_licm=FORM.scarce_registers):
         tile = tl.cast(index, tl.int32)
@@ -102,7 +113,10 @@ def attend_sparse(
         in_head = channels < FORM.v_size
         result = acc[part] * share[:, None]
         if value_scales is not None:
-            result *= tl.load(value_scales + key_plane * (2 * FORM.v_size) + channels, in_head, 0.0)[None, :]
+            scales = value_scales + key_plane * (2 * FORM.v_size) + channels
+            result *= tl.load(scales, in_head, 0.0)[None, :]
+            if FORM.centred_values:
+                result += tl.load(scales + FORM.v_size, in_head, 0.0)[None, :]
         result = result.to(out.dtype.element_ty)
         spoiled += not_finite(result.to(tl.float32))
         pointers = out + tokens.to(tl.int64)[:, None] * (out_n // 8 * 8) + channels[None, :]
@@ -161,6 +175,24 @@ def sweep_listed(
 
 
 @triton.jit
+def sum_listed_tiles(
+    queries: Queries, keys: Keys, schedule: tl.tensor, count: tl.tensor, FORM: tl.constexpr
+) -> tl.tuple:
+    """The hot loop where each tile is summed apart. Returns as `settled` does."""
+    TILES: tl.constexpr = BLOCK // FORM.block_n
+    sums = empty_tile_sums(FORM)
+    if count > 0:
+        next_tile = listed_tile(schedule, tl.zeros([], tl.int32), TILES)
+        next_steps = steps_of(keys, next_tile)
+        for index in range(count):
+            tile, steps = next_tile, next_steps
+            next_tile = listed_tile(schedule, tl.minimum(tl.cast(index, tl.int32) + 1, count - 1), TILES)
+            next_steps = steps_of(keys, next_tile)
+            sums = add_tile(sums, queries, keys, tile, steps, None, FORM)
+    return settled(sums, FORM)
+
+
+@triton.jit
 def add_clear_blocks(
     queries: Queries,
     keys: Keys,
@@ -199,8 +231,8 @@ def attend(
     centres = attend_shares(rated, every_centre, chosen.cutoffs, kept, SHARES.value, of_centres=True)
     arguments = (
         queries.rows, queries.steps, order, keys.rows, keys.steps, keys.values, *rated.descriptors, keys.biases,
-        keys.summaries, keys.summary_steps, keys.mean_values, value_scales, rated.excess, rated.peaks, kept,
-        chosen.schedules, chosen.counts, *centres, out, overflow,
+        keys.summaries, keys.summary_steps, keys.mean_values, *keys.value_steps, value_scales,
+        rated.excess, rated.peaks, kept, chosen.schedules, chosen.counts, *centres, out, overflow,
         order.stride(0), out.stride(1), rated.group, order.shape[1], rated.key_blocks,
     )  # fmt: skip
     rated.run(attend_sparse, len(order) * rated.query_blocks, keys.rows.shape[1], arguments)

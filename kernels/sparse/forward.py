@@ -13,11 +13,12 @@ from ...system.gpu import Gpu
 from .. import HIDING_GAP
 from ..declarations import cdiv  # Triton's own takes microseconds, and a call needs a dozen.
 from ..form import form_for
-from ..forward import aligned, precision_for, without_bf16
+from ..forward import DTYPES, aligned, precision_for, without_bf16
 from ..launch import INTERPRETING, Launch, on_device
 from ..narrow import narrow
 from ..quantize import gather_statistics, int8_shape
 from ..tile import Tile
+from ..values import Storage, sample_scales
 from . import BLOCK, Pattern, Spans, selection
 from .attention import SHARES, attend
 from .calibration import calibrate
@@ -95,18 +96,23 @@ def forward(
     out = query.new_empty((batches, query_count, heads, value.shape[3])).transpose(1, 2)
     overflow = pattern.kept.new_empty(1) if overflow is None else overflow
     statistics = gather_statistics(query, key, live, launch).view(batches, key_heads, -1)
-    precision = precision_for("sparse", value.dtype, gpu)
+    precision = precision_for("sparse", value.dtype, tile, gpu)
     form = form_for(precision, tile, gpu, int8_shape(key.shape[3])["STORED"], value.shape[3])
     run = Launcher(form, tile, gpu, launch)
+    all_scales = sample_scales(value, live, DTYPES[precision.values], launch) if precision.tile_sums else None
 
     def take(batch: int, turn: _Turn) -> None:
         own, shared = (batch, turn.heads), (batch, turn.key_heads)
-        v, value_scales = value[shared], None
-        if precision.narrows_values:
+        v, value_scales, scaling = value[shared], None, None
+        if all_scales is not None:
+            value_scales = all_scales[shared]
+            scaling = value_scales, Storage(DTYPES[precision.values], tile.block_n, bool(form.reordered_keys))
+        elif precision.narrows_values:
             alive = None if live is None else live[shared][None]
             (v,), value_scales = narrow(v[None], alive, torch.float16, launch, per_channel=True, stages=1)
         own_bias = None if bias is None else bias[shared]
-        keys = pack_keys(key[shared], v, own_bias, _even(pattern.key_order[shared]), statistics[shared], tile, launch)
+        key_order = _even(pattern.key_order[shared])
+        keys = pack_keys(key[shared], v, scaling, own_bias, key_order, statistics[shared], tile, launch)
         del v
         order = _even(pattern.query_order[own][:, turn.rows.start : turn.rows.stop])
         queries = pack_queries(query[own], order, statistics[shared], heads // key_heads, float(scale), launch)

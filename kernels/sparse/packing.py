@@ -25,6 +25,7 @@ from ..quantize import (
 )
 from ..tile import Tile
 from ..transpose import store_tiled
+from ..values import Storage, new_steps, scale_values, standardised, store_scaled, stored_order
 from .grouping import BLOCK, TINY, gather_rows
 
 WARPS = {"num_warps": 4}  # With 8, a row of slabs would span warps, which is three times slower.
@@ -50,6 +51,7 @@ class PackedKeys(NamedTuple):
     summaries: torch.Tensor  # each block's mean; then each block's scout, the key farthest from that mean
     summary_steps: torch.Tensor
     mean_values: torch.Tensor
+    value_steps: tuple[torch.Tensor | None, ...]  # of the values and of their means, where tiles are summed apart
     distances: torch.Tensor  # per key: squared, from its block's mean, times its share of the block
 
 
@@ -119,6 +121,67 @@ def shares_in_block(bias: tl.tensor) -> tl.tensor:
     return shares / (tl.sum(shares, 0) + TINY)
 
 
+@triton.jit
+def order_biases(
+    bias: tl.tensor,
+    bias_h: tl.tensor,
+    order: tl.tensor,
+    plane: tl.tensor,
+    places: tl.tensor,
+    count: tl.tensor,
+    biases: tl.tensor,
+    clear: tl.tensor,
+) -> tl.tuple:
+    """Stores one block's biases, and whether all are 0. Returns its tokens and those biases."""
+    tokens = tl.load(order + plane.to(tl.int64) * count + places, mask=places < count, other=0)
+    own_bias = tl.where(places < count, 0.0, DEAD)
+    if bias is not None:
+        own_bias = tl.minimum(own_bias, tl.load(bias + plane * bias_h + tokens))
+    tl.store(biases + places, own_bias)
+    tl.store(clear, tl.min((own_bias == 0).to(tl.int32), 0))
+    return tokens, own_bias
+
+
+@entry_point
+def pack_scaled_value_blocks(
+    value: tl.tensor,
+    bias: tl.tensor,
+    order: tl.tensor,
+    scales: tl.tensor,
+    value_steps: tl.tensor,
+    values: tl.tensor,
+    mean_values: tl.tensor,
+    biases: tl.tensor,
+    clear: tl.tensor,
+    value_h: tl.int64,
+    value_n: tl.int32,
+    bias_h: tl.int64,
+    count: tl.int32,
+    padded_blocks: tl.int32,
+    SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    REORDER: tl.constexpr,
+    PEAK: tl.constexpr,
+    UNEVEN_BITS: tl.constexpr,
+) -> None:
+    """The means are left standardised, in float32."""
+    blocks = tl.cdiv(count, BLOCK)
+    plane = tl.program_id(0) // blocks
+    index = tl.program_id(0) % blocks
+    start = plane.to(tl.int64) * blocks * BLOCK
+    places = index * BLOCK + stored_order(BLOCK, REORDER)
+    clear += plane * padded_blocks + index
+    tokens, own_bias = order_biases(bias, bias_h, order, plane, places, count, biases + start, clear)
+    v = gather_rows(locate_head(value, 0, value_h, value_n, plane, plane), tokens, own_bias > DEAD, SIZE, WIDTH)
+    v = standardised(v, own_bias > DEAD, scales + plane * (2 * SIZE), SIZE)
+    steps = locate_steps(value_steps, plane, blocks * (BLOCK // BLOCK_N), BLOCK_N)
+    store_scaled(values + start * SIZE, steps, index * BLOCK, places, v, SIZE, BLOCK_N, PEAK, UNEVEN_BITS)
+    channels = tl.arange(0, WIDTH)
+    mean_values += (plane.to(tl.int64) * padded_blocks + index) * SIZE + channels
+    tl.store(mean_values, tl.sum(v * shares_in_block(own_bias)[:, None], 0), mask=channels < SIZE)
+
+
 @entry_point
 def pack_value_blocks(
     value: tl.tensor,
@@ -138,19 +201,13 @@ def pack_value_blocks(
     TILED: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
-    """Also puts the biases in order."""
     blocks = tl.cdiv(count, BLOCK)
     plane = tl.program_id(0) // blocks
     index = tl.program_id(0) % blocks
     start = plane.to(tl.int64) * blocks * BLOCK
     places = index * BLOCK + tl.arange(0, BLOCK)
-    tokens = tl.load(order + plane.to(tl.int64) * count + places, mask=places < count, other=0)
-    own_bias = tl.where(places < count, 0.0, DEAD)
-    if bias is not None:
-        own_bias = tl.minimum(own_bias, tl.load(bias + plane * bias_h + tokens))
-    tl.store(biases + start + places, own_bias)
-    tl.store(clear + plane * padded_blocks + index, tl.min((own_bias == 0).to(tl.int32), 0))
-
+    clear += plane * padded_blocks + index
+    tokens, own_bias = order_biases(bias, bias_h, order, plane, places, count, biases + start, clear)
     v = gather_rows(locate_head(value, 0, value_h, value_n, plane, plane), tokens, own_bias > DEAD, SIZE, WIDTH)
     channels = tl.arange(0, WIDTH)
     mean_values += plane.to(tl.int64) * padded_blocks * SIZE
@@ -250,12 +307,14 @@ def pack_queries(
 def pack_keys(
     key: torch.Tensor,
     value: torch.Tensor,
+    scaling: tuple[torch.Tensor, Storage] | None,
     bias: torch.Tensor | None,
     order: torch.Tensor,
     statistics: torch.Tensor,
     tile: Tile,
     launch: Launch,
 ) -> PackedKeys:
+    """With `scaling`, V's scales and storage, the values are stored as `values.py` stores them."""
     heads, count, v_size = value.shape
     shape = int8_shape(key.shape[2])
     padded = whole_blocks(count)
@@ -263,22 +322,30 @@ def pack_keys(
     packed = PackedKeys(
         key.new_empty((heads, padded, shape["STORED"]), dtype=torch.int8),
         statistics.new_empty(heads * padded // tile.block_n * (tile.block_n + STEP_PADDING.value)),
-        value.new_empty((heads, padded, v_size)),
+        value.new_empty((heads, padded, v_size), dtype=scaling[1].dtype if scaling else None),
         statistics.new_empty((heads, padded)),
         order.new_empty((heads, padded_blocks)),
         key.new_empty((heads, 2 * padded_blocks, shape["STORED"]), dtype=torch.int8),
         statistics.new_zeros((heads, 2 * padded_blocks)),
-        value.new_zeros((heads, padded_blocks, v_size)),
+        value.new_zeros((heads, padded_blocks, v_size), dtype=torch.float32 if scaling else None),
+        (None, None),
         statistics.new_empty((heads, padded)),
     )
     grid = heads * padded // BLOCK.value, 1, 1
     targets = packed.values, packed.mean_values, packed.biases, packed.clear
     scalars = (*value.stride()[:2], 0 if bias is None else bias.stride(0), count, padded_blocks)
-    layout = {"SIZE": v_size, "WIDTH": triton.next_power_of_2(v_size), "TILED": tile.transposed_v}
-    launch(
-        pack_value_blocks, grid, (value, bias, order, *targets, *scalars), {**layout, "BLOCK_N": tile.block_n}, WARPS
-    )
-    targets = packed.rows, packed.steps, packed.summaries, packed.summary_steps, packed.distances
-    arguments = (key, packed.biases, order, statistics, *targets, *key.stride()[:2], count, padded_blocks)
+    sizes = {"SIZE": v_size, "WIDTH": triton.next_power_of_2(v_size)}
+    if scaling:
+        scales, storage = scaling
+        steps = new_steps(value, heads * padded // tile.block_n, tile.block_n)
+        arguments = (value, bias, order, scales, steps, *targets, *scalars)
+        launch(pack_scaled_value_blocks, grid, arguments, {**sizes, **storage.constants()}, WARPS)
+        (means,), mean_steps = scale_values(packed.mean_values[None], None, None, storage, launch)
+        packed = packed._replace(mean_values=means, value_steps=(steps, mean_steps))
+    else:
+        layout = {**sizes, "TILED": tile.transposed_v, "BLOCK_N": tile.block_n}
+        launch(pack_value_blocks, grid, (value, bias, order, *targets, *scalars), layout, WARPS)
+    key_targets = packed.rows, packed.steps, packed.summaries, packed.summary_steps, packed.distances
+    arguments = (key, packed.biases, order, statistics, *key_targets, *key.stride()[:2], count, padded_blocks)
     launch(pack_key_blocks, grid, arguments, {**shape, "BLOCK_N": tile.block_n}, WARPS)
     return packed

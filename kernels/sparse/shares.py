@@ -13,7 +13,9 @@ from ..addressing import Head
 from ..dialect import tl, triton
 from ..keys import Keys
 from ..launch import entry_point
+from ..quantize import locate_steps
 from ..softmax import Queries, empty_sums, row_totals
+from ..tile_sums import add_tile, empty_tile_sums, settled, steps_of
 from .grouping import BLOCK
 from .packing import DEAD
 from .selection import Rated
@@ -43,6 +45,8 @@ def attend_share(
     summaries: tl.tensor,
     summary_steps: tl.tensor,
     mean_values: tl.tensor,
+    value_steps: tl.tensor,
+    mean_steps: tl.tensor,
     excess: tl.tensor,
     worth: tl.tensor,
     kept: tl.tensor,
@@ -77,28 +81,46 @@ def attend_share(
         sums = empty_sums(FORM)
         if share < shares - 1:
             k_head, v_head, steps = locate_keys(key_rows, key_steps, values, plane // group, key_blocks, FORM)
-            keys = Keys(k_head, v_head, steps, key_descriptor, value_descriptor, 0, plane // group)
+            own_steps = (
+                locate_steps(value_steps, plane // group, key_blocks * TILES, FORM.block_n) if FORM.tile_sums else None
+            )
+            keys = Keys(k_head, v_head, steps, key_descriptor, value_descriptor, 0, plane // group, own_steps)
             biases += (plane // group).to(tl.int64) * key_blocks * BLOCK
             clear += (plane // group).to(tl.int64) * width
             length = tl.cdiv(key_blocks, shares - 1) * TILES
             end = tl.minimum((share + 1) * length, key_blocks * TILES)
-            unclear = 0
+            unclear, failed = 0, False
+            clear_sums = empty_tile_sums(FORM) if FORM.tile_sums else sums
             for index in tl.range(share * length, end, disable_licm=FORM.scarce_registers):
                 tile = tl.cast(index, tl.int32)
                 is_clear = tl.load(clear + tile // TILES)
                 is_kept = tl.load(worth + table + tile // TILES + table_rows) >= cutoff
                 seen = (is_kept == (exact_where_kept != 0)) & (is_clear != 0)
-                sums = add_clear_tile(sums, queries, keys, tile, seen, True, FORM)
+                if FORM.tile_sums:
+                    clear_sums = add_tile(clear_sums, queries, keys, tile, steps_of(keys, tile), seen, FORM)
+                else:
+                    clear_sums = add_clear_tile(clear_sums, queries, keys, tile, seen, True, FORM)
                 unclear += 1 - is_clear
-            for index in tl.range(share * length, tl.where(unclear > 0, end, 0), num_stages=1, disable_licm=True):
+            if FORM.tile_sums:
+                sums, failed = settled(clear_sums, FORM)
+            else:
+                sums = clear_sums
+            end = tl.where((unclear > 0) | failed, end, 0)
+            for index in tl.range(share * length, end, num_stages=1, disable_licm=True):
                 tile = tl.cast(index, tl.int32)
-                if tl.load(clear + tile // TILES) == 0:
+                if (tl.load(clear + tile // TILES) == 0) | failed:
                     is_kept = tl.load(worth + table + tile // TILES + table_rows) >= cutoff
                     gate = tl.where(is_kept == (exact_where_kept != 0), 0.0, DEAD)
                     bias = gate[:, None] + tl.load(biases + columns_of(tile, FORM))[None, :]
                     sums = add_biased_tile(sums, queries, keys, tile, bias, FORM)
         else:
-            means = Keys(*locate_means(summaries, summary_steps, mean_values, plane // group, width, FORM))
+            k_means, v_means, k_steps = locate_means(summaries, summary_steps, mean_values, plane // group, width, FORM)
+            v_steps = (
+                locate_steps(mean_steps, plane // group, width // FORM.block_n, FORM.block_n)
+                if FORM.tile_sums
+                else None
+            )
+            means = Keys(k_means, v_means, k_steps, None, None, None, None, v_steps)
             for index in tl.range(0, width // FORM.block_n, num_stages=1, disable_licm=True):
                 tile = tl.cast(index, tl.int32)
                 cells = table_rows[:, None] + columns_of(tile, FORM)[None, :]
@@ -138,7 +160,8 @@ def join_shares(
     parts = tl.load(outputs + cells[:, :, None] * SIZE + channels[None, None, :], wanted, 0.0)
     joined = tl.sum(parts * weights[:, :, None], 1)
     if value_scales is not None:
-        joined *= tl.load(value_scales + key_plane * (2 * SIZE) + channels, channels < SIZE, 0.0)[None, :]
+        scales = value_scales + key_plane * (2 * SIZE) + channels
+        joined = joined * tl.load(scales, channels < SIZE, 0.0) + tl.load(scales + SIZE, channels < SIZE, 0.0)
     return joined
 
 
@@ -154,9 +177,9 @@ def attend_shares(
     )
     arguments = (
         rows, steps, picks, cutoffs, keys.rows, keys.steps, keys.values, *rated.descriptors, keys.biases, keys.clear,
-        keys.summaries, keys.summary_steps, keys.mean_values, rated.excess, rated.worth, kept, *found,
-        rated.group, rows.shape[1], 1 if of_centres else BLOCK.value, count, rated.query_blocks, rated.key_blocks,
-        shares, int(not of_centres),
+        keys.summaries, keys.summary_steps, keys.mean_values, *keys.value_steps, rated.excess, rated.worth, kept,
+        *found, rated.group, rows.shape[1], 1 if of_centres else BLOCK.value, count, rated.query_blocks,
+        rated.key_blocks, shares, int(not of_centres),
     )  # fmt: skip
     rated.run(
         attend_share, heads * shares * triton.cdiv(count, BLOCK.value), keys.rows.shape[1] // (shares - 1), arguments

@@ -12,7 +12,7 @@ from ..form import Form, launch_options
 from ..keys import Keys, load_clear_keys, load_clear_values
 from ..launch import Launch
 from ..quantize import OwnSteps, locate_steps
-from ..softmax import Queries, accumulate, raise_anchor, tile_products, tile_scores, tile_step, weigh
+from ..softmax import Queries, accumulate, add_weighted, raise_anchor, tile_products, tile_scores, tile_step, weigh
 from ..tile import Tile
 from ..watchdog import launch_shares
 from .grouping import BLOCK, gather_rows
@@ -100,7 +100,7 @@ def add_biased_tile(
     if FORM.scarce_registers:
         v = load_clear_values(keys, tile, FORM)
     weights, total = weigh(total, decay, scores - anchor[:, None], FORM)
-    return accumulate(acc, decay, weights, v, FORM), total, anchor
+    return add_weighted(acc, decay, weights, v, keys, tile, FORM), total, anchor
 
 
 @triton.jit

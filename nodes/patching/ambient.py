@@ -12,8 +12,9 @@ from torch import Tensor
 import comfy.model_management
 
 from ...attention_backends import dispatch, torch_sdpa
+from ...attention_backends.adapters.sparse_triton import dense_name
 from ...attention_backends.call import Call
-from ...attention_backends.names import AUTO, AUTO_NAMES, DENSE_NAME, HOST, SPARSE_NAME
+from ...attention_backends.names import AUTO, AUTO_NAMES, HOST, SPARSE_NAME
 from ...attention_backends.plan import Request, pairs_per_launch
 from .calls import AttentionFunction, run_on
 from .clock import Clock, TimedEvaluation
@@ -36,7 +37,8 @@ class NodeEvaluation(TimedEvaluation):
         self._device_type = comfy.model_management.get_torch_device().type
         self._exact = Request(exact_backend, full_precision=True, waits=True)
         # Sparse attention has to know the step, and which tokens are the prompt's.
-        self._lossy = Request(DENSE_NAME if backend == SPARSE_NAME else backend, waits=True)
+        dense = dense_name(comfy.model_management.get_torch_device())
+        self._lossy = Request(dense if backend == SPARSE_NAME else backend, waits=True)
         self._asked: Request | None = None
 
     @property

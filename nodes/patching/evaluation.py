@@ -16,9 +16,10 @@ import torch
 from torch import Tensor
 
 from ...attention_backends import sparse_memory, torch_sdpa
+from ...attention_backends.adapters.sparse_triton import dense_name
 from ...attention_backends.call import Call
 from ...attention_backends.dispatch import attend, planned
-from ...attention_backends.names import DENSE_NAME, HOST, SPARSE_NAME
+from ...attention_backends.names import HOST, SPARSE_NAME
 from ...attention_backends.plan import Request
 from ...system.errors import UserError
 from . import allocation_graph, head_groups
@@ -159,7 +160,7 @@ class Evaluation:
         request, call = self.routed(call, function)
         if self.sparse and request.backend == SPARSE_NAME and self.sparse.is_dense:
             self.sparse.take_hints(call)
-            request = request._replace(backend=DENSE_NAME)
+            request = request._replace(backend=dense_name(call.query.device))
         spare_query = spare_query and call.value.shape[3] == call.query.shape[3]
         recording = allocation_graph.recording() and not (call.query.is_cuda and _is_capturing())
         if not spare_query and not recording:

@@ -12,8 +12,9 @@ from torch import Tensor
 from comfy.patcher_extension import WrappersMP
 
 from ...attention_backends import dispatch, sparse_memory
+from ...attention_backends.adapters.sparse_triton import dense_name
 from ...attention_backends.call import Call
-from ...attention_backends.names import DENSE_NAME, SPARSE_NAME
+from ...attention_backends.names import SPARSE_NAME
 from ...attention_backends.notices import logger
 from ...attention_backends.plan import Request
 from ...integrations import raylight
@@ -84,7 +85,7 @@ class Worker:
         if selection.backend == SPARSE_NAME:
             request = Request(SPARSE_NAME, max_error=selection.max_error, density=selection.density)
         if sparse and sparse.is_dense:
-            request, sparse = Request(DENSE_NAME), None
+            request, sparse = Request(dense_name(call.query.device)), None
         place = sparse.place(call, self.position, self.lessons) if sparse else None
         with sparse_memory.standing_at(place) if place else contextlib.nullcontext():
             out = dispatch.attend(request, call)

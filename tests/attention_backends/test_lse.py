@@ -13,7 +13,7 @@ from attention_pack.attention_backends.registry import BACKENDS
 from support.calls import normal_call, right_output
 from support.hard_inputs import relative_error
 
-WITH_MASKS = ["fa2_triton", "sage_triton", "sage_triton_fp8", "sdpa", "sdpa_math"]
+WITH_MASKS = ["fa2_triton", "sage_triton", "sage_triton_fp8", "sage_triton_int8", "sdpa", "sdpa_math"]
 WITHOUT_MASKS = [
     "sdpa_flash",
     *(pytest.param(name, marks=pytest.mark.gpu) for name in ("sdpa_cudnn", "sdpa_efficient")),

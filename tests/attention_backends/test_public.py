@@ -19,7 +19,13 @@ from support.calls import normal_call, right_output
 from support.hard_inputs import reference, relative_error
 from support.locations import ROOT
 
-BUNDLED = {"fa2_triton": 0.002, "sage_triton": 0.02, "sage_triton_32x16": 0.02, "sage_triton_fp8": 0.06}
+BUNDLED = {
+    "fa2_triton": 0.002,
+    "sage_triton": 0.02,
+    "sage_triton_32x16": 0.02,
+    "sage_triton_fp8": 0.06,
+    "sage_triton_int8": 0.025,
+}
 
 
 def test_the_names_are_a_promise():

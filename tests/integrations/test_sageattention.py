@@ -7,6 +7,7 @@ from importlib.machinery import PathFinder
 import pytest
 import torch
 
+from attention_pack.attention_backends.adapters.sparse_triton import dense_name
 from attention_pack.attention_backends.guard.guarded_run import GuardedRun
 from attention_pack.attention_backends.registry import BACKENDS
 from attention_pack.integrations import sage_functions
@@ -87,7 +88,8 @@ def test_each_function_takes_its_arguments_in_their_order(name, layout, sage, de
     with GuardedRun() as run:
         arguments = *tensors, *map(given.get, ARGUMENTS[name].split())
         out, lse = run.evaluate(lambda: getattr(sage, name)(*arguments), device)
-    assert run.calls == {"sage_triton_fp8" if "fp8" in name else "sage_triton": 1}
+    usual = dense_name(device) if name == "sageattn" else "sage_triton"
+    assert run.calls == {"sage_triton_fp8" if "fp8" in name else usual: 1}
     assert (out.shape, out.dtype, out.is_contiguous()) == (tensors[0].shape, torch.float16, True)
     assert relative_error(out.transpose(1, 2) if layout == "NHD" else out, right_output(call)) < 2 * INT8
     scores = (call.query.float() @ call.key.float().mT * 0.2).masked_fill(out.new_ones(24, 24).triu(1) > 0, -torch.inf)
@@ -134,20 +136,20 @@ def test_what_it_cannot_serve_is_named(sage):
 
 def test_a_long_calls_nan_never_reaches_the_caller(sage, device, tap, monkeypatch):
     monkeypatch.setattr(sage_functions.dispatch, "LONG_CALL_PAIRS", 256)
-    launches, call = tap("sage_triton"), normal_call(device, (1, 1, 16, 64))
+    launches, call = tap(dense_name(device)), normal_call(device, (1, 1, 16, 64))
     for launches.fault in (None, None, one_nan):
         assert relative_error(sage.sageattn(*call.tensors), right_output(call)) < INT8
 
 
 def test_it_launches_no_int8_where_that_may_freeze_the_gpu(sage, device, tap, monkeypatch):
     monkeypatch.setattr(tritons, "int8_hazard", lambda *_, **__: "it may freeze")
-    launches, call = tap("sage_triton"), normal_call(device)
+    launches, call = tap(dense_name(device)), normal_call(device)
     assert relative_error(sage.sageattn(*call.tensors), right_output(call)) < 0.002
     assert not launches.calls
 
 
 def test_it_compiles_without_a_break(sage, device, tap):
-    launches, call = tap("sage_triton"), normal_call(device, (1, 1, 16, 64))
+    launches, call = tap(dense_name(device)), normal_call(device, (1, 1, 16, 64))
     compiled = torch.compile(sage.sageattn, backend="eager", fullgraph=True, dynamic=True)
     assert relative_error(compiled(*call.tensors), right_output(call)) < INT8
     assert len(launches.calls) == 1

@@ -38,19 +38,22 @@ def error_on(kernel, name, device):
 
 
 @every_hard_input
-def test_fa2_is_within_twice_sdpas_error(device, name):
-    ours, sdpa = error_on("fa2", name, device)
+@pytest.mark.parametrize("kernel", ["fa2", "fa2+fp16_sums"])
+def test_fa2_is_within_twice_sdpas_error(device, kernel, name):
+    ours, sdpa = error_on(kernel, name, device)
     assert ours <= 2 * sdpa
 
 
 @every_hard_input
-def test_sage_is_at_most_5_percent_above_comfy_kitchens_error(device, name):
-    assert error_on("sage", name, device)[0] <= 1.05 * KITCHEN_ERROR[name]
+@pytest.mark.parametrize(("kernel", "most"), [("sage", 1.05), ("sage+fp16_sums", 1.05), ("sage_int8", 1.25)])
+def test_int8_is_near_comfy_kitchens_error(device, kernel, most, name):
+    assert error_on(kernel, name, device)[0] <= most * KITCHEN_ERROR[name]
 
 
 @every_hard_input
-def test_fp8_error(device, name):
-    assert error_on("sage_fp8", name, device)[0] < (0.05 if name == "sharp scores" else 0.04)
+@pytest.mark.parametrize("kernel", ["sage_fp8", "sage_fp8+fp16_sums"])
+def test_fp8_error(device, kernel, name):
+    assert error_on(kernel, name, device)[0] < (0.05 if name == "sharp scores" else 0.04)
 
 
 @every_kernel

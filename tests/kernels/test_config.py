@@ -12,7 +12,8 @@ from attention_pack.system.gpu import FAMILIES, RADEON_FAMILIES, named
 
 SAMPLE = Path(__file__).parent / "samples" / "config_v1.toml"
 TEXT = SAMPLE.read_text("utf-8")
-WITH_FP8 = {"rdna4", "ada", "hopper", "blackwell"}
+WITH_FP8 = {"rdna4", "ada", "hopper", "blackwell", "rtx50"}
+WITH_INT8_VALUES = {"rdna4", "ampere", "ada", "hopper", "rtx50"}
 
 
 def test_there_is_one_file_for_each_family():
@@ -25,15 +26,16 @@ def test_each_head_size_has_tiles_or_a_reason(family):
     assert any(word in shipped.evidence.lower() for word in ("measured", "emulated", "compile-checked"))
     assert shipped.row("fa2", MAX_HEAD_SIZE).max_head_size == MAX_HEAD_SIZE
     assert shipped.ladder("fa2", 1024)
-    for kernel in config.KERNELS:
+    for kernel in config.DENSE_KERNELS:
         assert max(row.reach for row in shipped.kernels[kernel]) == (config.widest_head(kernel), float("inf"))
     assert any(row.tiles for row in shipped.kernels["sage_fp8"]) == (family in WITH_FP8)
+    assert any(row.tiles for row in shipped.kernels["sage_int8"]) == (family in WITH_INT8_VALUES)
 
 
 @pytest.mark.parametrize("family", RADEON_FAMILIES)
 def test_32x16_is_on_every_radeon_ladder(family):
     shipped = config.load(family)
-    for row in (row for kernel in config.KERNELS for row in shipped.kernels[kernel] if row.tiles):
+    for row in (row for kernel in config.DENSE_KERNELS for row in shipped.kernels[kernel] if row.tiles):
         last = row.tiles[-1]
         assert (last.block_m, last.block_n, last.warps, last.stages) == (32, 16, 2, 1)
     gpu = named(next(iter(FAMILIES[family])))
@@ -54,6 +56,25 @@ def test_a_sparse_tile_must_hold_one_block_of_queries(tmp_path):
     (path := tmp_path / "own.toml").write_text("block_m = 128".join(text.rsplit("block_m = 64", 1)))
     with pytest.raises(UserError, match=r"sparse\[1\].tiles: block_m must be 64"):
         config.read(path)
+
+
+@pytest.mark.parametrize(
+    ("arch", "name", "call", "in_fp16"),
+    [
+        ("sm86", "NVIDIA GeForce RTX 3060", (4608, 4608, False), True),
+        ("sm89", "NVIDIA GeForce RTX 4090 Laptop GPU", (32_760, 512, False), True),
+        ("sm120", "NVIDIA GeForce RTX 5090", (4608, 4608, False), True),
+        ("sm89", "NVIDIA GeForce RTX 4090", (1024, 1024, False), False),
+        ("sm89", "NVIDIA GeForce RTX 4090", (4096, 77, False), False),
+        ("sm89", "NVIDIA GeForce RTX 4090", (4608, 4608, True), False),
+        ("sm89", "NVIDIA RTX 6000 Ada Generation", (4608, 4608, False), False),
+        ("sm80", "NVIDIA A100", (4608, 4608, False), False),
+    ],
+)
+@pytest.mark.parametrize("kernel", ["fa2", "sage"])
+def test_only_a_geforce_sums_in_fp16_and_only_where_the_copy_of_v_pays(kernel, arch, name, call, in_fp16):
+    gpu = dataclasses.replace(named(arch), name=name)
+    assert config.suited(config.ladder(gpu.family, kernel, 128), gpu, *call)[0].fp16_sums == in_fp16
 
 
 def test_32x16_on_nvidia():
@@ -141,7 +162,7 @@ rows = st.lists(row | refusal, min_size=1, max_size=3, unique_by=lambda row: row
         config.Config,
         st.sampled_from(list(FAMILIES)),
         words,
-        st.fixed_dictionaries(dict.fromkeys(config.KERNELS, rows)),
+        st.fixed_dictionaries(dict.fromkeys(config.DENSE_KERNELS, rows)),
     )
 )
 def test_what_is_written_reads_back(tmp_path_factory, written):

@@ -11,7 +11,7 @@ from attention_pack.kernels.launcher.device import on_index
 from attention_pack.kernels.tile import Tile
 from attention_pack.system.gpu import detect, named
 from support.hard_inputs import reference, relative_error
-from support.kernel_calls import KERNELS, TOLERANCE, normal, run
+from support.kernel_calls import KERNELS, TOLERANCE, ladder_here, normal, run
 
 every_kernel = pytest.mark.parametrize("kernel", KERNELS)
 
@@ -114,7 +114,7 @@ def test_a_lagged_sweep_ends_each_run_of_a_mask(device):
 @every_kernel
 def test_the_narrowest_tile(device, kernel):
     inputs = normal(device, 40, 127, heads=1)
-    tile = Tile(32, 32 if kernel == "sage_fp8" else 16, 2, 1)  # FP8 products are 32 deep.
+    tile = Tile(32, 32 if kernel in ("sage_fp8", "sage_int8") else 16, 2, 1)  # 8-bit products are 32 deep.
     assert_right(kernel, run(kernel, *inputs, tile=tile), *inputs)
 
 
@@ -160,11 +160,11 @@ def test_nan_in_an_input_raises_the_flag(device, kernel, operand):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("kernel", "size"), [*((kernel, size) for kernel in KERNELS for size in (40, 64, 80, 128, 160, 256)), ("fa2", 512)]
+    ("kernel", "size"),
+    [*((kernel, size) for kernel in config.DENSE_KERNELS for size in (40, 64, 80, 128, 160, 256)), ("fa2", 512)],
 )
 def test_every_tile_of_this_gpus_ladders(device, kernel, size):
-    gpu = detect(device)
-    tiles = {tile for keys in (1, None) for tile in config.ladder(gpu.family, kernel, size, keys)}
+    tiles = {tile for keys in (1, None) for tile in ladder_here(device, kernel, size, keys)}
     inputs = normal(device, 300, 1023, size, dtype=torch.float16 if size % 128 else torch.bfloat16)
     for tile in tiles:
         assert_right(kernel, run(kernel, *inputs, tile=tile), *inputs)
@@ -223,7 +223,17 @@ def test_offsets_past_32_bits(device, kernel):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("kernel", "limit"), [("fa2", 1.05), ("sage", 1.6), ("sage_fp8", 2.1)])
+@pytest.mark.parametrize(
+    ("kernel", "limit"),
+    [
+        ("fa2", 1.05),
+        ("sage", 1.6),
+        ("sage_fp8", 2.1),
+        ("sage_int8", 2.15),
+        ("fa2+fp16_sums", 2.1),
+        ("sage+fp16_sums", 2.65),
+    ],
+)
 @pytest.mark.parametrize(("tokens", "size"), [(1024, 64), (30_000, 128), (300_000, 128)])
 def test_peak_memory_in_sizes_of_q(device, kernel, limit, tokens, size):
     q = torch.randn(1, tokens, 1, size, device=device, dtype=torch.bfloat16).transpose(1, 2)

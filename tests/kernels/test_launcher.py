@@ -248,7 +248,7 @@ def test_launches_that_must_not_happen(device):
 @pytest.mark.gpu
 def test_a_descriptor_follows_its_tensor(device):
     card = devices.on_index(device.index)
-    if card.gpu.family not in ("hopper", "blackwell"):
+    if card.gpu.family not in ("hopper", "blackwell", "rtx50"):
         pytest.skip("needs a GPU with tensor maps")
     for rows in (5, 3000, 5):
         source = torch.randn(rows, 40, device=device, dtype=torch.bfloat16)

@@ -6,6 +6,7 @@ import re
 import pytest
 
 from attention_pack.kernels.teams import TEAM_COUNT
+from support.ceilings import geforce_loop
 from support.listings import listing
 
 
@@ -20,7 +21,7 @@ def test_hopper_does_not_wait_for_each_product_in_turn(compiling, kernel, shape)
 
 @pytest.mark.parametrize("arch", ["sm90", "sm89"])
 def test_the_steps_of_128_queries_do_not_pass_through_shared_memory(compiling, arch):
-    ttgir = compiling(listing, arch, "sage", "wan-480p", "ttgir")
+    ttgir = compiling(listing, arch, "sage", "wan-480p", "ttgir", fp16_sums=False)
     assert "tensor<128xf32" in ttgir
     assert not re.search(r"convert_layout \S+ : tensor<128xf32, #blocked", ttgir)
 
@@ -49,3 +50,19 @@ def test_a_team_meets_before_it_frees_a_slot_and_not_while_its_warps_are_apart(c
     skipped = [found[3] for found in branches if "SHFL" in found[3]]
     assert len(skipped) == TEAM_COUNT
     assert not any("BAR." in branch for branch in skipped)
+
+
+@pytest.mark.parametrize(
+    ("arch", "kernel", "product", "least_tops"),
+    [
+        ("sm86", "fa2", "HMMA.16816.F16", 80),
+        ("sm89", "sage", "HMMA.16816.F16", 340),
+        ("sm89", "sage_fp8", "QMMA.16832.F16", 470),
+        ("sm89", "sage_int8", "IMMA.16832.U8.S8", 470),
+        ("sm120", "sage_int8", "IMMA.16832.U8.S8", 590),
+    ],
+)
+def test_a_geforce_multiplies_by_v_at_full_rate_and_does_little_else(compiling, arch, kernel, product, least_tops):
+    sass = compiling(listing, arch, kernel, "wan-480p", "sass")
+    assert product in sass
+    assert geforce_loop(sass).tops(arch)[0] >= least_tops

@@ -5,6 +5,7 @@ import torch
 
 from attention_pack.kernels.config import ladder, pinned_32x16
 from attention_pack.system.gpu import named
+from support.ceilings import radeon_loop
 from support.radeon import PAIRS, attention, loop_cost
 
 # What is counted, and the most that `sage_triton` may issue for each that the peer issues.
@@ -73,3 +74,11 @@ def test_v_is_transposed_with_wide_stores(compiling, kernel, copier):
     (issued,) = (launch.issued for launch in launches if launch.name == copier)
     assert issued["buffer_store_b128"]
     assert not issued["buffer_store_b16"] + issued["buffer_store_b8"]
+
+
+def test_int8_values_are_faster_on_rdna4_even_if_nothing_overlaps_the_products(compiling):
+    def tops(kernel, int8_share):
+        cost = compiling(loop_cost, "gfx1201", kernel, ladder("rdna4", kernel, 128)[0], 128, torch.bfloat16)
+        return radeon_loop("gfx1201", cost, int8_share).tops("gfx1201")[0]
+
+    assert tops("sage_int8", 1) > 1.08 * tops("sage", 0.5)

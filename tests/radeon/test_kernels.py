@@ -235,3 +235,12 @@ def test_float32_beyond_the_range_of_fp16(attend, arch, backend):
     q, k, v = normal(torch.float32, 64)
     q, k, v = q * 1e-6, k * 1e6, v * 1e9
     assert_right(attend(arch, backend, q, k, v), reference(q, k, v), backend, torch.float32)
+
+
+@pytest.mark.parametrize(("dtype", "head_size"), [(BF16, 128), (FP16, 64)])
+def test_both_products_in_int8_on_rdna4(attend, dtype, head_size):
+    q, k, v = normal(dtype, head_size, keys=270)
+    v[:, :, 70] *= 50
+    result = attend("gfx1201", "sage_int8", q, k, v)
+    assert_right(result, reference(q, k, v), "sage_int8", dtype)
+    assert {opcode for opcode in result.launches[-1].issued if "wmma" in opcode} == {"v_wmma_i32_16x16x16_iu8"}

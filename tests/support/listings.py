@@ -15,11 +15,12 @@ from attention_pack.tools.benchmark.inputs import call_for
 from attention_pack.tools.benchmark.shapes import parse_shapes
 
 
-def listing(arch, kernel, shape, stage, teams=False):
-    """Of one kernel's first choice for one of the benchmark's shapes. `stage` is a key of Triton's `asm`."""
+def listing(arch, kernel, shape, stage, teams=False, **settings):
+    """Of one kernel's first tile with these settings, for one of the benchmark's shapes. `stage` is a key of `asm`."""
     gpu, (workload,) = named(arch), parse_shapes([shape])
     call, compiler = call_for(workload, torch.device("meta")), Compiler(gpu)
-    tile = next(each for each in ladder(gpu.family, kernel, workload.head_size, workload.keys) if each.teams == teams)
+    tiles = ladder(gpu.family, kernel, workload.head_size, workload.keys)
+    tile = next(each for each in tiles if vars(each).items() >= {**settings, "teams": teams}.items())
     forward(kernel, *call.tensors, call.mask, False, 1.0, tile, gpu, launch=compiler)
     assert compiler.kernels[-1].name == ("attend_in_teams" if teams else "attend")
     return disassembled(compiler.kernels[-1].asm["cubin"]) if stage == "sass" else compiler.kernels[-1].asm[stage]
@@ -30,4 +31,6 @@ def disassembled(cubin):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "kernel.cubin"
         path.write_bytes(cubin)
-        return subprocess.check_output([knobs.nvidia.cuobjdump.path, "-sass", path], text=True)
+        return subprocess.check_output(
+            [knobs.nvidia.cuobjdump.path, "-sass", path], text=True, stderr=subprocess.DEVNULL
+        )

@@ -57,7 +57,7 @@ def test_amd_families(family, arches):
         (8, 9, "ada", 99),
         (9, 0, "hopper", 227),
         (10, 0, "blackwell", 227),
-        (12, 0, "blackwell", 99),
+        (12, 0, "rtx50", 99),
         (13, 0, "unknown", 48),
     ],
 )

@@ -6,6 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict
 from typing import Any
 
+from ...kernels.config import SPARSE
 from ...kernels.tile import Tile
 from ...system import jobs
 from ...system.child import ChildError, Worker
@@ -99,6 +100,7 @@ def compile_tile(workload: dict[str, Any], kernel: str, tile: dict[str, Any] | N
     import torch
 
     from ...kernels.forward import forward
+    from ...kernels.sparse import forward as sparse
     from ...kernels.target import Compiler
     from . import patched_sage
     from .inputs import call_for
@@ -108,7 +110,11 @@ def compile_tile(workload: dict[str, Any], kernel: str, tile: dict[str, Any] | N
         patched_sage.compile_ahead(kernel, call, target)
         return None
     compiler = Compiler(target)
-    forward(kernel, *call.tensors, call.mask, call.causal, call.scale or 1.0, Tile(**tile), target, launch=compiler)
+    if kernel == SPARSE:
+        settings = sparse.Settings(max_error=0.1, density=0.1)
+        sparse.forward(*call.tensors, call.mask, 1.0, settings, Tile(**tile), target, launch=compiler)
+    else:
+        forward(kernel, *call.tensors, call.mask, call.causal, call.scale or 1.0, Tile(**tile), target, launch=compiler)
     shared = max(each.metadata.shared for each in compiler.kernels)
     if shared > target.shared_memory:
         return f"needs {shared // 1024} KiB of shared memory, and this GPU has {target.shared_memory // 1024}"

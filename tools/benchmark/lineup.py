@@ -6,7 +6,15 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from ...attention_backends.names import AUTO_NAMES, BACKEND_NAMES, DENSE_NAME, SPARSE_NAME, check_name, check_sparsity
+from ...attention_backends.names import (
+    AUTO_NAMES,
+    BACKEND_NAMES,
+    INT8_NAME,
+    SAGE_NAME,
+    SPARSE_NAME,
+    check_name,
+    check_sparsity,
+)
 from ...system.errors import UserError
 from .report import BASELINE
 from .shapes import split_names
@@ -17,7 +25,7 @@ SPARSE_PEERS = (SOL, SPARK)
 FIXED_DENSITY = f"{SPARSE_NAME}@10%"
 GROUPS = {
     "all": tuple(name for name in BACKEND_NAMES if name != SPARSE_NAME),
-    "sparse": (DENSE_NAME, SPARSE_NAME, f"{SPARSE_NAME}@0.1", FIXED_DENSITY, *SPARSE_PEERS),
+    "sparse": (SAGE_NAME, INT8_NAME, SPARSE_NAME, f"{SPARSE_NAME}@0.1", FIXED_DENSITY, *SPARSE_PEERS),
 }
 _OTHER_PRECISIONS = {"auto": "full", "auto_quantized": "int8", PATCHED_SAGE: "int8", SOL: "sparse", SPARK: "sparse"}
 _SETTING = re.compile(rf"{SPARSE_NAME}@([0-9]{{0,3}}\.?[0-9]{{1,6}})(%?)")

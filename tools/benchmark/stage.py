@@ -16,15 +16,16 @@ import torch
 from torch import Tensor
 
 from ...attention_backends import attention, dispatch, status, timer, turned_off, unguarded
-from ...attention_backends.backend import TOLERANCES
+from ...attention_backends.backend import TOLERANCES, Tolerance
 from ...attention_backends.bundled import Bundled
 from ...attention_backends.guard import checked_launch, incidents, markers, staleness
 from ...attention_backends.guard.verdict import judge
 from ...attention_backends.incident import RAISED, Incident
-from ...attention_backends.names import BACKEND_NAMES
+from ...attention_backends.names import BACKEND_NAMES, DEFAULT_MAX_ERROR, SPARSE_NAME
 from ...attention_backends.plan import Plan, Request
 from ...attention_backends.registry import BACKENDS
 from ...kernels import config
+from ...kernels.sparse import Pattern
 from ...kernels.tile import Tile
 from ...system import gpu, rocm
 from ...system.errors import UserError
@@ -36,6 +37,9 @@ from .rejections import as_rejection
 from .report import UNSUPPORTED, WRONG
 from .session import Rejected
 from .workload import Workload
+
+# A tile of the sparse kernel is timed at a usual density. It is judged at one that leaves random inputs little error.
+TIMED_DENSITY, JUDGED_DENSITY, JUDGED_TOLERANCE = 0.1, 0.98, Tolerance(0.3, 0.3)
 
 _device = torch.device("cpu")
 
@@ -72,7 +76,7 @@ def start(device: str | None, named: list[str], off: list[str]) -> dict[str, Any
 def first_tiles(head_size: int, keys: int, backends: list[str]) -> list[tuple[str, dict[str, Any]]]:
     found = []
     for backend in map(BACKENDS.get, backends):
-        if isinstance(backend, Bundled) and backend.kernel in config.KERNELS:
+        if isinstance(backend, Bundled) and backend.kernel in config.DENSE_KERNELS:
             with contextlib.suppress(config.Unsupported):
                 found.append((backend.kernel, dataclasses.asdict(backend.ladder(_device, head_size, keys)[0])))
     return found
@@ -85,24 +89,44 @@ class Stage:
         self.workload = workload
         self.call = call_for(workload, _device)
         self.overflow = torch.zeros(1, dtype=torch.int32, device=_device)
+        self._patterns: dict[float, Pattern] = {}  # by density
         self.warm: set[tuple[str, Tile | None]] = set()
 
-    def runner(self, backend: str, tile: Tile | None) -> Callable[[], Tensor]:
+    def runner(self, backend: str, tile: Tile | None, density: float = TIMED_DENSITY) -> Callable[[], Tensor]:
         call = self.call
         if backend == PATCHED_SAGE:
             return patched_sage.prepare(call, gpu.detect(_device))
         if backend in SPARSE_PEERS:
             return functools.partial(sparse_peers.run, backend, call)
+        if tile and backend == SPARSE_NAME:
+            return self._sparse_runner(tile, density)
         if tile:  # With a flag for overflow, as in a model.
             return functools.partial(unguarded.prepare(backend, call, tile).launch, call, self.overflow)
         options: dict[str, Any] = {"scale": call.scale, "enable_gqa": call.grouped, "strict": True}
         options |= entrant(backend)._asdict()
         return functools.partial(attention, *call.tensors, call.mask, 0.0, call.causal, **options)
 
+    def _sparse_runner(self, tile: Tile, density: float) -> Callable[[], Tensor]:
+        """As in a model, only the first call sorts the tokens into blocks."""
+        from ...kernels.sparse.forward import Settings, forward
+
+        call, settings, target = self.call, Settings(DEFAULT_MAX_ERROR, density), gpu.detect(_device)
+
+        def run() -> Tensor:
+            pattern = self._patterns.get(density)
+            result = forward(
+                *call.tensors, call.mask, call.softmax_scale, settings, tile, target, self.overflow, pattern
+            )
+            self._patterns[density] = result.pattern
+            return result.out
+
+        return run
+
     def error_of(self, out: Tensor, backend: str, plan: Plan | None) -> float:
         """The mean over the heads. Raises Rejected."""
         ran = plan.backend if plan and not plan.doubts else BACKENDS.get(backend)
-        verdict = judge(self.call, out, ran.tolerance(self.call) if ran else TOLERANCES[precision_of(backend)])
+        tolerance = ran.tolerance(self.call) if ran else TOLERANCES[precision_of(backend)]
+        verdict = judge(self.call, out, JUDGED_TOLERANCE if backend == SPARSE_NAME and not plan else tolerance)
         if verdict.bad_inputs:
             raise Rejected(UNSUPPORTED, "the inputs already hold NaN or inf, so attention is not the cause")
         if verdict.cause:
@@ -147,6 +171,8 @@ def examine(stage: Stage, backend: str, tile: Tile | None, crashed: list[str]) -
     outputs: list[Tensor] = []
     seconds = timer.seconds_per_call(lambda: outputs.append(run()), _device)
     peak_bytes = None if before is None else _allocated("peak") - before
+    if tile and backend == SPARSE_NAME:
+        outputs[0] = stage.runner(backend, tile, JUDGED_DENSITY)()
     plan = None if tile else dispatch.planned(Request(**entrant(backend)._asdict(), strict=True), stage.call)
     return {
         "error": stage.error_of(outputs[0], backend, plan),

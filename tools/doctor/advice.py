@@ -38,7 +38,9 @@ def quantised_backend(snapshot: Snapshot) -> str:
         return "auto"
     # A backend that is chosen by name is launched even where it may freeze the card.
     at_risk = snapshot.arch and tritons.at_risk_from_int8(gpu.named(snapshot.arch))
-    return "auto_quantized" if family == gpu.UNKNOWN or at_risk else "sage_triton"
+    if family == gpu.UNKNOWN or at_risk:
+        return "auto_quantized"
+    return "sage_triton_int8" if family in ("ampere", "ada", "rtx50") else "sage_triton"
 
 
 def exact_backend(snapshot: Snapshot) -> str:

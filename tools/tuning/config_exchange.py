@@ -43,7 +43,7 @@ def export_config(device: torch.device, path: Path) -> None:
 def import_config(device: torch.device, path: Path) -> Path:
     """Returns where it now is. A config that was there is kept beside it."""
     imported, gpu = config.read(path), detect(device)
-    if imported.family != gpu.family:
+    if imported.family not in (gpu.family, config.EARLIER_FAMILIES.get(gpu.family)):
         raise UserError(f"{path} is for the {imported.family} family of GPUs, and {gpu.name} is of {gpu.family}.")
     target = tuned_tiles.config_path(gpu.family)
     try:
@@ -63,12 +63,12 @@ def reset(device: torch.device) -> None:
     for store in (tuned_tiles.store(device), measurements.tuned(device), measurements.raced(device)):
         store.remove(store.entries())
         store.require_saved()
-    path = tuned_tiles.config_path(detect(device).family)
-    try:
-        if path.exists():
-            path.rename(_aside(path))
-    except OSError as error:
-        raise UserError(f"Cannot move {path} aside: {error.strerror}.") from None
+    for path in tuned_tiles.config_paths(device):
+        try:
+            if path.exists():
+                path.rename(_aside(path))
+        except OSError as error:
+            raise UserError(f"Cannot move {path} aside: {error.strerror}.") from None
 
 
 @contextlib.contextmanager
@@ -94,8 +94,8 @@ def _rows(device: torch.device, kernel: str) -> tuple[Row, ...]:
     shipped, own = config.load(config_family(detect(device))), tuned_tiles.own_config(device)
     tuned = [row for row in tuned_tiles.saved(device).values() if row.kernel == kernel]
     limits: list[Row | tuned_tiles.TunedTile] = [
-        *shipped.kernels[kernel],
-        *(own.kernels[kernel] if own else ()),
+        *shipped.kernels.get(kernel, ()),
+        *(own.kernels.get(kernel, ()) if own else ()),
         *tuned,
     ]
     head_sizes = {row.max_head_size for row in limits} | {row.max_head_size // 2 for row in tuned}

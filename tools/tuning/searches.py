@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from ...attention_backends import tuned_tiles
+from ...attention_backends.adapters import sparse_triton
 from ...attention_backends.bundled import config_family
 from ...kernels import config
 from ...kernels.tile import Tile
@@ -17,7 +18,13 @@ from ...system.gpu import Gpu
 from ..benchmark.session import Machine
 from ..benchmark.workload import Workload
 
-BACKEND_OF_KERNEL = {"fa2": "fa2_triton", "sage": "sage_triton", "sage_fp8": "sage_triton_fp8"}
+BACKEND_OF_KERNEL = {
+    "fa2": "fa2_triton",
+    "sage": "sage_triton",
+    "sage_fp8": "sage_triton_fp8",
+    "sage_int8": "sage_triton_int8",
+    config.SPARSE: "sparse_triton",
+}
 PROMPT_KEYS, IMAGE_KEYS = 1024, 16_384  # Up to these many keys, and beyond, each class has its own tile.
 
 
@@ -55,10 +62,14 @@ def plan_searches(
         for kernel in kernels:
             if BACKEND_OF_KERNEL[kernel] in machine.unavailable:
                 continue
+            if kernel == config.SPARSE and not _may_run_sparse(workload):
+                continue
             sizes = workload.head_size, workload.keys
             own = tuned_tiles.ladder(torch.device(machine.device), kernel, *sizes)
             if ladder := (*own, *_shipped(config_family(machine.gpu), kernel, *sizes)):
                 start = _shipped(start_from, kernel, *sizes) if start_from else ladder
+                call = machine.gpu, workload.queries, workload.keys, workload.masking in ("pair bias", "full mask")
+                start, ladder = config.suited(start, *call), config.suited(ladder, *call)
                 searches.append(Search(kernel, workload, start, ladder[0], start_from))
     return searches
 
@@ -67,6 +78,11 @@ def lightened(workload: Workload, gpu: Gpu) -> Workload:
     """With fewer heads where a call would take long. The lengths, which decide between tiles, stay."""
     heads = int(workload.heads * flops_per_launch(gpu) / 2 / workload.flops)
     return replace(workload, heads=min(max(heads, 1), workload.heads))
+
+
+def _may_run_sparse(workload: Workload) -> bool:
+    is_long = workload.keys >= sparse_triton.FEWEST_KEYS and workload.queries >= sparse_triton.FEWEST_QUERIES
+    return is_long and workload.masking in ("unmasked", "key mask")
 
 
 def _shipped(family: str, kernel: str, head_size: int, keys: int) -> tuple[Tile, ...]:

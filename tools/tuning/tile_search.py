@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from ...kernels import WIDE_SPAN, is_wide
+from ...kernels.config import SPARSE, fits_sparse
 from ...kernels.tile import CHOICES, FAMILIES_WITH_DESCRIPTORS, Tile
 from ...system.gpu import Gpu
 
@@ -25,7 +26,12 @@ HINTS: dict[str, dict[str, Sequence[Any]]] = {
 
 
 def candidates(
-    ladder: Sequence[Tile], times: Mapping[Tile, float], tried: Collection[Tile], gpu: Gpu, head_size: int
+    ladder: Sequence[Tile],
+    times: Mapping[Tile, float],
+    tried: Collection[Tile],
+    gpu: Gpu,
+    head_size: int,
+    kernel: str = "fa2",
 ) -> list[Tile]:
     """The untried tiles, most promising first. `times` holds the correct ones so far. Empty once the search is over."""
     first, *others = _settings(ladder, gpu)
@@ -37,7 +43,9 @@ def candidates(
     # Sizes that lost with the first settings may win with the best one's, and need not be its neighbours.
     proposals += _resized(ranked[0]) if ranked else []
     proposals += [tile for other in others for tile in _resized(other)]  # Good tiles can be lone peaks.
-    worthwhile = (tile for tile in proposals if _is_plausible(tile, gpu, head_size))
+    worthwhile = (
+        tile for tile in proposals if _is_plausible(tile, gpu, head_size) and (kernel != SPARSE or fits_sparse(tile))
+    )
     return [tile for tile in dict.fromkeys([*ladder, *worthwhile]) if tile not in tried]
 
 
@@ -65,7 +73,13 @@ def _settings(ladder: Sequence[Tile], gpu: Gpu) -> list[Tile]:
         return [ladder[0] if ladder else Tile(*SPREAD[0], stages=1)]
     loads = (True, False) if gpu.family in FAMILIES_WITH_DESCRIPTORS else (False,)
     depths = (3, 2) if gpu.vendor == "nvidia" else (2,)
-    return [Tile(*SPREAD[0], stages, descriptors=descriptors) for descriptors in loads for stages in depths]
+    precisions = dict.fromkeys((tile.fp16_sums, tile.int8_values) for tile in ladder) or [(False, False)]
+    return [
+        Tile(*SPREAD[0], stages, descriptors=descriptors, fp16_sums=fp16_sums, int8_values=int8_values)
+        for fp16_sums, int8_values in precisions
+        for descriptors in loads
+        for stages in depths
+    ]
 
 
 def _is_plausible(tile: Tile, gpu: Gpu, head_size: int) -> bool:

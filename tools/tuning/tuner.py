@@ -185,7 +185,7 @@ class Tuner:
         for search in sorted(searches, key=lambda each: len(tried[each])):
             times = {tile: entry.seconds for tile, entry in trials[search].items() if entry.seconds}
             gpu, head_size = self._session.machine.gpu, search.workload.head_size
-            if tiles := tile_search.candidates(search.ladder, times, tried[search], gpu, head_size):
+            if tiles := tile_search.candidates(search.ladder, times, tried[search], gpu, head_size, search.kernel):
                 return search, tiles[0]
         return None
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from ...kernels import is_wide
 from ...kernels.config import (
-    ALL_KERNELS,
+    KERNELS,
     SHORT_SEQUENCE,
     SPARSE,
     Config,
@@ -58,7 +58,7 @@ class Case:
 def plan_cases(
     gpu: Gpu,
     config: Config,
-    kernels: Collection[str] = ALL_KERNELS,
+    kernels: Collection[str] = KERNELS,
     head_sizes: Collection[int] = (),
     quick: bool = False,
 ) -> list[Case]:
@@ -93,7 +93,7 @@ def _sparse_cases(case: Case, widest: bool, quick: bool) -> list[Case]:
     return [replace(case, dtype="bf16", last_only=not whole), replace(case, mask="padding", last_only=not whole)]
 
 
-def unsupported(config: Config, kernels: Collection[str] = ALL_KERNELS) -> dict[str, str]:
+def unsupported(config: Config, kernels: Collection[str] = KERNELS) -> dict[str, str]:
     """Why a kernel has no tiles, for each that lacks some."""
     return {kernel: row.unsupported for kernel in kernels for row in config.kernels.get(kernel, ()) if row.unsupported}
 

@@ -28,7 +28,8 @@ TARGETS = {
     "ampere": ("sm86",),
     "ada": ("sm89",),
     "hopper": ("sm90",),
-    "blackwell": ("sm100", "sm120"),
+    "blackwell": ("sm100",),
+    "rtx50": ("sm120",),
     "unknown": ("gfx908",),
 }
 SECONDS_PER_CASE = 600

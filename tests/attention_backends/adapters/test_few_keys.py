@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from attention_pack.attention_backends import bundled
+from attention_pack.attention_backends.adapters import sage_triton_int8, sparse_triton
 from attention_pack.attention_backends.auto import measurements
 from attention_pack.attention_backends.auto.choice import choose
 from attention_pack.attention_backends.bucket import Bucket
@@ -89,3 +90,18 @@ def test_calls_that_the_teams_do_not_take_start_at_the_next_tile(long_call_on_ho
     tiles = [choose(Request("sage_triton"), other).tile for other in others]
     # With biases it is the tile for images.
     assert [(tile.teams, tile.block_m) for tile in tiles] == [(False, 128), (False, 64)]
+
+
+@pytest.mark.parametrize(
+    ("arch", "name"),
+    [
+        *((arch, "sage_triton_int8") for arch in ("sm86", "sm89", "sm120", "gfx1201")),
+        *((arch, "sage_triton") for arch in ("sm90", "sm100", "gfx1030", "gfx1100")),
+    ],
+)
+def test_dense_steps_take_the_fastest_int8_kernel_of_the_card(monkeypatch, arch, name):
+    for module in (bundled, sage_triton_int8):
+        monkeypatch.setattr(module, "detect", lambda _: named(arch))
+    monkeypatch.setattr(bundled, "interpreting", lambda: False)
+    monkeypatch.setattr(bundled.tuned_tiles, "ladder", lambda *_: ())
+    assert sparse_triton.dense_name.__wrapped__(torch.device("cuda", 0)) == name

@@ -238,7 +238,7 @@ def test_tuned_tiles_then_the_users_config_go_ahead_of_the_shipped_ladder(device
     backend, call = BACKENDS["fa2_triton"], normal_call(device)
     shipped, tuned, short, own = backend.tiles(call), Tile(16, 32, 1, 1), Tile(16, 64, 1, 1), Tile(16, 16, 1, 1)
     family = gpu.detect(device).family
-    rows = dict.fromkeys(config.KERNELS, (config.Row(256, (own,)),))
+    rows = dict.fromkeys(config.DENSE_KERNELS, (config.Row(256, (own,)),))
     path = tuned_tiles.config_path(family)
     path.parent.mkdir()
     path.write_text(config.dumps(config.Config(family, "measured", rows)), "utf-8-sig", newline="\r\n")

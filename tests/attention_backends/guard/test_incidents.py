@@ -186,7 +186,7 @@ def test_version_1_files_still_read(logged):
     assert not [line for line in logged() if "damaged" in line]
 
 
-@pytest.mark.parametrize(("arch", "version"), [("gfx1100", 1), ("sm89", 1), ("sm90", 2)])
-def test_only_hopper_leaves_what_the_first_release_learnt(monkeypatch, arch, version):
+@pytest.mark.parametrize(("arch", "version"), [("gfx1100", 1), ("sm89", 2), ("sm90", 2)])
+def test_only_families_whose_kernels_changed_leave_what_the_first_release_learnt(monkeypatch, arch, version):
     monkeypatch.setattr(device_state, "detect", lambda device: named(arch))
     assert device_state.DeviceState(CPU).about["kernels"] == version

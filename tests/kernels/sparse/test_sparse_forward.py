@@ -13,11 +13,15 @@ from support.kernel_calls import normal
 from support.sparse_inputs import TILE, clustered, in_ring_order, run_sparse, small_objects
 
 pytestmark = pytest.mark.slow
+with_either_values = pytest.mark.parametrize(
+    "run", [None, Tile(64, 64, 4, 2, int8_values=True)], indirect=True, ids=["shipped", "int8"]
+)
 
 
 @pytest.fixture
-def run(device):
+def run(request, device):
     tile = config.ladder(detect(device).family, "sparse", 128)[0] if device.type == "cuda" else TILE
+    tile = getattr(request, "param", None) or tile
     return lambda *inputs, **options: run_sparse(*inputs, **{"tile": tile, **options})
 
 
@@ -49,6 +53,7 @@ def test_batches_of_grouped_heads_at_full_density_are_dense_attention(run, devic
     assert relative_error(out, reference(*inputs, enable_gqa=True)) < 0.02
 
 
+@with_either_values
 def test_max_error_is_kept_and_measured_and_a_head_without_structure_runs_dense(run, device, times):
     q, k, v = clustered(64 * times, 640 * times, heads=2, device=device)
     q[:, 1:], k[:, 1:], v[:, 1:] = normal(device, q.shape[2], k.shape[2], 32, heads=1)
@@ -63,6 +68,7 @@ def test_max_error_is_kept_and_measured_and_a_head_without_structure_runs_dense(
 
 
 @pytest.mark.parametrize("kind", ["boolean", "bias"])
+@with_either_values
 def test_key_masks_count_and_hidden_keys_may_hold_anything(run, device, times, kind):
     q, k, v = clustered(130 * times, 520 * times, dtype=torch.bfloat16, device=device)
     generator = torch.Generator().manual_seed(1)
@@ -172,6 +178,7 @@ def test_marked_keys_and_queries_stay_exact(run, device):
     assert relative_error(out, expected) > 0.2
 
 
+@with_either_values
 def test_peaks_far_above_their_estimate_and_nan_are_noticed(run, device):
     q, k, v = normal(device, 20, 200, 32, heads=1, dtype=torch.bfloat16)
     flag = torch.zeros(1, dtype=torch.int32, device=device)

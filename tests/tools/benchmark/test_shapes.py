@@ -102,7 +102,7 @@ def test_the_baseline_runs_first_and_the_choosers_last():
 
 def test_sparse_attention_is_offered_at_several_settings():
     assert [entrant(name) for name in parse_backends(["sparse, -kitchen_spark"])] == [
-        *((name, None, None) for name in ("sdpa", "sage_triton", "sparse_triton")),
+        *((name, None, None) for name in ("sdpa", "sage_triton", "sage_triton_int8", "sparse_triton")),
         ("sparse_triton", 0.1, None),
         ("sparse_triton", None, 0.1),
         ("kitchen_sol", None, None),

@@ -45,14 +45,14 @@ def advice(log, machine):
         ("Device: cuda:0 AMD Radeon RX 5700 XT [ZLUDA] : native", "auto"),
         ("Device: cuda:0 AMD Radeon RX 6800 : native", "auto_quantized"),
         ("pytorch version: 2.10.0+cu130", "auto_quantized"),
-        ("Device: cuda:0 NVIDIA GeForce RTX 4090 : native", "sage_triton"),
+        ("Device: cuda:0 NVIDIA GeForce RTX 4090 : native", "sage_triton_int8"),
         ("AMD arch: gfx1151\nDevice: cuda:0 Radeon 8060S Graphics : native", "sage_triton"),
     ],
 )
 def test_only_a_backend_that_runs_on_the_logs_card_is_advised(log, backend, machine):
     said = advice(log, machine)
     assert f"choose {backend} in the selector" in dict(said)["sage-missing"]
-    assert backend == "sage_triton" or [fault for fault, text in said if "sage_triton" in text] == []
+    assert backend.startswith("sage_triton") or [fault for fault, text in said if "sage_triton" in text] == []
     assert backend != "auto" or [fault for fault, text in said if "fa2_triton" in text and "build" not in fault] == []
 
 

@@ -5,15 +5,22 @@ import torch
 
 from attention_pack.attention_backends import tuned_tiles
 from attention_pack.attention_backends.bundled import INTERPRETER_FAMILY
+from attention_pack.attention_backends.registry import BACKENDS
 from attention_pack.kernels import config
 from attention_pack.kernels.tile import Tile
 from attention_pack.system.errors import UserError
+from attention_pack.system.gpu import named
+from attention_pack.tools.tuning import config_exchange
 from attention_pack.tools.tuning.config_exchange import export_config, import_config, reset
+from support.locations import ROOT
 
 CPU = torch.device("cpu")
+FIRST_RELEASES = (ROOT / "tests" / "kernels" / "samples" / "config_v1.toml").read_text("utf-8")
 TILE = Tile(16, 256, 1, 7)
 HEAD_SIZES = (1, 20, 21, 32, 33, 40, 41, 64, 65, 80, 81, 128, 129, 256)
-CALLS = [(kernel, size, keys) for kernel in config.KERNELS for size in HEAD_SIZES for keys in (77, 1025, 16384, 10**5)]
+CALLS = [
+    (kernel, size, keys) for kernel in config.DENSE_KERNELS for size in HEAD_SIZES for keys in (77, 1025, 16384, 10**5)
+]
 
 
 def ladders():
@@ -25,7 +32,7 @@ def ladders():
 def test_another_user_gets_the_same_ladder_for_every_call(seed, tmp_path, monkeypatch):
     generator, shipped = random.Random(seed), ladders()
     for stages in range(1, 9):
-        kernel, size = generator.choice(config.KERNELS), generator.choice([40, 64, 80, 128])
+        kernel, size = generator.choice(config.DENSE_KERNELS), generator.choice([40, 64, 80, 128])
         tuned_tiles.save(CPU, kernel, size, Tile(16, 256, 1, stages), generator.choice([1024, 16384, None]))
     tuned, path = ladders(), tmp_path / "my 7900 XTX ü.toml"
     export_config(CPU, path)
@@ -66,3 +73,28 @@ def test_refusals_change_nothing(tmp_path):
     with pytest.raises(UserError, match="for the rdna3 family"):
         import_config(CPU, config.CONFIG_FOLDER / "rdna3.toml")
     assert tuned_tiles.own_config(CPU) is None
+
+
+def test_a_config_borrows_the_shipped_rows_of_kernels_that_it_lacks(tmp_path):
+    (path := tmp_path / "a.toml").write_text(FIRST_RELEASES.replace('"rdna3"', '"unknown"'), "utf-8")
+    import_config(CPU, path)
+    assert BACKENDS["fa2_triton"].ladder(CPU, 40, 256)[0] == Tile(16, 16, 1, 1)
+    assert BACKENDS["sage_triton_int8"].ladder(CPU, 128) == config.ladder(INTERPRETER_FAMILY, "sage_int8", 128)
+
+
+def test_a_tuned_sparse_tile_is_exported(tmp_path):
+    tuned_tiles.save(CPU, "sparse", 128, tile := Tile(64, 32, 8, 3, int8_values=True))
+    export_config(CPU, path := tmp_path / "a.toml")
+    assert config.read(path).ladder("sparse", 128)[0] == tile
+
+
+def test_an_rtx_50_keeps_the_config_that_it_had_as_a_blackwell(monkeypatch):
+    for module in (tuned_tiles, config_exchange):
+        monkeypatch.setattr(module, "detect", lambda _: named("sm120"))
+    (path := tuned_tiles.config_path("blackwell")).parent.mkdir()
+    path.write_text(FIRST_RELEASES.replace('"rdna3"', '"blackwell"'), "utf-8")
+    assert tuned_tiles.ladder(CPU, "fa2", 40, 256) == (Tile(16, 16, 1, 1),)
+    assert import_config(CPU, path).name == "rtx50.toml"
+    reset(CPU)
+    assert tuned_tiles.own_config(CPU) is None
+    assert len(list(path.parent.glob("*.replaced-*"))) == 2

@@ -65,3 +65,10 @@ def test_the_search_goes_on_among_portable_tiles_when_the_teams_lead():
     tiles = candidates([teams, portable], {teams: 1.0, portable: 1.2}, [teams, portable], named("sm90"), 128)
     assert Tile(64, 64, 4, 4, descriptors=True) in tiles
     assert not any(tile.teams for tile in tiles)
+
+
+def test_the_sparse_search_keeps_its_block_and_tries_both_precisions():
+    ladder = config.ladder("ada", "sparse", 128)
+    tiles = candidates(ladder, {ladder[0]: 1.0}, ladder, named("sm89"), 128, "sparse")
+    assert all(map(config.fits_sparse, tiles))
+    assert {tile.int8_values for tile in tiles} == {False, True}

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from attention_pack.attention_backends import device_state, tuned_tiles
+from attention_pack.attention_backends.adapters import sparse_triton
 from attention_pack.attention_backends.auto import measurements
 from attention_pack.attention_backends.registry import BACKENDS
 from attention_pack.kernels import config
@@ -28,7 +29,7 @@ from support.planted_faults import plant_fixture  # noqa: F401
 CPU = torch.device("cpu")
 (SHAPE,) = parse_shapes(["1x1x16x16x32"])
 TOPIC = f"fa2 | {SHAPE.describe()}"
-IN_USE = config.ladder("ada", "fa2", 32, 16)[0]  # The interpreter runs Ada's tiles.
+IN_USE = next(tile for tile in config.ladder("ada", "fa2", 32, 16) if not tile.fp16_sums)  # as the interpreter
 FIRST, SECOND, THIRD = Tile(64, 32, 4, 2), Tile(128, 128, 8, 2), Tile(64, 16, 4, 2)  # of the opening spread
 
 
@@ -184,3 +185,14 @@ def test_a_slow_card_tunes_on_fewer_heads():
 def test_bad_options_are_refused(options, words):
     with pytest.raises(UserError, match=words):
         tuner(**options)
+
+
+@pytest.mark.slow
+def test_sparse_tiles_are_judged_timed_and_then_used(monkeypatch):
+    monkeypatch.setattr(sparse_triton, "FEWEST_KEYS", 1)
+    monkeypatch.setattr(sparse_triton, "FEWEST_QUERIES", 1)
+    monkeypatch.setattr(tile_search, "candidates", lambda ladder, _, tried, *__: [*{ladder[0]} - set(tried)])
+    report = Tuner(Options([SHAPE], ["sparse"], device="cpu", budget=600)).run()
+    (winner,) = report.tiles
+    assert (winner.backend, report.rejected) == ("sparse_triton", [])
+    assert [str(tile) for tile in tuned_tiles.ladder(CPU, "sparse", 32, 16)] == [winner.tile]
