@@ -135,6 +135,8 @@ def attend(
         biased = tl.load(schedule + 2 + tile_count) != 0
     if FORM.tile_sums and biased is None:
         sums, debt = sweep_tile_sums(queries, keys, schedule, swept, FORM)
+    elif FORM.tile_sums and FORM.scarce_registers:  # A second hot loop, for biases, would spill.
+        sums, debt = sweep_tile_sums(queries, keys, schedule, tl.where(biased, 0, swept), FORM)
     elif FORM.looks_between_loops:
         sums, debt = sweep_stretches(queries, keys, schedule, swept, first_query, stretch, biases, FORM)
     elif biased is None or biased:  # Compiled twice, so that a mask that only hides keys is spared the biases.

@@ -12,7 +12,7 @@ from .keys import Keys, load_keys, load_values, skip_keys, skip_values
 from .masks import run_length, scheduled_tile, tile_biases
 from .softmax import (
     Queries,
-    add_weighted,
+    accumulate,
     agreed,
     fused_exponents,
     laid_out_like,
@@ -67,7 +67,7 @@ def add_run(
             exponents = laid_out_like(exponents, products)
         v = load_values(v_head, top, None, FORM)
         weights, total = weigh(total, decay, exponents, FORM)
-        acc = add_weighted(acc, decay, weights, v, keys, tile, FORM)
+        acc = accumulate(acc, decay, weights, v, FORM)
         k_head, v_head = skip_keys(k_head, 1, FORM), skip_values(v_head, 1, FORM)
     return acc, total, anchor
 

@@ -121,7 +121,11 @@ def settled(sums: TileSums, FORM: tl.constexpr) -> tl.tuple:
 def add_tiles(
     sums: TileSums, first_tile: tl.tensor, end_tile: tl.tensor, queries: Queries, keys: Keys, FORM: tl.constexpr
 ) -> TileSums:
-    if first_tile < end_tile:
+    if FORM.scarce_registers:
+        for index in tl.range(first_tile, end_tile, disable_licm=True):
+            tile = tl.cast(index, tl.int32)
+            sums = add_tile(sums, queries, keys, tile, steps_of(keys, tile), None, FORM)
+    elif first_tile < end_tile:
         next_steps = steps_of(keys, first_tile)  # a tile early, or Triton would stage them in shared memory
         for index in range(first_tile, end_tile):
             tile = tl.cast(index, tl.int32)

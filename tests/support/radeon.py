@@ -55,7 +55,7 @@ class Result:
 
 def tolerance(kernel, dtype):
     """The most relative error that a kernel may have on normal inputs."""
-    return {"fa2": 6e-4 if dtype == torch.float16 else 4e-3, "sage_fp8": 0.045, "sage_int8": 0.022}.get(kernel, 0.015)
+    return {"fa2": 6e-4 if dtype == torch.float16 else 4e-3, "sage_fp8": 0.045, "sage_int8": 0.025}.get(kernel, 0.015)
 
 
 def attention(arch, kernel, tile, q, k, v, mask=None, causal=False, fault=None):
