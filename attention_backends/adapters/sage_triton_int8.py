@@ -5,13 +5,22 @@ import torch
 from ...system.gpu import detect
 from ..backend import INT8
 from ..bundled import Quantised
+from ..call import Call
+from ..names import SAGE_NAME
 
 
 class SageTritonInt8(Quantised):
     name = "sage_triton_int8"
-    description = "The pack's SageAttention kernel with both products in INT8, for RTX 30, 40 and 50"
+    description = "The pack's SageAttention kernel with both products in INT8"
     precision = INT8
     kernel = "sage_int8"
+
+    def hands_over(self, call: Call) -> tuple[str, str] | None:
+        device = call.query.device
+        is_biased = call.mask is not None and call.mask.is_floating_point()
+        if is_biased and detect(device).family == "rdna4" and not self.why_unavailable(device):
+            return SAGE_NAME, "runs calls with an additive mask with a 16-bit V"  # which has a hot loop for biases
+        return super().hands_over(call)
 
     def competes(self, device: torch.device) -> bool:
         # Hopper's own kernel is faster, and more exact.

@@ -48,7 +48,8 @@ class Case:
 
     def must_not_spill(self, gpu: Gpu) -> bool:
         has_room = self.head_size <= SPILL_FREE_HEAD_SIZE or self.is_wide
-        return self.first_choice and gpu.family in RADEON_FAMILIES and has_room
+        is_handed_over = self.kernel == "sage_int8" and self.mask in ("additive", "bias")
+        return self.first_choice and gpu.family in RADEON_FAMILIES and has_room and not is_handed_over
 
     def __str__(self) -> str:
         size = ", over 2 GB" if self.over_2gb else ""
