@@ -32,7 +32,7 @@ export function addDisplay(node, width, ...parts) {
     hideOnZoom: false,
     hideInPanel: true, // ComfyUI's parameter panel would shrink it to the panel's width.
     serialize: false, // Keeps it out of the prompt,
-    getMinHeight: () => (globalThis.LiteGraph.vueNodesMode ? 0 : height + 2 * MARGIN), // A Vue node sees the content.
+    getMinHeight: () => height + 2 * MARGIN,
   });
   widget.serialize = false; // and out of the workflow's widget values.
   node.setSize([Math.max(node.size[0], width), node.size[1]]);
@@ -42,8 +42,11 @@ export function addDisplay(node, width, ...parts) {
   const onCanvas = () => frame.closest(".dom-widget") !== null;
   const fit = () => {
     if (!content.offsetHeight) return; // hidden, or off screen
+    // Newer Vue nodes take up a new least height only as they are drawn again, so they are measured a frame later.
+    const awaitsDrawing = !onCanvas() && height !== content.offsetHeight;
     height = content.offsetHeight;
-    node.setSize([node.size[0], onCanvas() ? node.computeSize()[1] : drawnHeight(frame)]);
+    if (awaitsDrawing) requestAnimationFrame(fit);
+    node.setSize([node.size[0], onCanvas() ? node.computeSize()[1] : awaitsDrawing ? 0 : drawnHeight(frame)]);
     node.setDirtyCanvas(true, true);
   };
   const observer = new ResizeObserver(() => requestAnimationFrame(fit));

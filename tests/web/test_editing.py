@@ -143,7 +143,8 @@ def test_a_node_is_as_large_as_it_is_drawn_and_lists_a_new_capture(tab, server):
     tab.add_node(BENCHMARK)
     expect(tab.cards).to_contain_text("Press Run")
     tab.settle()
-    assert tab.on_node(BENCHMARK, "return node.size[1]") == pytest.approx(height(tab, BENCHMARK), abs=40)
+    title = tab.page.evaluate("() => LiteGraph.NODE_TITLE_HEIGHT") if tab.vue else 0
+    assert height(tab, BENCHMARK) == pytest.approx(tab.on_node(BENCHMARK, "return node.size[1]") + title, abs=20)
 
     name = f"new-{'vue' if tab.vue else 'canvas'}"
     (folder := server.base / "output" / "attention_pack" / "captures" / name).mkdir(parents=True)
