@@ -23,7 +23,7 @@ export const refreshSage = oneAtATime(async () => {
 function standing({ on, installed, awaits_restart: awaitsRestart }) {
   if (installed) return note("The real sageattention package is installed, and nodes get that.");
   if (!on) return note("For workflows and nodes that need the sageattention package, which is not installed.");
-  if (!awaitsRestart) return markedLine("good", "Nodes that ask for SageAttention get sage_triton");
+  if (!awaitsRestart) return markedLine("good", "Nodes that ask for SageAttention get the pack's kernels");
   const why = "Patch Sage Attention works now. WanVideoWrapper and others look for the package only as ComfyUI starts.";
   return markedLine("warning", "Restart ComfyUI to reach every node", note(why));
 }
