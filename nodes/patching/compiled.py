@@ -37,7 +37,8 @@ def attend_in_graph(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, name: str, options: dict[str, Any]
 ) -> Tensor:
     upcast = options.get("attn_precision") == torch.float32
-    flags = [needs_full_precision(options), upcast, bool(options.get("transformer_options"))]
+    has_options = len(options.get("transformer_options") or ()) > 0  # torch 2.11 cannot trace bool() of a dict.
+    flags = [needs_full_precision(options), upcast, has_options]
     return _op(query, key, value, mask, causal, options.get("scale"), RECEIVER, name, flags).transpose(1, 2)
 
 

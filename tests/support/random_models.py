@@ -79,7 +79,7 @@ def fill_randomly(module, device, seed=0):
             weight.data.fill_(0 if name.endswith("bias") else gain)
     for buffer in module.buffers():
         if buffer.isnan().any():
-            buffer.data.uniform_(0, 1, generator=generator)
+            buffer.data.copy_(torch.empty_like(buffer, device=device).uniform_(0, 1, generator=generator))
     return module
 
 

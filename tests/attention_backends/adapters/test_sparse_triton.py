@@ -6,6 +6,7 @@ import torch
 from attention_pack import attention
 from attention_pack.attention_backends import bundled, registry, status
 from attention_pack.attention_backends.adapters import sparse_triton
+from attention_pack.attention_backends.adapters.sparse_triton import dense_name
 from attention_pack.attention_backends.auto.choice import choose
 from attention_pack.attention_backends.call import Call
 from attention_pack.attention_backends.plan import Request
@@ -26,7 +27,7 @@ def test_a_density_is_obeyed_at_any_length(device):
     [({}, "short calls"), ({"is_causal": True, "density": 0.5}, "mask differs between queries")],
 )
 def test_calls_that_cannot_gain_run_dense_even_under_strict(device, tap, logged, options, why):
-    dense = tap("sage_triton")
+    dense = tap(dense_name(device))
     call = normal_call(device, causal=options.get("is_causal", False))
     out = attention(*call.tensors, backend="sparse_triton", strict=True, **options)
     assert len(dense.calls) == 1

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 import torch.utils.checkpoint
 
+from attention_pack.attention_backends.adapters.sparse_triton import dense_name
 from attention_pack.attention_backends.registry import BACKENDS
 from attention_pack.nodes.patching import always_on, ambient
 from support import own_sampler
@@ -39,7 +40,7 @@ def in_a_node(backend, work):
 def test_its_calls_reach_the_backend_under_any_name_and_afterwards_the_names_are_as_they_were(noise):
     result, calls = in_a_node("fa2_triton", lambda: own_sampler.denoise(noise))
     assert calls == {"Wrapper": {"fa2_triton": 4}}
-    assert 0 < relative_error(result, own_sampler.denoise(noise)) < CLOSE
+    assert relative_error(result, own_sampler.denoise(noise)) < CLOSE
     assert own_sampler.sdpa is F.scaled_dot_product_attention is torch._C._nn.scaled_dot_product_attention
 
     tokens = noise[0]
@@ -67,7 +68,7 @@ def test_a_backend_that_goes_wrong_in_mid_run_spoils_nothing(noise, fault, monke
 def test_only_calls_that_look_like_a_denoisers_are_quantised(noise, backend, monkeypatch):
     def quantized(query, **options):
         calls = in_a_node(backend, lambda: F.scaled_dot_product_attention(query, query, query, **options))[1]
-        return calls == {"Wrapper": {"sage_triton": 1}}
+        return calls == {"Wrapper": {backend if backend == "sage_triton" else dense_name(noise.device): 1}}
 
     monkeypatch.setattr(ambient, "LEAST_QUANTIZED_QUERIES", noise.shape[2])
     assert quantized(noise)

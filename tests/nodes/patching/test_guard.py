@@ -160,6 +160,7 @@ def test_launches_that_are_split_for_the_watchdog_give_the_same_latent(monkeypat
     built, budgets = tiny("flux"), []
     whole = Selected(built.model, "fa2_triton").sample(built)
     monkeypatch.setattr("attention_pack.kernels.watchdog.flops_per_launch", lambda _: budgets.append(1) or 1)
+    monkeypatch.setattr("attention_pack.kernels.replay._recordings", {})
     split = Selected(built.model, "fa2_triton").sample(built)
     assert budgets
     assert split.calls == {"fa2_triton": 4}

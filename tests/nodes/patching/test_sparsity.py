@@ -7,6 +7,7 @@ import torch
 
 import support.comfyui  # noqa: F401
 from attention_pack.attention_backends.adapters import sparse_triton
+from attention_pack.attention_backends.adapters.sparse_triton import dense_name
 from attention_pack.kernels.sparse import forward as kernels
 from attention_pack.nodes.patching import always_on, sparsity
 from attention_pack.nodes.patching.evaluation import current
@@ -46,11 +47,11 @@ def one_head_wan(**changes):
 
 
 @pytest.mark.slow
-def test_the_first_step_is_dense_and_patterns_last_for_some_steps(launches):
+def test_the_first_step_is_dense_and_patterns_last_for_some_steps(launches, device):
     built = one_head_wan()
     selected = Selected(built.model, "sparse_triton", strict=True)
     run = selected.sample(built, steps=4, cfg=1.0)
-    assert run.calls == {"sparse_triton": 3, "sage_triton": 5}
+    assert run.calls == {"sparse_triton": 3, dense_name(device): 5}
     assert [given is not None for _, given, _ in launches] == [False, True, False]
     assert all(map(torch.equal, launches[0][2], launches[1][1]))
     assert "runs short calls and cross attention dense, on sage_triton" in run.notes[0]
@@ -95,13 +96,22 @@ def test_a_context_window_is_known_by_its_frames(launches, monkeypatch):
 
 @pytest.mark.slow
 def test_a_tile_is_known_by_what_it_holds_and_not_by_its_turn(launches, monkeypatch):
+    def numbered_orders(query, *_):  # Each grouping can be told by its first token.
+        return (torch.arange(query.shape[2], device=query.device).int().roll(len(launches))[None, None],) * 2
+
+    monkeypatch.setattr("attention_pack.kernels.sparse.forward._orders", numbered_orders)
     monkeypatch.setattr(sparsity, "PERIOD_PERCENT", 100)
     built = one_head_wan(latent=(1, 16, 2, 4, 16))
     selected = Selected(in_tiles(built.model, 8, iter((0, 8, 3))), "sparse_triton", density=1.0, dense_steps=0)
     selected.sample(built, steps=3, cfg=1.0)
     (_, _, left), (_, _, right), *later = launches
-    owners = {id(left.key_order): "left", id(right.key_order): "right"}
-    assert [given and owners[id(given.key_order)] for _, given, _ in later] == ["right", "left", None, None]
+    owners = {left.key_order.flatten()[0].item(): "left", right.key_order.flatten()[0].item(): "right"}
+    assert [given and owners[given.key_order.flatten()[0].item()] for _, given, _ in later] == [
+        "right",
+        "left",
+        None,
+        None,
+    ]
 
 
 def measured_run(steps, **options):
@@ -155,14 +165,14 @@ def test_the_noisiest_fifth_of_a_schedule_stays_dense(kind):
 
 
 @pytest.mark.slow
-def test_samplers_that_share_a_schedule_share_its_dense_steps(launches):
+def test_samplers_that_share_a_schedule_share_its_dense_steps(launches, device):
     built = one_head_wan()
     selected = Selected(built.model, "sparse_triton", cross_backend="sdpa")
     halves = [selected.sample(built, steps=4, cfg=1.0, **steps) for steps in ({"last_step": 2}, {"start_step": 2})]
-    assert [(half.calls.get("sage_triton", 0), half.calls["sparse_triton"]) for half in halves] == [(1, 1), (0, 2)]
+    assert [(half.calls.get(dense_name(device), 0), half.calls["sparse_triton"]) for half in halves] == [(1, 1), (0, 2)]
     assert [given is not None for _, given, _ in launches] == [False, False, True]
     assert "ran dense" not in selected.reports[-1]["sparse"]["text"]
-    assert "sage_triton" not in selected.sample(built, steps=1, cfg=1.0, denoise=0.2).calls
+    assert dense_name(device) not in selected.sample(built, steps=1, cfg=1.0, denoise=0.2).calls
 
 
 @pytest.mark.slow
