@@ -138,7 +138,8 @@ def sageattn_varlen(
         rows, columns = (slice(first.start, last.stop) for first, last in zip(batch[0], batch[-1], strict=True))
         if queries and keys:
             qs, ks, vs = (tensor.unflatten(0, (len(batch), -1)) for tensor in (q[rows], k[columns], v[columns]))
-            out[rows] = sageattn(qs, ks, vs, "NHD", is_causal, sm_scale, **kwargs).flatten(0, 1)
+            part = sageattn_qk_int8_pv_fp16_triton(qs, ks, vs, "NHD", is_causal=is_causal, sm_scale=sm_scale, **kwargs)
+            out[rows] = part.flatten(0, 1)
     return out
 
 
