@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..kernels.tile import Tile
+from ..kernels.configs.tile import Tile
 from ..system import tritons
 from ..system.gpu import Gpu, detect
 from .call import Call, dtype_name

@@ -7,16 +7,17 @@ from collections.abc import Hashable
 import torch
 from torch import Tensor
 
-from . import device_state, torch_sdpa
+from . import device_state
+from .adapters.bases import torch_sdpa
 from .auto import choice
 from .call import Call, LseSlot
+from .calls.input_errors import check_call
+from .calls.lse import exact_lse
 from .guard import checked_launch, incidents, staleness
 from .guard.checked_launch import Caught, OddInput, Outcome
 from .guard.messages import MODEL_ADVICE, NOT_THE_CAUSE
 from .guard.watch import Watch
 from .incident import RAISED, Incident
-from .input_errors import check_call
-from .lse import exact_lse
 from .notices import log_once
 from .plan import Plan, Request
 

@@ -14,7 +14,7 @@ LAST_RESORT = "sdpa_math"  # where fallback ends
 SPARSE_NAME, SAGE_NAME, INT8_NAME = "sparse_triton", "sage_triton", "sage_triton_int8"
 DEFAULT_MAX_ERROR, LEAST_MAX_ERROR, MOST_MAX_ERROR = 0.17, 0.01, 0.5
 _ADAPTERS = str(Path(__file__).with_name("adapters"))  # They import this file, so it does not import them.
-ADAPTER_NAMES = tuple(sorted(module.name for module in pkgutil.iter_modules([_ADAPTERS])))
+ADAPTER_NAMES = tuple(sorted(module.name for module in pkgutil.iter_modules([_ADAPTERS]) if not module.ispkg))
 BACKEND_NAMES = (*AUTO_NAMES, *ADAPTER_NAMES)
 
 

@@ -8,12 +8,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..kernels.tile import Tile
-from ..kernels.watchdog import flops_per_launch
+from ..kernels.configs.tile import Tile
+from ..kernels.launcher.watchdog import flops_per_launch
 from ..system.gpu import detect
 from .backend import Backend
 from .call import Call, LseSlot
-from .pieces import run_in_pieces, run_in_pieces_with_lse
+from .calls.pieces import run_in_pieces, run_in_pieces_with_lse
 
 
 class Request(NamedTuple):

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..kernels import config, is_wide
-from ..kernels.tile import Tile
+from ..kernels import is_wide
+from ..kernels.configs import config
+from ..kernels.configs.tile import Tile
 from ..system import state
 from ..system.gpu import detect
 from . import device_state

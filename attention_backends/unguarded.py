@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..kernels.tile import Tile
+from ..kernels.configs.tile import Tile
 from .backend import Unsupported, require_support
 from .call import Call
 from .names import AUTO_NAMES, check_name

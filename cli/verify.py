@@ -12,7 +12,8 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from ..kernels import MAX_WIDE_HEAD_SIZE, config
+from ..kernels import MAX_WIDE_HEAD_SIZE
+from ..kernels.configs import config
 from ..system import gpu, tritons
 from ..system.command import pack_command
 from ..system.errors import UserError

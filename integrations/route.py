@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
+from ..attention_backends.function.public import attention_by, check_request
 from ..attention_backends.plan import Request
-from ..attention_backends.public import attention_by, check_request
 
 
 class Route(NamedTuple):

@@ -16,10 +16,10 @@ from torch import Tensor
 from ..attention_backends import dispatch
 from ..attention_backends.adapters.sparse_triton import dense_name
 from ..attention_backends.call import Call
+from ..attention_backends.function.public import attention_by
 from ..attention_backends.names import AUTO, SAGE_NAME
 from ..attention_backends.notices import log_once
 from ..attention_backends.plan import Request
-from ..attention_backends.public import attention_by
 from ..attention_backends.registry import BACKENDS
 from ..system.errors import UserError
 

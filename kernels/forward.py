@@ -7,20 +7,22 @@ import operator
 import torch
 
 from ..system.gpu import Gpu
-from . import MAX_HEAD_SIZE, WIDE_SPAN, is_wide, masks, replay, teams
-from .addressing import describe
-from .attention import attend
-from .dialect import TensorDescriptor
-from .form import Form, form_for, launch_options, pair_stages, uses_descriptors
-from .launch import INTERPRETING, Launch, on_device
-from .narrow import narrow
-from .precision import Number, Precision, precision_of
-from .quantize import quantize
-from .survey import survey
-from .tile import Tile
-from .transpose import to_tiles
-from .values import Storage, sample_scales, scale_values
-from .watchdog import launch_shares
+from . import MAX_HEAD_SIZE, WIDE_SPAN, hopper, is_wide
+from .common.specialization import Form, form_for, launch_options, pair_stages, uses_descriptors
+from .configs.precision import Number, Precision, precision_of
+from .configs.tile import Tile
+from .dense.attention import attend
+from .launcher import replay
+from .launcher.dialect import TensorDescriptor
+from .launcher.launch import INTERPRETING, Launch, on_device
+from .launcher.watchdog import launch_shares
+from .masking import masks
+from .masking.block_mask import survey
+from .operands.addressing import describe
+from .operands.narrow import narrow
+from .operands.quantize import quantize
+from .operands.transpose import to_tiles
+from .operands.values import Storage, sample_scales, scale_values
 from .wide.forward import attend_wide
 
 ROW_ALIGNMENT = 8  # elements, which is 16 bytes
@@ -122,7 +124,7 @@ def _launch_kernels(
     )
 
     tensors, precision = (query, key, value), precision_for(kernel, query.dtype, tile, gpu)
-    in_teams = tile.teams and schedules is None and teams.takes(kernel, tensors, mask, causal, scale, gpu)
+    in_teams = tile.teams and schedules is None and hopper.takes(kernel, tensors, mask, causal, scale, gpu)
     found, live, biases, mask_strides, mask_rows, mask_aligned = None, None, None, NO_MASK_STRIDES, 0, False
     if mask is not None:
         is_pipelined = pair_stages(precision, tile, gpu, max(k_size, v_size)) > 0
@@ -150,7 +152,7 @@ def _launch_kernels(
         value = to_tiles(value, live, tile_keys, launch)
 
     if in_teams and (launch is not on_device or not INTERPRETING):  # The interpreter cannot run Gluon.
-        from .teams.forward import launch_teams
+        from .hopper.forward import launch_teams
 
         steps = (query_steps, key_steps)
         launch_teams((query, key, value, out), steps, mask, found, scale, tile, gpu, overflow, lse, launch)

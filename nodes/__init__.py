@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from comfy_api.latest import ComfyExtension, io
 
-from . import events
+from .output import events
 
 
 class AttentionPackExtension(ComfyExtension):
     async def on_load(self) -> None:
-        from . import setting
+        from .settings import setting
 
         if server := events.prompt_server():
-            from .routes import add_routes
             from .runs.following import follow_workflows
+            from .server.routes import add_routes
 
             add_routes(server)
             follow_workflows()

@@ -26,8 +26,8 @@ from ..tools.benchmark.remarks import remarks
 from ..tools.benchmark.report import PRECISIONS, Report
 from ..tools.benchmark.shapes import NAMED_SHAPES, SHAPE_SYNTAX, parse_shapes
 from ..tools.benchmark.workload import Workload
-from . import capture_files, embedded_workflow, events
-from .benchmark_model import Sampling, measure_model
+from .benchmarking.benchmark_model import Sampling, measure_model
+from .output import capture_files, embedded_workflow, events
 from .schema import CATEGORY
 
 NO_CAPTURE = "none"

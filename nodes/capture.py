@@ -16,12 +16,12 @@ from comfy_execution.utils import get_executing_context
 
 from ..attention_backends.call import Call
 from ..system.errors import UserError
-from . import capture_files, events
-from .capture_files import MEGABYTE, SUBFOLDER
-from .patching import always_on
-from .patching.calls import ObservedCall
-from .patching.patch import observe
-from .patching.selection import LAST_STEP
+from .output import capture_files, events
+from .output.capture_files import MEGABYTE, SUBFOLDER
+from .patching.forward_pass.calls import ObservedCall
+from .patching.forward_pass.selection import LAST_STEP
+from .patching.models import always_on
+from .patching.models.patch import observe
 from .schema import CATEGORY
 
 DISTINCT = "distinct"

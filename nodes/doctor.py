@@ -12,7 +12,7 @@ from .. import __version__
 from ..system.shell import SHELLS, current_shell
 from ..tools.doctor.examine import examine_machine
 from ..tools.doctor.trials import DEFAULT_SECONDS, LONGEST_SECONDS, Runner
-from . import events
+from .output import events
 from .schema import CATEGORY
 
 logger = logging.getLogger(__name__)

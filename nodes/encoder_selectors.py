@@ -8,8 +8,8 @@ from comfy_api.latest import io
 
 from ..attention_backends.names import check_name
 from ..system.errors import UserError
-from .patching import encoders
-from .patching.selection import Choice, Selection
+from .patching.forward_pass.selection import Choice, Selection
+from .patching.models import encoders
 from .schema import CATEGORY
 
 

@@ -14,7 +14,7 @@ from comfy_api.latest import io
 from ..attention_backends.names import BACKEND_NAMES, DEFAULT_MAX_ERROR
 from ..system.child import PACKAGE_ROOT
 from ..system.errors import UserError
-from .patching.selection import Selection
+from .patching.forward_pass.selection import Selection
 from .schema import CATEGORY
 from .selector import sparse_inputs
 
@@ -80,7 +80,9 @@ def patch_workers(workers: list[Any], selection: Selection) -> None:
         if not os.path.isfile(entry):
             raise FileNotFoundError(f"Each Raylight machine needs Attention Pack at {os.path.dirname(entry)}.")
         runpy.run_path(entry)["load_package"]()
-        return importlib.import_module("attention_pack.nodes.patching.raylight_worker").patch_model(model, **choice)
+        return importlib.import_module("attention_pack.nodes.patching.models.raylight_worker").patch_model(
+            model, **choice
+        )
 
     arguments = patch, str(PACKAGE_ROOT / "__main__.py"), dataclasses.asdict(selection)
     ray.get([worker.model_function_runner.remote(*arguments) for worker in workers])

@@ -7,10 +7,10 @@ from typing import Any
 from comfy_api.latest import io
 
 from ..attention_backends.names import BACKEND_NAMES, DEFAULT_MAX_ERROR, LEAST_MAX_ERROR, MOST_MAX_ERROR
-from ..kernels.tile import CHOICES, Tile
+from ..kernels.configs.tile import CHOICES, Tile
 from ..system.errors import UserError
-from .patching.patch import patch_model
-from .patching.selection import LAST_STEP, Selection
+from .patching.forward_pass.selection import LAST_STEP, Selection
+from .patching.models.patch import patch_model
 from .schema import CATEGORY
 
 SAME_BACKEND = "same"

@@ -15,8 +15,8 @@ load_pack()
 
 import torch
 
-from attention_pack.kernels import config
-from attention_pack.kernels.target import Compiler
+from attention_pack.kernels.configs import config
+from attention_pack.kernels.launcher.target import Compiler
 from attention_pack.system.gpu import named
 from support import ceilings, listings, radeon
 

@@ -45,10 +45,10 @@ def call() -> None:
     """Twenty calls of Wan 1.3B's shape, each making its own inputs."""
     import torch
 
-    from attention_pack.nodes.patching.evaluation import MODEL, Evaluation
-    from attention_pack.nodes.patching.override import make_override
-    from attention_pack.nodes.patching.report import Tally
-    from attention_pack.nodes.patching.selection import Choice, Selection
+    from attention_pack.nodes.patching.forward_pass.evaluation import MODEL, Evaluation
+    from attention_pack.nodes.patching.forward_pass.selection import Choice, Selection
+    from attention_pack.nodes.patching.interception.override import make_override
+    from attention_pack.nodes.patching.models.report import Tally
 
     from comfy.ldm.modules.attention import attention_pytorch
 
@@ -79,8 +79,8 @@ def call() -> None:
 def step() -> None:
     import torch
 
-    from attention_pack.nodes.patching.patch import patch_model
-    from attention_pack.nodes.patching.selection import Selection
+    from attention_pack.nodes.patching.forward_pass.selection import Selection
+    from attention_pack.nodes.patching.models.patch import patch_model
     from support.full_models import FULL_MODELS
     from support.random_models import build, sample
 
@@ -93,8 +93,8 @@ def step() -> None:
 def decode() -> None:
     import torch
 
-    from attention_pack.nodes.patching.encoders import patch_vae
-    from attention_pack.nodes.patching.selection import Choice, Selection
+    from attention_pack.nodes.patching.forward_pass.selection import Choice, Selection
+    from attention_pack.nodes.patching.models.encoders import patch_vae
     from support.random_models import fill_randomly
     from support.tiny_encoders import FLUX_VAE
 
@@ -114,7 +114,7 @@ def graph() -> None:
     import torch
 
     from attention_pack.attention_backends import status
-    from attention_pack.kernels.tile import Tile
+    from attention_pack.kernels.configs.tile import Tile
     from support.faults import misbehaving
     from support.full_models import FULL_MODELS
     from support.prompts import relative_error

@@ -51,7 +51,7 @@ def whole_run(slow: bool) -> list[str]:
     workers = str(min(os.cpu_count() or 1, MAX_WORKERS))
     # Kept in order, a folder's files share its server and its browser.
     spread = ["-n", workers, "--dist=loadfile", "--no-loadscope-reorder"]
-    return ["-q", *spread, "--durations=10", *([] if slow else ["-m", "not slow"])]
+    return ["-q", *spread, "--durations=10", *([] if slow else ["-m", "quick or not slow"])]
 
 
 def passes(*command: str, folder: Path = ROOT) -> bool:

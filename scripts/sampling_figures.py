@@ -61,7 +61,7 @@ def main() -> int:
             os.environ["TRITON_CACHE_DIR"] = cold
         load_pack()
         import support.comfyui  # noqa: F401
-        from attention_pack.nodes.patching import restart
+        from attention_pack.nodes.patching.models import restart
         from attention_pack.system.fingerprint import fingerprint
 
         import comfy.model_management
@@ -79,8 +79,8 @@ def main() -> int:
 
 
 def measure_model(name: str, args: argparse.Namespace) -> dict[str, Any]:
-    from attention_pack.nodes.patching.patch import patch_model
-    from attention_pack.nodes.patching.selection import Selection
+    from attention_pack.nodes.patching.forward_pass.selection import Selection
+    from attention_pack.nodes.patching.models.patch import patch_model
     from support.full_models import FULL_MODELS
     from support.random_models import build
     from support.tiny_models import RECIPES
@@ -166,7 +166,7 @@ def unguarded(model: Any, backend: str) -> Any:
     """The same kernels behind a bare override, which only splits the heads as ComfyUI does."""
     from attention_pack.attention_backends import unguarded
     from attention_pack.attention_backends.call import Call
-    from attention_pack.nodes.patching.calls import HOOK, split_heads
+    from attention_pack.nodes.patching.forward_pass.calls import HOOK, split_heads
 
     plans = {}
 

@@ -35,10 +35,10 @@ from attention_pack.attention_backends.names import DEFAULT_MAX_ERROR
 from attention_pack.attention_backends.plan import Request
 from attention_pack.attention_backends.registry import BACKENDS
 from attention_pack.kernels.sparse import forward as kernels
-from attention_pack.nodes.patching.latent_tiles import LatentTiles
-from attention_pack.nodes.patching.patch import observe, patch_model
-from attention_pack.nodes.patching.selection import Selection
-from attention_pack.nodes.patching.sparsity import LONGEST_PERIOD
+from attention_pack.nodes.patching.forward_pass.selection import Selection
+from attention_pack.nodes.patching.forward_pass.sparse.latent_tiles import LatentTiles
+from attention_pack.nodes.patching.forward_pass.sparse.sparsity import LONGEST_PERIOD
+from attention_pack.nodes.patching.models.patch import observe, patch_model
 from attention_pack.tools.benchmark import lineup, sparse_peers
 from support.full_models import FULL_MODELS
 from support.random_models import build, sample

@@ -5,10 +5,10 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ...kernels.tile import Tile
+from ...kernels.configs.tile import Tile
 from ..backend import HALF_DTYPES, INT8, Limits
 from ..call import Call
-from ..operands import additive_in, aligned, zero_blind_rows
+from ..calls.operands import additive_in, aligned, zero_blind_rows
 from ..outside import Outside, on_device_of
 
 

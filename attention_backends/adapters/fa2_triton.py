@@ -2,11 +2,12 @@
 
 from dataclasses import replace
 
-from ...kernels import MAX_HEAD_SIZE, MAX_WIDE_HEAD_SIZE, config, is_wide
-from ...kernels.tile import Tile
+from ...kernels import MAX_HEAD_SIZE, MAX_WIDE_HEAD_SIZE, is_wide
+from ...kernels.configs import config
+from ...kernels.configs.tile import Tile
 from ...system.gpu import detect
-from ..bundled import Bundled, is_many_short
 from ..call import Call
+from .bases.bundled import Bundled, is_many_short
 
 
 class Fa2Triton(Bundled):

@@ -5,11 +5,11 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ...kernels.tile import Tile
+from ...kernels.configs.tile import Tile
 from ...system.gpu import detect
 from ..backend import before_ampere
 from ..call import Call
-from ..operands import aligned
+from ..calls.operands import aligned
 from ..outside import Outside, on_device_of
 
 CUDA, COMPOSABLE_KERNEL, AMD_TRITON = "CUDA", "Composable Kernel", "AMD Triton"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from ...system.gpu import detect
-from ..later_flash import LaterFlash
+from .bases.later_flash import LaterFlash
 
 
 class FlashAttn3(LaterFlash):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...kernels import composable
 from ...kernels.composable import code_objects, forward
-from ...kernels.tile import Tile
+from ...kernels.configs.tile import Tile
 from ...system.command import pack_command
 from ...system.gpu import detect
 from ..backend import Backend, Limits

@@ -1,7 +1,7 @@
 """Our SageAttention kernel."""
 
 from ..backend import INT8
-from ..bundled import Quantised
+from .bases.bundled import Quantised
 
 
 class SageTriton(Quantised):

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import torch
 
-from ...kernels import config
-from ...kernels.tile import Tile
+from ...kernels.configs import config
+from ...kernels.configs.tile import Tile
 from ...system.gpu import detect
 from ..backend import INT8
-from ..bundled import Bundled
 from ..call import Call
+from .bases.bundled import Bundled
 
 
 class SageTriton32x16(Bundled):

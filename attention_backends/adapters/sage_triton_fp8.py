@@ -1,7 +1,7 @@
 """Our SageAttention kernel with FP8 P·V."""
 
 from ..backend import FP8
-from ..bundled import Quantised
+from .bases.bundled import Quantised
 
 
 class SageTritonFp8(Quantised):

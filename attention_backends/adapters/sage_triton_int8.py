@@ -4,9 +4,9 @@ import torch
 
 from ...system.gpu import detect
 from ..backend import INT8
-from ..bundled import Quantised
 from ..call import Call
 from ..names import SAGE_NAME
+from .bases.bundled import Quantised
 
 
 class SageTritonInt8(Quantised):

@@ -5,10 +5,10 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ...kernels.tile import Tile
+from ...kernels.configs.tile import Tile
 from ..backend import INT8, Limits
 from ..call import Call
-from ..operands import aligned
+from ..calls.operands import aligned
 from ..outside import Outside, on_device_of
 
 # Both versions drop a mask in silence.

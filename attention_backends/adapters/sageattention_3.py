@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ...kernels.tile import Tile
+from ...kernels.configs.tile import Tile
 from ...system.gpu import detect
 from ..backend import Limits, Tolerance
 from ..call import Call

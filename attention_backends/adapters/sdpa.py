@@ -5,12 +5,12 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ...kernels.tile import Tile
-from .. import torch_sdpa
+from ...kernels.configs.tile import Tile
 from ..backend import NO_LIMITS, Backend
 from ..call import Call
-from ..pieces import run_in_pieces
+from ..calls.pieces import run_in_pieces
 from . import sdpa_efficient, sdpa_flash, sdpa_math
+from .bases import torch_sdpa
 
 
 class Sdpa(Backend):

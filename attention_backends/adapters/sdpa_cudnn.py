@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend
 from ...system.gpu import detect
 from ..backend import Limits, before_ampere
 from ..call import Call
-from ..torch_sdpa import FusedSdpa
+from .bases.torch_sdpa import FusedSdpa
 
 
 class SdpaCudnn(FusedSdpa):

@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend
 
 from ..backend import HALF_DTYPES, NO_LIMITS
 from ..call import Call
-from ..torch_sdpa import FusedSdpa
+from .bases.torch_sdpa import FusedSdpa
 
 
 class SdpaEfficient(FusedSdpa):

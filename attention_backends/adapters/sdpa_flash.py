@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend
 from ...system.gpu import detect
 from ..backend import NO_LIMITS, Limits, before_ampere
 from ..call import Call
-from ..torch_sdpa import FusedSdpa
+from .bases.torch_sdpa import FusedSdpa
 
 CPU_LIMITS = dataclasses.replace(NO_LIMITS, other_value_size=False, training=False)
 

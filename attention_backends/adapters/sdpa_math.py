@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
-from ...kernels.tile import Tile
-from .. import torch_sdpa
+from ...kernels.configs.tile import Tile
 from ..backend import NO_LIMITS, Backend
 from ..call import Call
-from ..lse import exact_lse
-from ..pieces import run_in_pieces
+from ..calls.lse import exact_lse
+from ..calls.pieces import run_in_pieces
+from .bases import torch_sdpa
 
 
 class SdpaMath(Backend):

@@ -7,15 +7,16 @@ import functools
 import torch
 from torch import Tensor
 
-from ...kernels import config, sparse
-from ...kernels.tile import Tile
-from ...kernels.watchdog import flops_per_launch
+from ...kernels import sparse
+from ...kernels.configs import config
+from ...kernels.configs.tile import Tile
+from ...kernels.launcher.watchdog import flops_per_launch
 from ...system.gpu import detect
 from .. import sparse_memory
 from ..backend import INT8, SPARSE, TOLERANCES, Backend, Tolerance
-from ..bundled import Bundled
 from ..call import Call
 from ..names import DEFAULT_MAX_ERROR, INT8_NAME, SAGE_NAME
+from .bases.bundled import Bundled
 from .sage_triton_int8 import BACKEND as BOTH_INT8
 
 FEWEST_KEYS, FEWEST_QUERIES = 8192, 2048

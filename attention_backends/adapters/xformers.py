@@ -5,12 +5,12 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ...kernels.tile import Tile
+from ...kernels.configs.tile import Tile
 from .. import turned_off
 from ..call import Call
-from ..operands import aligned
+from ..calls.operands import aligned
 from ..outside import load, on_device_of
-from ..outside_module import OutsideModule
+from .bases.outside_module import OutsideModule
 
 # Those that it picks among on NVIDIA, and the one on AMD. Each is a forward kernel and a backward one.
 OPERATORS = (

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterator
 
-from ...kernels.tile import Tile
+from ...kernels.configs.tile import Tile
 from ...system.errors import UserError
 from .. import registry
 from ..backend import FULL, Backend, SetAside, Unsupported
-from ..bucket import Bucket
 from ..call import Call
+from ..calls.bucket import Bucket
 from ..guard import incidents
-from ..ladder import completed, plan_for
 from ..names import AUTO_NAMES, AUTO_QUANTIZED, LAST_RESORT, check_name
 from ..outside import Outside
 from ..plan import Plan, Request
 from . import measurements, race
+from .ladder import completed, plan_for
 
 
 class Refused(UserError):

@@ -15,7 +15,7 @@ from ...system.gpu import detect
 from ...system.state import DAMAGE, Store
 from ...system.text import read_text
 from .. import device_state
-from ..bucket import Bucket
+from ..calls.bucket import Bucket
 from ..names import ADAPTER_NAMES
 from ..notices import log_once
 from .ranking import fastest_first

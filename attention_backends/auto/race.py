@@ -7,16 +7,17 @@ import functools
 from collections.abc import Iterable, Sequence
 
 from ...system import activity, state
-from .. import device_state, pieces, timer
+from .. import device_state, timer
 from ..backend import Backend, Unsupported
-from ..bucket import Bucket
 from ..call import Call
+from ..calls import pieces
+from ..calls.bucket import Bucket
 from ..guard import checked_launch
-from ..ladder import plan_for
 from ..notices import log_once
 from ..outside import describe_error
 from ..plan import Plan, pairs_per_launch
 from . import measurements
+from .ladder import plan_for
 
 BUDGET_SECONDS = 2.0  # which leaves a second of the promised three for the first launches and their checks
 PATIENCE_SECONDS = 10.0  # with another process's race. Raylight gives up on a worker after a minute.

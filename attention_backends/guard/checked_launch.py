@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from .. import device_state, timer
-from ..bucket import Bucket
 from ..call import Call
+from ..calls.bucket import Bucket
 from ..incident import CRASHED, RAISED, Incident
 from ..names import LAST_RESORT
 from ..notices import logger

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ...kernels.tile import Tile
+from ...kernels.configs.tile import Tile
 from ...system import tritons
 from ...system.gpu import detect
 from ...system.state import DAMAGE, Store

@@ -5,9 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .. import pieces
 from ..call import Call
-from ..operands import compact
+from ..calls import pieces
+from ..calls.operands import compact
 
 MOST_ELEMENTS = 1 << 25  # of Q or K. A larger call gives up batches and heads, but keeps its lengths.
 LARGEST_BIAS = 4.0

@@ -8,12 +8,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .. import pieces
 from ..backend import Tolerance
 from ..call import Call
+from ..calls import pieces
+from ..calls.lse import scores_of
+from ..calls.operands import compact
 from ..incident import OVERFLOW, WRONG
-from ..lse import scores_of
-from ..operands import compact
 from .reference import ROWS, SWAMPING_BIAS, Reference
 
 LARGEST_SCORE = 1e37

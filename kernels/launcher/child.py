@@ -36,7 +36,7 @@ def start(triton_folder: str) -> None:
 def build(request: dict[str, Any]) -> dict[str, Any]:
     from ...system.gpu import named
     from .binary import to_json
-    from .pretence import compile_here
+    from .cross_compile import compile_here
     from .request import make_up
 
     return to_json(compile_here(*make_up(request), request["options"], named(request["arch"])))

@@ -15,9 +15,9 @@ from ...system.gpu import Gpu, detect
 from ...system.runtimes.cuda import TENSOR_MAP_BYTES, Box, Cuda
 from ...system.runtimes.opening import open_runtime
 from ...system.runtimes.runtime import Runtime
-from ..dialect import TensorDescriptor
 from . import compiler
 from .binary import Binary
+from .dialect import TensorDescriptor
 from .request import ALIGNMENT, SMALL_STORAGE, encode
 
 TENSOR_MEMORY_COLUMNS = 512

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...system.gpu import Gpu
-from ..dialect import TensorDescriptor, tl, triton
+from .dialect import TensorDescriptor, tl, triton
 
 PACKAGE = __name__.rsplit(".", 3)[0]  # ComfyUI names it after its folder.
 ALIGNMENT = 16

@@ -4,18 +4,12 @@ from __future__ import annotations
 
 import torch
 
-from ..dialect import tl, triton
-from ..keys import Keys
-from ..launch import entry_point
-from ..quantize import locate_steps
-from ..softmax import (
-    Queries,
-    empty_sums,
-    not_finite,
-    over_rows,
-    row_totals,
-)
-from ..tile_sums import add_tile, empty_tile_sums, settled, steps_of
+from ..common.keys import Keys
+from ..common.softmax import Queries, empty_sums, not_finite, over_rows, row_totals
+from ..common.tile_sums import add_tile, empty_tile_sums, settled, steps_of
+from ..launcher.dialect import tl, triton
+from ..launcher.launch import entry_point
+from ..operands.quantize import locate_steps
 from .grouping import BLOCK
 from .packing import DEAD
 from .selection import Rated, Selection

@@ -6,8 +6,8 @@ import functools
 
 import torch
 
-from ..dialect import tl
-from ..launch import entry_point
+from ..launcher.dialect import tl
+from ..launcher.launch import entry_point
 from .grouping import BLOCK, TINY
 from .measuring import MOST_DENSITY, ROWS, ROWS_PER_PROGRAM, Sample, kept_at, row_shape
 from .ranking import keep_best, lanes_for

@@ -11,14 +11,14 @@ import torch
 
 from ...system.gpu import Gpu
 from .. import HIDING_GAP
-from ..declarations import cdiv  # Triton's own takes microseconds, and a call needs a dozen.
-from ..form import form_for
+from ..common.specialization import form_for
+from ..configs.tile import Tile
 from ..forward import DTYPES, aligned, precision_for, without_bf16
-from ..launch import INTERPRETING, Launch, on_device
-from ..narrow import narrow
-from ..quantize import gather_statistics, int8_shape
-from ..tile import Tile
-from ..values import Storage, sample_scales
+from ..launcher.declarations import cdiv  # Triton's own takes microseconds, and a call needs a dozen.
+from ..launcher.launch import INTERPRETING, Launch, on_device
+from ..operands.narrow import narrow
+from ..operands.quantize import gather_statistics, int8_shape
+from ..operands.values import Storage, sample_scales
 from . import BLOCK, Pattern, Spans, selection
 from .attention import SHARES, attend
 from .calibration import calibrate

@@ -8,10 +8,10 @@ from __future__ import annotations
 import torch
 
 from ...system.gpu import KIB, Gpu
-from ..addressing import Head, locate_head
-from ..declarations import cdiv
-from ..dialect import tl, triton
-from ..launch import Launch, entry_point
+from ..launcher.declarations import cdiv
+from ..launcher.dialect import tl, triton
+from ..launcher.launch import Launch, entry_point
+from ..operands.addressing import Head, locate_head
 from . import BLOCK as BLOCK_ROWS
 from . import Spans
 

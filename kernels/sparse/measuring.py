@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import torch
 
-from ..dialect import tl, triton
-from ..launch import Launch, entry_point
+from ..launcher.dialect import tl, triton
+from ..launcher.launch import Launch, entry_point
 from .attention import attend_sparse
 from .grouping import BLOCK, TINY
 from .rounds import launch_rounds

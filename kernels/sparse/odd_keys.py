@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 import torch
 
-from ..addressing import Head
-from ..declarations import cdiv
-from ..dialect import tl, triton
-from ..launch import Launch, entry_point
-from ..softmax import Queries, multiply_parts
+from ..common.softmax import Queries, multiply_parts
+from ..launcher.declarations import cdiv
+from ..launcher.dialect import tl, triton
+from ..launcher.launch import Launch, entry_point
+from ..operands.addressing import Head
 from .grouping import BLOCK
 from .packing import PackedKeys
 from .ranking import NEEDED, least_of_the_best, rating_of

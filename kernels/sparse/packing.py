@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 import torch
 
-from ..addressing import Head, block_pointers, locate_head
-from ..dialect import tl, triton
-from ..launch import Launch, entry_point
-from ..masks import LOG2_E
-from ..quantize import (
+from ..configs.tile import Tile
+from ..launcher.dialect import tl, triton
+from ..launcher.launch import Launch, entry_point
+from ..masking.masks import LOG2_E
+from ..operands.addressing import Head, block_pointers, locate_head
+from ..operands.quantize import (
     MINUS_ONE_BITS,
     SLAB,
     STEP_PADDING,
@@ -23,9 +24,8 @@ from ..quantize import (
     slab_places,
     store_int8,
 )
-from ..tile import Tile
-from ..transpose import store_tiled
-from ..values import Storage, new_steps, scale_values, standardised, store_scaled, stored_order
+from ..operands.transpose import store_tiled
+from ..operands.values import Storage, new_steps, scale_values, standardised, store_scaled, stored_order
 from .grouping import BLOCK, TINY, gather_rows
 
 WARPS = {"num_warps": 4}  # With 8, a row of slabs would span warps, which is three times slower.

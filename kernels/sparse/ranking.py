@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..dialect import tl, triton
+from ..launcher.dialect import tl, triton
 
 # Ratings are the bits of positive floats, which order as integers do. Their lowest bits tell equal ones apart.
 HIGHEST = tl.constexpr(0x7E000000)

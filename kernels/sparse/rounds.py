@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from ..launch import INTERPRETING, Launch, on_device
 from ..launcher.device import on_index
+from ..launcher.launch import INTERPRETING, Launch, on_device
 
 
 def launch_rounds(rounds: int, plan: Callable[[Launch], None], launch: Launch, closing: Collection[Any] = ()) -> None:

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..addressing import Head, load_parts
-from ..dialect import tl, triton
-from ..form import uses_descriptors
+from ..common.keys import Keys
+from ..common.softmax import ORIGIN, ORIGIN_BITS, Queries, multiply_parts
+from ..common.specialization import uses_descriptors
 from ..forward import describe_tiles
-from ..keys import Keys
-from ..launch import entry_point
-from ..softmax import ORIGIN, ORIGIN_BITS, Queries, multiply_parts
+from ..launcher.dialect import tl, triton
+from ..launcher.launch import entry_point
+from ..operands.addressing import Head, load_parts
 from .grouping import BLOCK
 from .odd_keys import CAPACITY, find_odd_keys, mark_needed_blocks
 from .packing import DEAD, PackedKeys, PackedQueries

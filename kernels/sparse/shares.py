@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 import torch
 
-from ..addressing import Head
-from ..dialect import tl, triton
-from ..keys import Keys
-from ..launch import entry_point
-from ..quantize import locate_steps
-from ..softmax import Queries, empty_sums, row_totals
-from ..tile_sums import add_tile, empty_tile_sums, settled, steps_of
+from ..common.keys import Keys
+from ..common.softmax import Queries, empty_sums, row_totals
+from ..common.tile_sums import add_tile, empty_tile_sums, settled, steps_of
+from ..launcher.dialect import tl, triton
+from ..launcher.launch import entry_point
+from ..operands.addressing import Head
+from ..operands.quantize import locate_steps
 from .grouping import BLOCK
 from .packing import DEAD
 from .selection import Rated

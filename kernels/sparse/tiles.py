@@ -6,15 +6,24 @@ import operator
 from typing import Any, NamedTuple
 
 from ...system.gpu import Gpu
-from ..addressing import Head, load_parts
-from ..dialect import tl, triton
-from ..form import Form, launch_options
-from ..keys import Keys, load_clear_keys, load_clear_values
-from ..launch import Launch
-from ..quantize import OwnSteps, locate_steps
-from ..softmax import Queries, accumulate, add_weighted, raise_anchor, tile_products, tile_scores, tile_step, weigh
-from ..tile import Tile
-from ..watchdog import launch_shares
+from ..common.keys import Keys, load_clear_keys, load_clear_values
+from ..common.softmax import (
+    Queries,
+    accumulate,
+    add_weighted,
+    raise_anchor,
+    tile_products,
+    tile_scores,
+    tile_step,
+    weigh,
+)
+from ..common.specialization import Form, launch_options
+from ..configs.tile import Tile
+from ..launcher.dialect import tl, triton
+from ..launcher.launch import Launch
+from ..launcher.watchdog import launch_shares
+from ..operands.addressing import Head, load_parts
+from ..operands.quantize import OwnSteps, locate_steps
 from .grouping import BLOCK, gather_rows
 
 

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from ...system.gpu import Gpu
 from .. import WIDE_SPAN as SPAN
-from ..dialect import INTERPRETING, tl
-from ..form import has_no_matrix_unit, launch_options
-from ..launch import Launch
-from ..tile import Tile
-from ..watchdog import flops_per_launch
+from ..common.specialization import has_no_matrix_unit, launch_options
+from ..configs.tile import Tile
+from ..launcher.dialect import INTERPRETING, tl
+from ..launcher.launch import Launch
+from ..launcher.watchdog import flops_per_launch
 from .products import add_values, weigh_keys
 
 LONGEST_SIDE = 8192  # of a rectangle, whose weights then take 128 MiB

@@ -7,11 +7,11 @@ so its four bytes of traffic cost less than computing the scores again for each 
 from __future__ import annotations
 
 from .. import WIDE_SPAN
-from ..addressing import Head, block_pointers, load_block
-from ..dialect import tl, triton
-from ..launch import entry_point
-from ..masks import LOG2_E
-from ..softmax import NO_ANCHOR, multiply_add, not_finite
+from ..common.softmax import NO_ANCHOR, multiply_add, not_finite
+from ..launcher.dialect import tl, triton
+from ..launcher.launch import entry_point
+from ..masking.masks import LOG2_E
+from ..operands.addressing import Head, block_pointers, load_block
 
 SPAN = tl.constexpr(WIDE_SPAN)
 # A span whose peak is further below its row's, in bits, counts as if it were this far. No sum can then overflow.

@@ -16,10 +16,11 @@ from comfy_execution.graph_utils import is_link
 from comfy_execution.utils import get_executing_context
 
 from ...system import activity
-from .. import events, sage_setting, setting
-from ..patching import always_on
-from ..patching.selection import Selection
-from ..patching.swaps import Swap, swapped
+from ..output import events
+from ..patching.forward_pass.selection import Selection
+from ..patching.forward_pass.swaps import Swap, swapped
+from ..patching.models import always_on
+from ..settings import sage_setting, setting
 from . import metadata
 from .record import Result, Run
 

@@ -11,7 +11,7 @@ import comfy.model_management
 
 from ... import __version__
 from ...system.fingerprint import fingerprint
-from .. import events
+from ..output import events
 from .record import Result, Run
 
 KEY = "attention_pack"

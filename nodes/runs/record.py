@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
-from .. import events
-from ..patching.selection import Selection
+from ..output import events
+from ..patching.forward_pass.selection import Selection
 from . import totals
 
 MOST_RUNS, MOST_REMEMBERED = 100, 1000

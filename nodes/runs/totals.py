@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from ..patching import receipt
+from ..patching.models import receipt
 
 Report = dict[str, Any]
 

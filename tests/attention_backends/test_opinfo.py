@@ -10,6 +10,8 @@ import torch.nn.functional as F
 from attention_pack import attention
 from support.hard_inputs import reference, relative_error
 
+pytestmark = pytest.mark.slow
+
 # In a process of its own, since importing PyTorch's test suite freezes torch.backends and reseeds everything.
 EXPORT = """
 import sys, torch

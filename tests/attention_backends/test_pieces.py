@@ -4,9 +4,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from attention_pack.attention_backends import pieces, torch_sdpa
+from attention_pack.attention_backends.adapters.bases import torch_sdpa
+from attention_pack.attention_backends.auto.host import Host
+from attention_pack.attention_backends.calls import pieces
 from attention_pack.attention_backends.dispatch import attend
-from attention_pack.attention_backends.host import Host
 from attention_pack.attention_backends.plan import Request
 from support.calls import normal_call, right_output
 

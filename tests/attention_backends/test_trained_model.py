@@ -5,7 +5,9 @@ import torch
 
 from attention_pack import attention
 from attention_pack.attention_backends import tuned_tiles
-from attention_pack.kernels.tile import Tile
+from attention_pack.kernels.configs.tile import Tile
+
+pytestmark = pytest.mark.slow
 
 MODEL = "google/ddpm-cifar10-32"
 STEPS = 5

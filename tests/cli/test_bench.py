@@ -30,6 +30,7 @@ def test_a_wrong_output_is_shown_as_wrong_and_fails_the_command(plant, capsys):
     assert "WRONG: it returned zeros" in row
 
 
+@pytest.mark.slow
 def test_an_interrupted_run_prints_the_shapes_that_it_finished(capsys, monkeypatch):
     monkeypatch.setattr(
         ProgressLine, "__call__", lambda _, __, doing: "flux" in doing and signal.raise_signal(signal.SIGTERM)

@@ -31,6 +31,7 @@ def statuses(report):
     return {row["name"]: row["status"] for row in report["backends"]}
 
 
+@pytest.mark.slow
 def test_every_backend_is_tried_and_nothing_is_stored(pack_home):
     code, output = doctor("--json", "--time-limit", "900", CUDA_VISIBLE_DEVICES="-1", TRITON_INTERPRET="1")
     report = json.loads(output)

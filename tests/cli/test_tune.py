@@ -11,8 +11,8 @@ from attention_pack.attention_backends.incident import WRONG, Incident
 from attention_pack.attention_backends.registry import BACKENDS
 from attention_pack.cli import main
 from attention_pack.cli.progress import ProgressLine
-from attention_pack.kernels import config
-from attention_pack.kernels.tile import Tile
+from attention_pack.kernels.configs import config
+from attention_pack.kernels.configs.tile import Tile
 from attention_pack.tools.benchmark import captures
 from support.full_disk import files_in, full_disk
 
@@ -24,6 +24,7 @@ def tune(capsys, *words):
     return code, json.loads(capsys.readouterr().out)
 
 
+@pytest.mark.slow
 def test_tune_on_a_capture_then_export_reset_and_import(tmp_path, capsys):
     query, key, value = torch.randn(3, 1, 1, 16, 32, generator=torch.Generator().manual_seed(0)).half()
     captures.write(tmp_path / "mine.safetensors", Call(query, key, value), "", 2**20)
@@ -40,6 +41,7 @@ def test_tune_on_a_capture_then_export_reset_and_import(tmp_path, capsys):
     assert tuned_tiles.ladder(CPU, "fa2", 32, 16)[0] == tile
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_it_with_a_report(capsys, monkeypatch):
     monkeypatch.setattr(ProgressLine, "__call__", lambda *_: signal.raise_signal(signal.SIGINT))
     earlier = signal.getsignal(signal.SIGINT)  # A background job ignores it.
@@ -57,6 +59,7 @@ def test_restore_brings_back_one_backend_or_all(capsys):
 
 
 @pytest.mark.parametrize("verb", ["--import", "--export", "--reset", "--restore"])
+@pytest.mark.slow
 def test_on_a_full_disk_a_command_fails_loses_nothing_and_can_be_retried(verb, pack_home, capsys):
     shipped = config.CONFIG_FOLDER / "unknown.toml"
     tune(capsys, "--import", shipped)

@@ -6,13 +6,14 @@ import torch
 import triton
 
 from attention_pack.cli import main
-from attention_pack.kernels import config
-from attention_pack.kernels.tile import Tile
+from attention_pack.kernels.configs import config
+from attention_pack.kernels.configs.tile import Tile
 from support.locations import ROOT
 
 SAMPLE = ROOT / "tests" / "kernels" / "samples" / "config_v1.toml"
 
 
+@pytest.mark.slow
 def test_a_shipped_config_is_compiled_with_no_gpu(capsys):
     assert main(["verify", "--arch", "GFX1100", "--kernel", "fa2", "sage_fp8", "--head-size", "64", "--quick"]) == 0
     out, err = capsys.readouterr()
@@ -22,6 +23,7 @@ def test_a_shipped_config_is_compiled_with_no_gpu(capsys):
     assert "7/7" in err
 
 
+@pytest.mark.slow
 def test_a_fault_in_a_users_config_fails_the_command(tmp_path, capsys):
     path = tmp_path / "my card.toml"
     rows = {**config.load("rdna4").kernels, "fa2": (config.Row(256, (Tile(256, 16, 16, 1),)),)}
@@ -34,6 +36,7 @@ def test_a_fault_in_a_users_config_fails_the_command(tmp_path, capsys):
     assert call["kernels"][-1]["shared_memory"] > target["shared_memory_limit"]
 
 
+@pytest.mark.slow
 def test_a_triton_without_rdna2_says_what_to_use(monkeypatch, capsys):
     monkeypatch.setattr(triton, "__version__", "3.9.0")
     assert main(["verify", "--arch", "rdna2"]) == 1
@@ -41,6 +44,7 @@ def test_a_triton_without_rdna2_says_what_to_use(monkeypatch, capsys):
 
 
 @pytest.mark.parametrize(("arch", "code", "says"), [("gfx1109", 1, "Check the name"), ("gfx906", 0, "no faults")])
+@pytest.mark.slow
 def test_a_target_of_no_family_is_tried_once(capsys, arch, code, says):
     assert main(["verify", "--arch", arch, "--kernel", "fa2", "--head-size", "32", "--quick"]) == code
     out = capsys.readouterr().out

@@ -11,6 +11,8 @@ from support.installs import Environment
 from support.locations import ROOT
 from support.machines import lay_out
 
+pytestmark = pytest.mark.slow
+
 TRITON_WINDOWS = ("3.5.1.post24", "3.6.0.post25", "3.6.0.post26", "3.7.1.post27", "3.8.0.post29")
 INSTALL = """
 import runpy, sys

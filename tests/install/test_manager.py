@@ -7,6 +7,8 @@ from support.installs import Environment, left_out_of_registry, output_of
 from support.locations import comfyui_path
 from support.prompts import latent_of, relative_error, sampling_prompt
 
+pytestmark = pytest.mark.slow
+
 FOLDER = "Attention Pack v0.1-é"
 NODES = {"AttentionPackSelector", "AttentionPackBenchmark", "AttentionPackCapture", "AttentionPackDoctor"}
 NODES |= {"AttentionPackVAESelector", "AttentionPackTextEncoderSelector"}

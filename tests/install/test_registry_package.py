@@ -7,6 +7,8 @@ import pytest
 from support.installs import left_out_of_registry, project_files
 from support.locations import ROOT
 
+pytestmark = pytest.mark.slow
+
 REVIEW = (ROOT / "docs/development/publishing.md").read_text(encoding="utf-8")
 
 

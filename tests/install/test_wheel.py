@@ -45,6 +45,7 @@ def test_the_wheel_holds_every_source_and_data_file_and_no_tests(wheel):
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.slow
 def test_an_install_gives_the_function_and_the_command(source, wheel, repository, tmp_path):
     environment = Environment(tmp_path / "my environment", inherit=True)
     target = wheel if source == "wheel" else f"git+{repository.as_uri()}"

@@ -2,11 +2,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from attention_pack.kernels.launch import on_device
-from attention_pack.kernels.narrow import narrow
-from attention_pack.kernels.tile import Tile
+from attention_pack.kernels.configs.tile import Tile
+from attention_pack.kernels.launcher.launch import on_device
+from attention_pack.kernels.operands.narrow import narrow
 from support.hard_inputs import HARD_INPUTS, hard_input, reference, relative_error
 from support.kernel_calls import KERNELS, TOLERANCE, normal, run
+
+pytestmark = pytest.mark.slow
 
 # comfy-kitchen 0.2.44 on these very inputs, measured on an H200. It does not run on a CPU.
 KITCHEN_ERROR = {

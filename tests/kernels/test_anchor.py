@@ -6,13 +6,15 @@ from unittest import mock
 import pytest
 import torch
 
+from attention_pack.kernels.configs.tile import Tile
 from attention_pack.kernels.forward import SHORTEST_FP16_STRETCH as STRETCH
 from attention_pack.kernels.forward import stretch_of
-from attention_pack.kernels.launch import INTERPRETING
-from attention_pack.kernels.tile import Tile
+from attention_pack.kernels.launcher.launch import INTERPRETING
 from attention_pack.system.gpu import named
 from support.hard_inputs import reference, worst_row
 from support.kernel_calls import normal, run
+
+pytestmark = pytest.mark.slow
 
 STRETCHES = 3
 KEYS = STRETCHES * STRETCH

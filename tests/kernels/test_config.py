@@ -5,8 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from attention_pack.kernels import MAX_HEAD_SIZE, config
-from attention_pack.kernels.tile import CHOICES, Tile
+from attention_pack.kernels import MAX_HEAD_SIZE
+from attention_pack.kernels.configs import config
+from attention_pack.kernels.configs.tile import CHOICES, Tile
 from attention_pack.system.errors import UserError
 from attention_pack.system.gpu import FAMILIES, RADEON_FAMILIES, named
 
@@ -17,7 +18,7 @@ WITH_INT8_VALUES = {"rdna4", "ampere", "ada", "hopper", "rtx50"}
 
 
 def test_there_is_one_file_for_each_family():
-    assert {path.stem for path in config.CONFIG_FOLDER.iterdir()} == set(FAMILIES)
+    assert {path.stem for path in config.CONFIG_FOLDER.glob("*.toml")} == set(FAMILIES)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -4,14 +4,17 @@ import random
 import pytest
 import torch
 
-from attention_pack.kernels import config, launch, replay
-from attention_pack.kernels.addressing import split_head
-from attention_pack.kernels.attention import attend
+from attention_pack.kernels.configs import config
+from attention_pack.kernels.configs.tile import Tile
+from attention_pack.kernels.dense.attention import attend
+from attention_pack.kernels.launcher import launch, replay
 from attention_pack.kernels.launcher.device import on_index
-from attention_pack.kernels.tile import Tile
+from attention_pack.kernels.operands.addressing import split_head
 from attention_pack.system.gpu import detect, named
 from support.hard_inputs import reference, relative_error
 from support.kernel_calls import KERNELS, TOLERANCE, ladder_here, normal, run
+
+pytestmark = pytest.mark.slow
 
 every_kernel = pytest.mark.parametrize("kernel", KERNELS)
 
@@ -46,6 +49,7 @@ def test_head_sizes(device, kernel, size, dtype):
 @pytest.mark.parametrize(
     ("size", "parts"), [(8, (16, 0)), (40, (32, 16)), (64, (64, 0)), (80, (64, 16)), (104, (128, 0))]
 )
+@pytest.mark.quick
 def test_a_head_is_split_rather_than_padded(size, parts):
     assert split_head(size, 16) == parts
 
@@ -85,6 +89,7 @@ VIEWS = {
 
 
 @every_kernel
+@pytest.mark.quick
 def test_views(device, kernel):
     for view in VIEWS.values():
         inputs = [view(tensor) for tensor in normal(device, 30, 400, batches=2, heads=1)]
@@ -131,7 +136,7 @@ def test_a_long_launch_is_split_and_gives_the_same_bits(device, kernel, monkeypa
     inputs = normal(device, 300, 200)
     tile = Tile(64, 64, warps=4, stages=1)
     whole = run(kernel, *inputs, tile=tile)
-    monkeypatch.setattr("attention_pack.kernels.watchdog.flops_per_launch", lambda gpu: 1)
+    monkeypatch.setattr("attention_pack.kernels.launcher.watchdog.flops_per_launch", lambda gpu: 1)
     grids = []
 
     def counting(function, grid, *rest):

@@ -10,11 +10,10 @@ import threading
 import pytest
 import torch
 
-from attention_pack.kernels import declarations
-from attention_pack.kernels.dialect import TensorDescriptor, tl, triton
-from attention_pack.kernels.launch import on_device
-from attention_pack.kernels.launcher import compiler
+from attention_pack.kernels.launcher import compiler, declarations
 from attention_pack.kernels.launcher import device as devices
+from attention_pack.kernels.launcher.dialect import TensorDescriptor, tl, triton
+from attention_pack.kernels.launcher.launch import on_device
 from attention_pack.system import packages
 from attention_pack.system.gpu import named
 from support import small_kernels
@@ -31,7 +30,7 @@ from attention_pack import kernels
 from attention_pack.kernels import config, dialect, forward
 from attention_pack.kernels.launcher.request import describe
 from attention_pack.kernels.sparse import forward as sparse
-from attention_pack.kernels.tile import Tile
+from attention_pack.kernels.configs.tile import Tile
 from attention_pack.system import packages
 from attention_pack.system.gpu import named
 for module in pkgutil.walk_packages(kernels.__path__, "attention_pack.kernels."):
@@ -170,7 +169,7 @@ def test_launches_are_planned_alike_with_no_triton_in_the_process():
         for which in ("real", "absent")
     )
     assert real == absent
-    assert (real.count(b"'.kernels.attention'"), real.count(b"'.kernels.teams.forward'")) == (3, 1)
+    assert (real.count(b"'.kernels.dense.attention'"), real.count(b"'.kernels.hopper.forward'")) == (3, 1)
     assert b"'.kernels.sparse.attention'" in real
 
 

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from attention_pack.kernels.teams import TEAM_COUNT
+from attention_pack.kernels.hopper import TEAM_COUNT
 from support.ceilings import geforce_loop
 from support.listings import listing
 

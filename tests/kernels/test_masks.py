@@ -4,13 +4,15 @@ import random
 import pytest
 import torch
 
-from attention_pack.kernels import masks
-from attention_pack.kernels.launch import on_device
-from attention_pack.kernels.survey import survey
-from attention_pack.kernels.tile import Tile
+from attention_pack.kernels.configs.tile import Tile
+from attention_pack.kernels.launcher.launch import on_device
+from attention_pack.kernels.masking import masks
+from attention_pack.kernels.masking.block_mask import survey
 from attention_pack.system.gpu import detect, named
 from support.hard_inputs import reference, relative_error
 from support.kernel_calls import KERNELS, TOLERANCE, normal, run
+
+pytestmark = pytest.mark.slow
 
 every_kernel = pytest.mark.parametrize("kernel", KERNELS)
 
@@ -63,6 +65,7 @@ def test_masked_keys_have_no_effect_whatever_they_hold(device, kernel, hidden):
 
 
 @every_kernel
+@pytest.mark.quick
 def test_a_fully_masked_row_is_zero(device, kernel):
     q, k, v = normal(device, 20, 70)
     keep = torch.ones(1, 1, 20, 70, dtype=torch.bool, device=device)
@@ -83,6 +86,7 @@ def test_a_row_of_the_lowest_float_averages_the_values(device, kernel, dtype):
     assert relative_error(run(kernel, q, k, v, mask)[:, :, 5], v.double().mean(2)) < TOLERANCE[kernel]
 
 
+@pytest.mark.quick
 def test_hidden_tiles_are_never_scheduled(device):
     keep = key_padding(device, 640, slice(64, 200), slice(512, 576))
     schedule = survey(keep.to(torch.int8), 1, 640, Tile(64, 64, 4, 1), on_device).schedules.flatten().tolist()

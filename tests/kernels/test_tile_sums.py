@@ -75,7 +75,7 @@ mma.s32.s8.s8 scores;
 .loc 1 9 0
 mma.s32.s8.s8 values;
 .file 1 "C:/Attention Pack/kernels/{name}.py"
-.file 2 "C:/Attention Pack/kernels/softmax.py"
+.file 2 "C:/Attention Pack/kernels/common/softmax.py"
 """
 
 

@@ -6,13 +6,16 @@ import torch
 
 import attention_pack
 from attention_pack.attention_backends import tuned_tiles
-from attention_pack.kernels import config, launch
-from attention_pack.kernels.tile import Tile
+from attention_pack.kernels.configs import config
+from attention_pack.kernels.configs.tile import Tile
+from attention_pack.kernels.launcher import launch
 from attention_pack.kernels.wide import forward as wide
 from attention_pack.system.errors import UserError
 from attention_pack.system.gpu import named
 from support.hard_inputs import HARD_INPUTS, hard_input, reference, relative_error
 from support.kernel_calls import normal, run
+
+pytestmark = pytest.mark.slow
 
 FP16_ERROR = 6e-4
 
@@ -93,6 +96,7 @@ def test_scratch_and_launches_stay_bounded_at_any_length(tokens, compute_units):
     assert max(pairs) * 2 * 1024 <= wide.flops_per_launch(gpu)
 
 
+@pytest.mark.quick
 def test_the_backend_takes_a_vae_head_and_says_why_not_with_a_mask(device):
     inputs = normal(device, 40, 40, 512, heads=1)
     out = attention_pack.attention(*inputs, backend="fa2_triton", strict=True)

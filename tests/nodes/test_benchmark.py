@@ -7,12 +7,12 @@ import pytest
 import torch
 
 import support.comfyui  # noqa: F401
-from attention_pack.attention_backends.bundled import Quantised
+from attention_pack.attention_backends.adapters.bases.bundled import Quantised
 from attention_pack.attention_backends.registry import BACKENDS
-from attention_pack.nodes import benchmark_model
 from attention_pack.nodes.benchmark import AttentionPackBenchmark
-from attention_pack.nodes.patching.patch import patch_model
-from attention_pack.nodes.patching.selection import Selection
+from attention_pack.nodes.benchmarking import benchmark_model
+from attention_pack.nodes.patching.forward_pass.selection import Selection
+from attention_pack.nodes.patching.models.patch import patch_model
 from attention_pack.system.errors import UserError
 from support.comfy_server import PromptError
 from support.faults import misbehaving
@@ -53,6 +53,7 @@ def test_the_workflow_holds_the_nodes_defaults():
 
 
 @pytest.mark.parametrize("kind", ["unet", "wan"])
+@pytest.mark.slow
 def test_a_model_is_sampled_once_per_backend(kind, output):
     built = tiny(kind)
     (winner, sheet, markdown), report, rows = benchmark(built, backends="sage_triton flash_ck", vae=built.vae)
@@ -133,7 +134,7 @@ def test_warm_up_is_kept_apart(monkeypatch):
         now[0] += 1e-6
         return now[0]
 
-    monkeypatch.setattr("attention_pack.nodes.benchmark_clock.perf_counter", clock)
+    monkeypatch.setattr("attention_pack.nodes.benchmarking.clock.perf_counter", clock)
     built = tiny("flux")
     _, _, rows = benchmark(built, model=misbehaving(built.model, "sdpa", slow_at_first), backends="sdpa", steps=3)
     assert rows["sdpa"]["seconds"] == pytest.approx(CALLS_PER_EVALUATION["flux"], abs=0.01)

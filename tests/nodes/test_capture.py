@@ -6,12 +6,12 @@ import torch
 
 import support.comfyui  # noqa: F401
 from attention_pack.attention_backends import status
-from attention_pack.nodes import capture_files, events
 from attention_pack.nodes.benchmark import AttentionPackBenchmark
 from attention_pack.nodes.capture import AttentionPackCapture
-from attention_pack.nodes.patching import always_on
-from attention_pack.nodes.patching.patch import observe, patch_model
-from attention_pack.nodes.patching.selection import Selection
+from attention_pack.nodes.output import capture_files, events
+from attention_pack.nodes.patching.forward_pass.selection import Selection
+from attention_pack.nodes.patching.models import always_on
+from attention_pack.nodes.patching.models.patch import observe, patch_model
 from attention_pack.system.errors import UserError
 from attention_pack.tools.benchmark import captures
 from support.comfy_server import PromptError

@@ -26,7 +26,7 @@ def test_loading_imports_no_kernel_or_outside_package_and_registers_no_op(tmp_pa
 
     pack = str(ROOT).replace(".", "_x_")
     assert f"{pack}.nodes.selector" in modules
-    assert f"{pack}.kernels.attention" not in modules
+    assert f"{pack}.kernels.dense.attention" not in modules
     outside = {name.split(".")[0] for name in modules if not name.startswith(pack)} - sys.stdlib_module_names
     assert not outside & {"triton", "sageattention", "flash_attn", "rocm_sdk"}
     assert ops == []

@@ -11,8 +11,8 @@ import torch
 from attention_pack.attention_backends import device_state, status
 from attention_pack.attention_backends.guard import incidents
 from attention_pack.attention_backends.incident import WRONG, Incident
-from attention_pack.nodes import routes
-from attention_pack.nodes.patching import always_on
+from attention_pack.nodes.patching.models import always_on
+from attention_pack.nodes.server import routes
 from attention_pack.system import gpu
 from attention_pack.tools.doctor import probes, trials
 from attention_pack.tools.doctor.snapshot import Trials

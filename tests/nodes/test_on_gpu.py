@@ -5,8 +5,8 @@ import dataclasses
 import pytest
 import torch
 
-from attention_pack.kernels.tile import Tile
-from attention_pack.nodes.patching.calls import HOOK
+from attention_pack.kernels.configs.tile import Tile
+from attention_pack.nodes.patching.forward_pass.calls import HOOK
 from support.faults import misbehaving
 from support.prompts import relative_error
 from support.selecting import Selected, unpatched

@@ -6,7 +6,7 @@ import random
 import pytest
 from PIL import Image
 
-from attention_pack.nodes import setting
+from attention_pack.nodes.settings import setting
 from support.comfy_server import TINY_CHECKPOINT, PromptError, start_server
 from support.prompts import own_sampler_prompt, sampling_prompt, whole_prompt
 

@@ -3,7 +3,7 @@
 import pytest
 
 from attention_pack.integrations.sageattention import SETTING_ID
-from attention_pack.nodes import setting
+from attention_pack.nodes.settings import setting
 from support.comfy_server import PromptError, start_server
 from support.prompts import own_sampler_prompt
 

@@ -9,10 +9,10 @@ import torch
 
 from attention_pack.attention_backends.names import BACKEND_NAMES
 from attention_pack.attention_backends.registry import BACKENDS
-from attention_pack.kernels.tile import Tile
-from attention_pack.nodes.patching import report
-from attention_pack.nodes.patching.patch import observe
-from attention_pack.nodes.patching.sampling import step_of
+from attention_pack.kernels.configs.tile import Tile
+from attention_pack.nodes.patching.models import report
+from attention_pack.nodes.patching.models.patch import observe
+from attention_pack.nodes.patching.models.sampling import step_of
 from attention_pack.nodes.selector import AttentionPackSelector
 from attention_pack.system.errors import UserError
 from support.prompts import relative_error

@@ -5,6 +5,8 @@ import pytest
 from support.comfy_server import PromptError, start_server
 from support.prompts import latent_of, relative_error, sampling_prompt
 
+pytestmark = pytest.mark.slow
+
 RAN, GUARD = "attention_pack.ran", "attention_pack.guard"
 CALLS = {"unet": 8, "flux": 4, "wan": 4}  # in two steps
 TOLERANCE = {"fa2_triton": 5e-3, "sage_triton": 3e-2}

@@ -8,10 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from attention_pack.nodes import AttentionPackExtension, setting
-from attention_pack.nodes.patching import always_on
-from attention_pack.nodes.patching.calls import HOOK
-from attention_pack.nodes.patching.evaluation import OTHER_NODE
+from attention_pack.nodes import AttentionPackExtension
+from attention_pack.nodes.patching.forward_pass.calls import HOOK
+from attention_pack.nodes.patching.forward_pass.evaluation import OTHER_NODE
+from attention_pack.nodes.patching.models import always_on
+from attention_pack.nodes.settings import setting
 from support.faults import misbehaving
 from support.prompts import latent_of, relative_error, whole_prompt
 from support.selecting import Selected, unpatched

@@ -5,9 +5,9 @@ import torch
 import triton
 
 from attention_pack.attention_backends.plan import Request
-from attention_pack.kernels.config import ladder
+from attention_pack.kernels.configs.config import ladder
+from attention_pack.kernels.configs.tile import Tile
 from attention_pack.kernels.launcher.compiler import CompileError
-from attention_pack.kernels.tile import Tile
 from attention_pack.system import packages
 from support import radeon, radeon_driver
 from support.calls import normal_call, right_output

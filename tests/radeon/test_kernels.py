@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from attention_pack.kernels.config import ladder, pinned_32x16, short_tile
+from attention_pack.kernels.configs.config import ladder, pinned_32x16, short_tile
 from attention_pack.kernels.forward import SHORTEST_FP16_STRETCH, SHORTEST_STRETCH
 from attention_pack.system.gpu import named
 from support import radeon
@@ -95,6 +95,7 @@ def test_a_bias_per_key(attend, arch):
     assert_right(attend(arch, "sage", q, k, v, bias), reference(q, k, v, bias), "sage", BF16)
 
 
+@pytest.mark.quick
 def test_a_bias_per_key_on_a_chip_with_fewer_registers(attend):
     q, k, v = normal(FP16, 128)
     bias = torch.randn(1, 1, 1, 117, generator=torch.Generator().manual_seed(0)).half()

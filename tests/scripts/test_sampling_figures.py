@@ -2,7 +2,11 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 from support.locations import ROOT
+
+pytestmark = pytest.mark.slow
 
 
 def test_each_backend_is_timed_beside_the_default_and_the_guard_beside_none(tmp_path):

@@ -5,9 +5,9 @@ import dataclasses
 import pytest
 import torch
 
-from attention_pack.kernels import config
+from attention_pack.kernels.configs import config
+from attention_pack.kernels.configs.tile import Tile
 from attention_pack.kernels.forward import forward
-from attention_pack.kernels.tile import Tile
 from attention_pack.system.gpu import detect
 
 KERNELS = ("fa2", "sage", "sage_fp8", "sage_int8", "fa2+fp16_sums")

@@ -7,9 +7,9 @@ from pathlib import Path
 import torch
 from triton import knobs
 
-from attention_pack.kernels.config import ladder
+from attention_pack.kernels.configs.config import ladder
 from attention_pack.kernels.forward import forward
-from attention_pack.kernels.target import Compiler
+from attention_pack.kernels.launcher.target import Compiler
 from attention_pack.system.gpu import named
 from attention_pack.tools.benchmark.inputs import call_for
 from attention_pack.tools.benchmark.shapes import parse_shapes

@@ -3,16 +3,15 @@
 import importlib
 import os
 import runpy
-import warnings
 from pathlib import Path
 
 import pytest
 import torch
 
-from . import slow
-
 ROOT = Path(__file__).resolve().parents[2]
 HAS_GPU = torch.cuda.is_available()
+# Each starts a server, a browser, a compiler, a build or a child that imports torch.
+SLOW_FIXTURES = {"browser", "build", "comfy_server", "compiling", "plant", "repository", "server", "worker"}
 
 if not HAS_GPU:
     os.environ.setdefault("TRITON_INTERPRET", "1")
@@ -25,11 +24,10 @@ def pytest_collect_directory(path, parent):
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m picks by marks
-def pytest_collection_modifyitems(config, items):
-    for item in filter(slow.is_slow, items):
-        item.add_marker(pytest.mark.slow)
-    if config.args_source is config.ArgsSource.TESTPATHS and (unused := slow.unused_patterns(items)):
-        warnings.warn(f"These patterns of tests/support/slow.py match no test: {unused}", stacklevel=1)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if not SLOW_FIXTURES.isdisjoint(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
 
 
 def pytest_runtest_setup(item):

@@ -10,10 +10,10 @@ from unittest import mock
 
 import torch
 
-from attention_pack.kernels.config import pinned_32x16
+from attention_pack.kernels.configs.config import pinned_32x16
 from attention_pack.kernels.forward import forward
+from attention_pack.kernels.launcher.target import Compiler
 from attention_pack.kernels.sparse import forward as sparse
-from attention_pack.kernels.target import Compiler
 from attention_pack.system.gpu import named
 
 from .emulator import machine

@@ -15,9 +15,10 @@ from attention_pack.attention_backends import status
 from attention_pack.attention_backends.dispatch import attend
 from attention_pack.attention_backends.guard.guarded_run import GuardedRun
 from attention_pack.attention_backends.registry import BACKENDS
-from attention_pack.kernels import config, forward, replay
-from attention_pack.kernels.launch import on_device
-from attention_pack.kernels.launcher import compiler
+from attention_pack.kernels import forward
+from attention_pack.kernels.configs import config
+from attention_pack.kernels.launcher import compiler, replay
+from attention_pack.kernels.launcher.launch import on_device
 from attention_pack.system import gpu
 from attention_pack.system.runtimes.runtime import GpuRuntimeError
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from attention_pack.kernels.launch import on_device
+from attention_pack.kernels.launcher.launch import on_device
 from attention_pack.kernels.sparse.rounds import launch_rounds
 
 from .radeon_driver import RDNA4, emulated_machine

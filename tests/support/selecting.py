@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import torch
 
-from attention_pack.nodes.patching.patch import patch_model
-from attention_pack.nodes.patching.selection import Selection
+from attention_pack.nodes.patching.forward_pass.selection import Selection
+from attention_pack.nodes.patching.models.patch import patch_model
 
 from .tiny_models import sample, tiny
 

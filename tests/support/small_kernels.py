@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from attention_pack.kernels.dialect import tl, triton
-from attention_pack.kernels.launch import entry_point
-from attention_pack.kernels.teams.jobs import TEAMS, Jobs, Sizes, end_of_jobs, locate_job
+from attention_pack.kernels.hopper.jobs import TEAMS, Jobs, Sizes, end_of_jobs, locate_job
+from attention_pack.kernels.launcher.dialect import tl, triton
+from attention_pack.kernels.launcher.launch import entry_point
 
 SIZE = 64
 BITS_OF_A_HALF = 0x3F000000

@@ -2,8 +2,8 @@
 
 import torch
 
+from attention_pack.kernels.configs.tile import Tile
 from attention_pack.kernels.sparse.forward import Settings, forward
-from attention_pack.kernels.tile import Tile
 from attention_pack.system.gpu import detect
 
 TILE = Tile(64, 64, warps=4, stages=2)

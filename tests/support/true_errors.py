@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 
 from attention_pack.attention_backends import attention
-from attention_pack.nodes.patching.evaluation import current
-from attention_pack.nodes.patching.patch import observe
+from attention_pack.nodes.patching.forward_pass.evaluation import current
+from attention_pack.nodes.patching.models.patch import observe
 
 from comfy_extras.nodes_context_windows import ContextWindowsManualNode
 

@@ -1,3 +1,4 @@
+import pytest
 from playwright.sync_api import expect
 
 from support.browser import TEXT_TO_IMAGE
@@ -6,6 +7,7 @@ from support.prompts import sampling_prompt
 SELECTOR = "AttentionPackSelector"
 
 
+@pytest.mark.quick
 def test_it_shows_which_backends_work_and_why_the_others_do_not(frontend, server):
     backends = {backend["name"]: backend for backend in server.get("/attention_pack/status")["backends"]}
     frontend.add_node(SELECTOR)

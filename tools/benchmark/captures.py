@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 
-from ...attention_backends.bucket import masking_by_content
 from ...attention_backends.call import Call, dtype_name
-from ...attention_backends.operands import compact
-from ...attention_backends.pieces import corner
+from ...attention_backends.calls.bucket import masking_by_content
+from ...attention_backends.calls.operands import compact
+from ...attention_backends.calls.pieces import corner
 from ...system.errors import UserError
 from .workload import Workload
 

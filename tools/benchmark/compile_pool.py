@@ -6,8 +6,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict
 from typing import Any
 
-from ...kernels.config import SPARSE
-from ...kernels.tile import Tile
+from ...kernels.configs.config import SPARSE
+from ...kernels.configs.tile import Tile
 from ...system import jobs
 from ...system.child import ChildError, Worker
 from ...system.gpu import UNKNOWN, Gpu
@@ -90,7 +90,7 @@ def load() -> None:
     from ...system.rocm import prepare_triton
 
     prepare_triton()
-    from ...kernels import cache_keys
+    from ...kernels.launcher import cache_keys
 
     cache_keys.settle()
 
@@ -100,8 +100,8 @@ def compile_tile(workload: dict[str, Any], kernel: str, tile: dict[str, Any] | N
     import torch
 
     from ...kernels.forward import forward
+    from ...kernels.launcher.target import Compiler
     from ...kernels.sparse import forward as sparse
-    from ...kernels.target import Compiler
     from . import patched_sage
     from .inputs import call_for
 

@@ -12,8 +12,8 @@ import torch
 
 from ...attention_backends.backend import Unsupported
 from ...attention_backends.call import Call
-from ...kernels.config import pinned_32x16
-from ...kernels.tile import Tile
+from ...kernels.configs.config import pinned_32x16
+from ...kernels.configs.tile import Tile
 from ...system import packages
 from ...system.gpu import Gpu
 from .lineup import PATCHED_SAGE
@@ -52,7 +52,7 @@ def compile_ahead(backend: str, call: Call, gpu: Gpu) -> None:
 
 @contextlib.contextmanager
 def _only_compiling(gpu: Gpu) -> Iterator[None]:
-    from ...kernels.launcher.pretence import pretending
+    from ...kernels.launcher.cross_compile import pretending
 
     kernel_class = importlib.import_module("triton").JITFunction
     run = kernel_class.run

@@ -9,7 +9,7 @@ from typing import Any
 
 from ...attention_backends import turned_off
 from ...attention_backends.guard import markers
-from ...kernels.tile import Tile
+from ...kernels.configs.tile import Tile
 from ...system.child import ChildError, Worker
 from ...system.command import pack_command
 from ...system.errors import UserError

@@ -16,17 +16,17 @@ import torch
 from torch import Tensor
 
 from ...attention_backends import attention, dispatch, status, timer, turned_off, unguarded
+from ...attention_backends.adapters.bases.bundled import Bundled
 from ...attention_backends.backend import TOLERANCES, Tolerance
-from ...attention_backends.bundled import Bundled
 from ...attention_backends.guard import checked_launch, incidents, markers, staleness
 from ...attention_backends.guard.verdict import judge
 from ...attention_backends.incident import RAISED, Incident
 from ...attention_backends.names import BACKEND_NAMES, DEFAULT_MAX_ERROR, SPARSE_NAME
 from ...attention_backends.plan import Plan, Request
 from ...attention_backends.registry import BACKENDS
-from ...kernels import config
+from ...kernels.configs import config
+from ...kernels.configs.tile import Tile
 from ...kernels.sparse import Pattern
-from ...kernels.tile import Tile
 from ...system import gpu, rocm
 from ...system.errors import UserError
 from . import patched_sage, sparse_peers
@@ -61,7 +61,7 @@ def start(device: str | None, named: list[str], off: list[str]) -> dict[str, Any
     dispatch.CHECK_EVERY = sys.maxsize  # A model's calls never wait for that check, and outputs are judged here.
     rocm.prepare_triton()
     if BACKENDS["fa2_triton"].why_unavailable(_device) is None:
-        importlib.import_module("...kernels.cache_keys", __package__).settle()
+        importlib.import_module("...kernels.launcher.cache_keys", __package__).settle()
     return {
         "device": str(_device),
         "gpu": dataclasses.asdict(gpu.detect(_device)),

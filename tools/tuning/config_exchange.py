@@ -12,10 +12,10 @@ from pathlib import Path
 import torch
 
 from ...attention_backends import tuned_tiles
+from ...attention_backends.adapters.bases.bundled import config_family
 from ...attention_backends.auto import measurements
-from ...attention_backends.bundled import config_family
-from ...kernels import config
-from ...kernels.config import Config, Row
+from ...kernels.configs import config
+from ...kernels.configs.config import Config, Row
 from ...system.command import pack_command
 from ...system.errors import UserError
 from ...system.fingerprint import fingerprint

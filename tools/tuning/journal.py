@@ -10,7 +10,7 @@ import torch
 
 from ...attention_backends import device_state
 from ...attention_backends.guard import markers
-from ...kernels.tile import Tile
+from ...kernels.configs.tile import Tile
 from ...system.state import DAMAGE
 from .report import BackendWinner, TileWinner
 

@@ -10,10 +10,10 @@ import torch
 
 from ...attention_backends import tuned_tiles
 from ...attention_backends.adapters import sparse_triton
-from ...attention_backends.bundled import config_family
-from ...kernels import config
-from ...kernels.tile import Tile
-from ...kernels.watchdog import flops_per_launch
+from ...attention_backends.adapters.bases.bundled import config_family
+from ...kernels.configs import config
+from ...kernels.configs.tile import Tile
+from ...kernels.launcher.watchdog import flops_per_launch
 from ...system.gpu import Gpu
 from ..benchmark.session import Machine
 from ..benchmark.workload import Workload

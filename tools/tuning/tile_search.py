@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from ...kernels import WIDE_SPAN, is_wide
-from ...kernels.config import SPARSE, fits_sparse
-from ...kernels.tile import CHOICES, FAMILIES_WITH_DESCRIPTORS, Tile
+from ...kernels.configs.config import SPARSE, fits_sparse
+from ...kernels.configs.tile import CHOICES, FAMILIES_WITH_DESCRIPTORS, Tile
 from ...system.gpu import Gpu
 
 # BLOCK_M, BLOCK_N and warps. The same for every GPU: what does not fit is found out by the compiler.

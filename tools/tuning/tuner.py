@@ -14,11 +14,11 @@ import torch
 
 from ...attention_backends import device_state, registry, tuned_tiles
 from ...attention_backends.auto import measurements, ranking
-from ...attention_backends.bucket import Bucket
+from ...attention_backends.calls.bucket import Bucket
 from ...attention_backends.guard import incidents
 from ...attention_backends.incident import CRASHED
-from ...kernels import config
-from ...kernels.tile import Tile
+from ...kernels.configs import config
+from ...kernels.configs.tile import Tile
 from ...system import tritons
 from ...system.errors import UserError
 from ...system.gpu import detect

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
 from ...kernels import is_wide
-from ...kernels.config import (
+from ...kernels.configs.config import (
     KERNELS,
     SHORT_SEQUENCE,
     SPARSE,
@@ -18,7 +18,7 @@ from ...kernels.config import (
     pinned_32x16,
     short_tile,
 )
-from ...kernels.tile import Tile
+from ...kernels.configs.tile import Tile
 from ...system.gpu import RADEON_FAMILIES, Gpu
 
 DTYPES = ("fp16", "bf16")

@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
-from ...kernels.config import SPARSE
-from ...kernels.tile import Tile
+from ...kernels.configs.config import SPARSE
+from ...kernels.configs.tile import Tile
 from ...system.child import ChildError, Worker, describe_compile_failure
 from ...system.gpu import Gpu, named
 from ...system.tritons import COMPILING_ENVIRONMENT
@@ -91,9 +91,9 @@ def compile_case(arch: str, tile: dict[str, Any], **fields: Any) -> list[dict[st
     import torch
 
     from ...kernels.forward import forward
+    from ...kernels.launcher.target import Compiler
     from ...kernels.sparse import forward as sparse
     from ...kernels.sparse.attention import attend_sparse
-    from ...kernels.target import Compiler
 
     gpu, case = named(arch), Case(tile=Tile(**tile), **fields)
     dtype = {"fp16": torch.float16, "bf16": torch.bfloat16}[case.dtype]

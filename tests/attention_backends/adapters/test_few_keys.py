@@ -1,12 +1,12 @@
 import pytest
 import torch
 
-from attention_pack.attention_backends import bundled
 from attention_pack.attention_backends.adapters import sage_triton_int8, sparse_triton
+from attention_pack.attention_backends.adapters.bases import bundled
 from attention_pack.attention_backends.auto import measurements
 from attention_pack.attention_backends.auto.choice import choose
-from attention_pack.attention_backends.bucket import Bucket
 from attention_pack.attention_backends.call import Call
+from attention_pack.attention_backends.calls.bucket import Bucket
 from attention_pack.attention_backends.plan import Request
 from attention_pack.system.gpu import named
 

@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from attention_pack import attention
-from attention_pack.attention_backends import bundled, registry, status
+from attention_pack.attention_backends import registry, status
 from attention_pack.attention_backends.adapters import sparse_triton
+from attention_pack.attention_backends.adapters.bases import bundled
 from attention_pack.attention_backends.adapters.sparse_triton import dense_name
 from attention_pack.attention_backends.auto.choice import choose
 from attention_pack.attention_backends.call import Call

@@ -12,14 +12,14 @@ import torch
 from attention_pack import attention
 from attention_pack.attention_backends import checked_call, dispatch, flag, plan, status
 from attention_pack.attention_backends.auto.choice import Refused
+from attention_pack.attention_backends.auto.host import Host
 from attention_pack.attention_backends.dispatch import attend
 from attention_pack.attention_backends.guard import checked_launch, watch
 from attention_pack.attention_backends.guard.guarded_run import NO_CULPRIT, GuardedRun
-from attention_pack.attention_backends.host import Host
 from attention_pack.attention_backends.plan import Request
 from attention_pack.attention_backends.registry import BACKENDS
-from attention_pack.kernels import replay
-from attention_pack.kernels.tile import Tile
+from attention_pack.kernels.configs.tile import Tile
+from attention_pack.kernels.launcher import replay
 from attention_pack.system.errors import UserError
 from support.calls import noise, normal_call, one_nan, raises, right_output, zeros
 from support.hard_inputs import hard_input, relative_error

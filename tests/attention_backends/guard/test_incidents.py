@@ -15,7 +15,7 @@ from attention_pack.attention_backends.guard import incidents
 from attention_pack.attention_backends.guard.guarded_run import GuardedRun
 from attention_pack.attention_backends.plan import Request
 from attention_pack.attention_backends.registry import BACKENDS
-from attention_pack.kernels.tile import Tile
+from attention_pack.kernels.configs.tile import Tile
 from attention_pack.system import fingerprint
 from attention_pack.system.errors import UserError
 from attention_pack.system.gpu import named

@@ -79,6 +79,7 @@ def assert_no_alarm(name, call):
 
 @pytest.mark.parametrize("backend", ["sage_triton", "sage_triton_fp8", "sage_triton_int8"])
 @pytest.mark.parametrize("name", HARD_INPUTS)
+@pytest.mark.slow
 def test_no_false_alarm_on_the_hard_inputs(name, backend, device):
     if reason := BACKENDS[backend].why_unavailable(device):
         assert device.type == "cuda"

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from attention_pack.kernels import config
+from attention_pack.kernels.configs import config
+from attention_pack.kernels.configs.tile import Tile
 from attention_pack.kernels.sparse import forward as sparse
 from attention_pack.kernels.sparse import measuring
-from attention_pack.kernels.tile import Tile
 from attention_pack.system.gpu import detect
 from support.hard_inputs import reference, relative_error
 from support.kernel_calls import normal

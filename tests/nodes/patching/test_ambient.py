@@ -7,7 +7,8 @@ import torch.utils.checkpoint
 
 from attention_pack.attention_backends.adapters.sparse_triton import dense_name
 from attention_pack.attention_backends.registry import BACKENDS
-from attention_pack.nodes.patching import always_on, ambient
+from attention_pack.nodes.patching.forward_pass import ambient
+from attention_pack.nodes.patching.models import always_on
 from support import own_sampler
 from support.faults import FAULTS
 from support.prompts import relative_error

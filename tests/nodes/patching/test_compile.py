@@ -13,6 +13,8 @@ from comfy.ldm.modules.attention import attention_pytorch
 from comfy_api.torch_helpers import set_torch_compile_wrapper
 from comfy_extras.nodes_torch_compile import skip_torch_compile_dict
 
+pytestmark = pytest.mark.slow
+
 CLOSE = 5e-3
 
 

@@ -6,8 +6,8 @@ import types
 import pytest
 import torch
 
-from attention_pack.nodes.patching import always_on
-from attention_pack.nodes.patching.evaluation import OTHER_NODE
+from attention_pack.nodes.patching.forward_pass.evaluation import OTHER_NODE
+from attention_pack.nodes.patching.models import always_on
 from attention_pack.system.errors import UserError
 from support.families import FAMILIES
 from support.random_models import build, sample

@@ -5,11 +5,11 @@ import gc
 import pytest
 import torch
 
-from attention_pack.attention_backends import torch_sdpa
+from attention_pack.attention_backends.adapters.bases import torch_sdpa
 from attention_pack.attention_backends.registry import BACKENDS
 from attention_pack.nodes.encoder_selectors import AttentionPackTextEncoderSelector, AttentionPackVAESelector
-from attention_pack.nodes.patching import encoders
-from attention_pack.nodes.patching.selection import Choice, Selection
+from attention_pack.nodes.patching.forward_pass.selection import Choice, Selection
+from attention_pack.nodes.patching.models import encoders
 from attention_pack.system.errors import UserError
 from support.census import Census
 from support.faults import FAULTS

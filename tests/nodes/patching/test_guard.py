@@ -5,9 +5,9 @@ import torch
 
 from attention_pack.attention_backends import status
 from attention_pack.attention_backends.guard import late_reading, watch
-from attention_pack.nodes import events
-from attention_pack.nodes.patching import sampling
-from attention_pack.nodes.patching.patch import observe
+from attention_pack.nodes.output import events
+from attention_pack.nodes.patching.models import sampling
+from attention_pack.nodes.patching.models.patch import observe
 from attention_pack.system.errors import UserError
 from support.faults import misbehaving
 from support.prompts import relative_error
@@ -39,7 +39,7 @@ def either_place(request, monkeypatch):
         monkeypatch.setattr(sampling, "_diffusion_model", lambda executor, *args, **kwargs: executor(*args, **kwargs))
 
 
-@pytest.mark.parametrize("backend", ["sage_triton", "sdpa"])
+@pytest.mark.parametrize("backend", [pytest.param("sage_triton", marks=pytest.mark.slow), "sdpa"])
 @pytest.mark.parametrize(
     ("kind", "fault", "from_step"),
     [
@@ -159,8 +159,8 @@ def test_a_redo_rewinds_what_a_block_keeps_in_the_options(messages):
 def test_launches_that_are_split_for_the_watchdog_give_the_same_latent(monkeypatch, messages):
     built, budgets = tiny("flux"), []
     whole = Selected(built.model, "fa2_triton").sample(built)
-    monkeypatch.setattr("attention_pack.kernels.watchdog.flops_per_launch", lambda _: budgets.append(1) or 1)
-    monkeypatch.setattr("attention_pack.kernels.replay._recordings", {})
+    monkeypatch.setattr("attention_pack.kernels.launcher.watchdog.flops_per_launch", lambda _: budgets.append(1) or 1)
+    monkeypatch.setattr("attention_pack.kernels.launcher.replay._recordings", {})
     split = Selected(built.model, "fa2_triton").sample(built)
     assert budgets
     assert split.calls == {"fa2_triton": 4}

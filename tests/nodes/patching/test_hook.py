@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from attention_pack.nodes.patching import report
-from attention_pack.nodes.patching.calls import HOOK
-from attention_pack.nodes.patching.evaluation import OTHER_NODE
-from attention_pack.nodes.patching.hook import replaces_attention
-from attention_pack.nodes.patching.patch import observe
+from attention_pack.nodes.patching.forward_pass.calls import HOOK
+from attention_pack.nodes.patching.forward_pass.evaluation import OTHER_NODE
+from attention_pack.nodes.patching.interception.hook import replaces_attention
+from attention_pack.nodes.patching.models import report
+from attention_pack.nodes.patching.models.patch import observe
 from support.prompts import relative_error
 from support.selecting import Selected, unpatched
 from support.tiny_models import sample, tiny

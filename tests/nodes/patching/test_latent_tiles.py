@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import support.comfyui  # noqa: F401
-from attention_pack.nodes.patching.latent_tiles import LatentTiles
+from attention_pack.nodes.patching.forward_pass.sparse.latent_tiles import LatentTiles
 
 
 def latents(renewed):

@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from attention_pack.attention_backends.registry import BACKENDS
-from attention_pack.nodes.patching import head_groups
-from attention_pack.nodes.patching.evaluation import MODEL, Evaluation
-from attention_pack.nodes.patching.override import make_override
-from attention_pack.nodes.patching.report import Tally
-from attention_pack.nodes.patching.selection import Choice, Selection
+from attention_pack.nodes.patching.forward_pass import head_groups
+from attention_pack.nodes.patching.forward_pass.evaluation import MODEL, Evaluation
+from attention_pack.nodes.patching.forward_pass.selection import Choice, Selection
+from attention_pack.nodes.patching.interception.override import make_override
+from attention_pack.nodes.patching.models.report import Tally
 from support.faults import FAULTS, misbehaving
 from support.memory import peak_bytes
 from support.prompts import relative_error

@@ -5,10 +5,10 @@ import torch
 
 from attention_pack.attention_backends.call import Call
 from attention_pack.attention_backends.registry import BACKENDS
-from attention_pack.nodes.patching.calls import HOOK, host_for
-from attention_pack.nodes.patching.evaluation import Evaluation
-from attention_pack.nodes.patching.override import make_override
-from attention_pack.nodes.patching.selection import Selection
+from attention_pack.nodes.patching.forward_pass.calls import HOOK, host_for
+from attention_pack.nodes.patching.forward_pass.evaluation import Evaluation
+from attention_pack.nodes.patching.forward_pass.selection import Selection
+from attention_pack.nodes.patching.interception.override import make_override
 from support.prompts import relative_error
 
 from comfy.ldm.modules import attention

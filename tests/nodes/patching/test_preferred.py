@@ -5,9 +5,9 @@ import functools
 import pytest
 import torch
 
-from attention_pack.nodes.patching import always_on
-from attention_pack.nodes.patching.calls import HOOK
-from attention_pack.nodes.patching.preferred import CHECKPOINT
+from attention_pack.nodes.patching.forward_pass.calls import HOOK
+from attention_pack.nodes.patching.interception.preferred import CHECKPOINT
+from attention_pack.nodes.patching.models import always_on
 from support.selecting import Selected
 from support.tiny_models import sample, tiny
 

@@ -7,7 +7,8 @@ import torch
 
 from attention_pack.attention_backends import timer
 from attention_pack.attention_backends.registry import BACKENDS
-from attention_pack.nodes.patching import always_on, baseline, clock, receipt
+from attention_pack.nodes.patching.forward_pass import baseline, clock
+from attention_pack.nodes.patching.models import always_on, receipt
 from attention_pack.system import activity
 from support.tiny_models import sample, tiny
 

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from attention_pack.attention_backends.guard.guarded_run import GuardedRun
-from attention_pack.nodes.patching import serving
-from attention_pack.nodes.patching.calls import HOOK
-from attention_pack.nodes.patching.evaluation import Evaluation
-from attention_pack.nodes.patching.override import make_override
-from attention_pack.nodes.patching.selection import Selection
+from attention_pack.nodes.patching.forward_pass.calls import HOOK
+from attention_pack.nodes.patching.forward_pass.evaluation import Evaluation
+from attention_pack.nodes.patching.forward_pass.selection import Selection
+from attention_pack.nodes.patching.interception import serving
+from attention_pack.nodes.patching.interception.override import make_override
 from support.calls import Tap, one_nan, raises
 from support.prompts import relative_error
 

@@ -9,10 +9,11 @@ import support.comfyui  # noqa: F401
 from attention_pack.attention_backends.adapters import sparse_triton
 from attention_pack.attention_backends.adapters.sparse_triton import dense_name
 from attention_pack.kernels.sparse import forward as kernels
-from attention_pack.nodes.patching import always_on, sparsity
-from attention_pack.nodes.patching.evaluation import current
-from attention_pack.nodes.patching.patch import observe
-from attention_pack.nodes.patching.sparsity import dense_steps_of
+from attention_pack.nodes.patching.forward_pass.evaluation import current
+from attention_pack.nodes.patching.forward_pass.sparse import sparsity
+from attention_pack.nodes.patching.forward_pass.sparse.sparsity import dense_steps_of
+from attention_pack.nodes.patching.models import always_on
+from attention_pack.nodes.patching.models.patch import observe
 from support.families import FAMILIES
 from support.faults import misbehaving
 from support.hard_inputs import relative_error

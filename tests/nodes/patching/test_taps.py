@@ -6,9 +6,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from attention_pack.nodes.patching import head_groups
-from attention_pack.nodes.patching.calls import HOOK
-from attention_pack.nodes.patching.patch import observe
+from attention_pack.nodes.patching.forward_pass import head_groups
+from attention_pack.nodes.patching.forward_pass.calls import HOOK
+from attention_pack.nodes.patching.models.patch import observe
 from attention_pack.system.errors import UserError
 from support.census import Census
 from support.families import FAMILIES, family, flat

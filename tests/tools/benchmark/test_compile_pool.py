@@ -4,11 +4,13 @@ from dataclasses import replace
 
 import pytest
 
-from attention_pack.kernels.tile import Tile
+from attention_pack.kernels.configs.tile import Tile
 from attention_pack.system.gpu import named
 from attention_pack.tools.benchmark.compile_pool import CompilePool
 from attention_pack.tools.benchmark.session import Contender, Session
 from attention_pack.tools.benchmark.shapes import NAMED_SHAPES
+
+pytestmark = pytest.mark.slow
 
 TILE = Tile(32, 16, 2, 1)
 

@@ -82,6 +82,7 @@ def test_auto_does_not_go_down_with_a_backend_that_crashed(plant):
     assert (case.row("fa2_triton").status, case.row("auto").status) == ("failed", "ok")
 
 
+@pytest.mark.slow
 def test_a_capture_is_judged_on_its_own_numbers(tmp_path):
     query, key, value = torch.randn(3, 1, 2, 32, 64, generator=torch.Generator().manual_seed(0)).bfloat16()
     captures.write(tmp_path / "large values.safetensors", Call(query, key, value * 1e5), "", 2**20)

@@ -6,7 +6,7 @@ import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from attention_pack.attention_backends.bucket import masking_by_content
+from attention_pack.attention_backends.calls.bucket import masking_by_content
 from attention_pack.attention_backends.names import BACKEND_NAMES
 from attention_pack.system.errors import UserError
 from attention_pack.tools.benchmark.inputs import call_for

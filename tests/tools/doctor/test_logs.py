@@ -92,6 +92,7 @@ def test_a_line_of_megabytes_is_quoted_briefly():
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+@pytest.mark.slow
 def test_100_megabytes_are_read_to_the_last_line_in_little_memory(tmp_path, encoding):
     piece = HEALTHY.replace("█", "é") + "loaded completely; 3836.12 MB loaded, full load: True\n" * 1000
     encoder, repeats, path = codecs.getincrementalencoder(encoding)(), 0, tmp_path / "huge.log"

@@ -18,6 +18,8 @@ from attention_pack.tools.doctor.snapshot import Trials
 from attention_pack.tools.doctor.trials import Runner, find_gpus, run_trials, try_backends, try_packages
 from support.machines import RADEON_LINUX, changed, lay_out
 
+pytestmark = pytest.mark.slow
+
 SPOIL_SDPA = """
 import os, torch
 real = torch.nn.functional.scaled_dot_product_attention

@@ -17,7 +17,11 @@ from support.machines import GEFORCE_DESKTOP, lay_out
 
 NEW = "a message that nobody has met"
 SITE, NODES = "Sage Attention build/python/Lib/site-packages/", "Sage Attention build/ComfyUI/custom_nodes/"
-MODEL = ["execution.py:execute", NODES + "any name/nodes/patching/evaluation.py:run", "comfy/ldm/wan/model.py:forward"]
+MODEL = [
+    "execution.py:execute",
+    NODES + "any name/nodes/patching/forward_pass/evaluation.py:run",
+    "comfy/ldm/wan/model.py:forward",
+]
 COMFY = "comfy/ldm/modules/attention.py:"
 KJ = NODES + "ComfyUI-KJNodes/nodes/model_optimization_nodes.py:attention_override_sage"
 ERRORS = [

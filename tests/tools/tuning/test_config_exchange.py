@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from attention_pack.attention_backends import tuned_tiles
-from attention_pack.attention_backends.bundled import INTERPRETER_FAMILY
+from attention_pack.attention_backends.adapters.bases.bundled import INTERPRETER_FAMILY
 from attention_pack.attention_backends.registry import BACKENDS
-from attention_pack.kernels import config
-from attention_pack.kernels.tile import Tile
+from attention_pack.kernels.configs import config
+from attention_pack.kernels.configs.tile import Tile
 from attention_pack.system.errors import UserError
 from attention_pack.system.gpu import named
 from attention_pack.tools.tuning import config_exchange

@@ -1,9 +1,12 @@
 import time
 
+import pytest
 import torch
 
 from attention_pack.tools.tuning import job as tuning_job
 from attention_pack.tools.tuning.journal import Journal
+
+pytestmark = pytest.mark.slow
 
 CPU = torch.device("cpu")
 

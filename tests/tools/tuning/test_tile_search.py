@@ -3,8 +3,8 @@ import random
 
 import pytest
 
-from attention_pack.kernels import config
-from attention_pack.kernels.tile import Tile
+from attention_pack.kernels.configs import config
+from attention_pack.kernels.configs.tile import Tile
 from attention_pack.system.gpu import named
 from attention_pack.tools.tuning.tile_search import candidates
 

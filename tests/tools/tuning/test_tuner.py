@@ -11,8 +11,8 @@ from attention_pack.attention_backends import device_state, tuned_tiles
 from attention_pack.attention_backends.adapters import sparse_triton
 from attention_pack.attention_backends.auto import measurements
 from attention_pack.attention_backends.registry import BACKENDS
-from attention_pack.kernels import config
-from attention_pack.kernels.tile import Tile
+from attention_pack.kernels.configs import config
+from attention_pack.kernels.configs.tile import Tile
 from attention_pack.system.errors import UserError
 from attention_pack.system.gpu import named
 from attention_pack.tools.benchmark.compile_pool import CompilePool

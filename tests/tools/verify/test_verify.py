@@ -4,10 +4,10 @@ import itertools
 import pytest
 import torch
 
-from attention_pack.kernels import config
+from attention_pack.kernels.configs import config
+from attention_pack.kernels.configs.tile import Tile
 from attention_pack.kernels.forward import forward
-from attention_pack.kernels.launch import on_device
-from attention_pack.kernels.tile import Tile
+from attention_pack.kernels.launcher.launch import on_device
 from attention_pack.system.child import Worker
 from attention_pack.system.gpu import FAMILIES, detect, named
 from attention_pack.tools.verify import compiling as verify

@@ -1,0 +1,1 @@
+"""The public function, also under torch.compile."""

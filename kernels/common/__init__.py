@@ -1,0 +1,1 @@
+"""What the attention kernels share: what they are compiled for, and the arithmetic of one tile."""

@@ -1,0 +1,1 @@
+"""Masks: sorting their tiles ahead of attention, and reading them in a kernel."""

@@ -1,0 +1,1 @@
+"""Preparing Q, K and V: addressing, quantising, scaling and transposing."""

@@ -1,0 +1,1 @@
+"""The benchmark node's run on a model."""

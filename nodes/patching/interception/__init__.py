@@ -1,0 +1,1 @@
+"""Intercepting attention: ComfyUI's override, PyTorch's function, and compiled graphs."""

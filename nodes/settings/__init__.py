@@ -1,0 +1,1 @@
+"""The pack's entries in ComfyUI's settings."""
