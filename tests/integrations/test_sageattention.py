@@ -106,7 +106,7 @@ def test_a_mask_is_obeyed_and_autocast_is_not(sage, device):
 @pytest.mark.parametrize("causal", [False, True])
 def test_packed_sequences_see_only_their_own_keys(causal, sage, device, tap):
     queries, keys = [0, 8, 16, 16, 21], [0, 8, 16, 19, 24 + 6 * (not causal)]
-    call, launches = normal_call(device, (1, 2, 22, 64), keys=30, key_heads=1), tap(dense_name(device))
+    call, launches = normal_call(device, (1, 2, 22, 64), keys=30, key_heads=1), tap("sage_triton")
     ends = (torch.tensor(each, dtype=torch.int32, device=device) for each in (queries, keys))
     out = sage.sageattn_varlen(*(tensor[0].transpose(0, 1) for tensor in call.tensors), *ends, 8, 11, causal)
     assert [len(each.query) for each in launches.calls] == [2, 1]

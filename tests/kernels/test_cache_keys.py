@@ -7,7 +7,7 @@ from support.locations import ROOT
 PRINT_KEYS = """
 import runpy, sys
 runpy.run_path(sys.argv[1])["load_package"]()
-from attention_pack.kernels import cache_keys, forward
+from attention_pack.kernels import forward; from attention_pack.kernels.launcher import cache_keys
 cache_keys.settle()
 modules = [module for name, module in sys.modules.items() if name.startswith("attention_pack.kernels.")]
 kernels = [each for module in modules for each in vars(module).values() if hasattr(each, "tensor_count")]

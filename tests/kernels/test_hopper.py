@@ -95,7 +95,7 @@ def test_the_portable_kernel_makes_the_calls_that_the_teams_cannot(change):
 def test_no_other_kernel_depends_on_gluon():
     script = (
         "import runpy, sys; runpy.run_path(sys.argv[1])['load_package']()\n"
-        "from attention_pack.kernels import cache_keys, forward\n"
+        "from attention_pack.kernels import forward; from attention_pack.kernels.launcher import cache_keys\n"
         "cache_keys.settle()\n"
         "print(*(name for name in sys.modules if name.startswith('attention_pack.kernels.hopper')))"
     )

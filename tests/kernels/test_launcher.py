@@ -27,7 +27,9 @@ runpy.run_path(sys.argv[1])["load_package"]()
 import importlib, pkgutil, torch
 sys.modules.update({"triton": None} if sys.argv[2] == "absent" else {})
 from attention_pack import kernels
-from attention_pack.kernels import config, dialect, forward
+from attention_pack.kernels import forward
+from attention_pack.kernels.configs import config
+from attention_pack.kernels.launcher import dialect
 from attention_pack.kernels.launcher.request import describe
 from attention_pack.kernels.sparse import forward as sparse
 from attention_pack.kernels.configs.tile import Tile
