@@ -27,7 +27,7 @@ def main() -> int:
 
     import torch
 
-    from support.comfy_server import start_server
+    from sandbox.comfy_server import start_server
 
     gpu = torch.cuda.is_available()
     where = torch.cuda.get_device_name() if gpu else "the CPU, where Triton's interpreter runs the kernels"
@@ -42,7 +42,7 @@ def main() -> int:
 
 
 def sample_through_selector(server: Any) -> None:
-    from support.prompts import latent_of, relative_error, sampling_prompt
+    from sandbox.prompts import latent_of, relative_error, sampling_prompt
 
     print("\nSampling a small Flux with random weights: model -> Attention Selector -> KSampler", flush=True)
     unpatched = latent_of(server.run(sampling_prompt("flux")))

@@ -81,8 +81,8 @@ def step() -> None:
 
     from attention_pack.nodes.patching.forward_pass.selection import Selection
     from attention_pack.nodes.patching.models.patch import patch_model
-    from support.full_models import FULL_MODELS
-    from support.random_models import build, sample
+    from sandbox.full_models import FULL_MODELS
+    from sandbox.random_models import build, sample
 
     built = build(FULL_MODELS["wan"].recipe, torch.bfloat16)
     for backend in (None, "auto", "fa2_triton", "sage_triton"):
@@ -95,8 +95,8 @@ def decode() -> None:
 
     from attention_pack.nodes.patching.forward_pass.selection import Choice, Selection
     from attention_pack.nodes.patching.models.encoders import patch_vae
-    from support.random_models import fill_randomly
-    from support.tiny_encoders import FLUX_VAE
+    from sandbox.random_models import fill_randomly
+    from sandbox.tiny_encoders import FLUX_VAE
 
     import comfy.sd
 
@@ -115,10 +115,10 @@ def graph() -> None:
 
     from attention_pack.attention_backends import status
     from attention_pack.kernels.configs.tile import Tile
-    from support.faults import misbehaving
-    from support.full_models import FULL_MODELS
-    from support.prompts import relative_error
-    from support.random_models import build, sample
+    from sandbox.faults import misbehaving
+    from sandbox.full_models import FULL_MODELS
+    from sandbox.prompts import relative_error
+    from sandbox.random_models import build, sample
     from support.selecting import Selected
 
     recipe = FULL_MODELS["wan"].recipe
@@ -164,7 +164,7 @@ def graph() -> None:
 
 def main() -> None:
     figure = {each.__name__: each for each in (call, step, decode, graph)}[sys.argv.pop(1)]
-    sys.path.append(str(importlib.import_module("support.locations").comfyui_path()))
+    sys.path.append(str(importlib.import_module("sandbox.locations").comfyui_path()))
     importlib.import_module("comfy.options").enable_args_parsing()
     if figure is graph:  # in the order of ComfyUI's main.py
         os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "backend:cudaMallocAsync"

@@ -24,10 +24,10 @@ def main() -> None:
     load_pack()
     import torch
 
-    import support.comfyui  # noqa: F401
-    from support.full_models import FULL_MODELS
-    from support.random_models import build
-    from support.tiny_models import RECIPES
+    import sandbox.comfyui  # noqa: F401
+    from sandbox.full_models import FULL_MODELS
+    from sandbox.random_models import build
+    from sandbox.tiny_models import RECIPES
 
     for name in args.models.split(","):
         full = FULL_MODELS[name]
@@ -44,7 +44,7 @@ def measure(built: Any, cfg: float, args: argparse.Namespace) -> Iterator[str]:
     from attention_pack.nodes.patching.forward_pass.selection import Selection
     from attention_pack.nodes.patching.forward_pass.swaps import swapped
     from attention_pack.nodes.patching.models.patch import patch_model
-    from support.random_models import sample
+    from sandbox.random_models import sample
 
     reports: list[dict[str, Any]] = []
 

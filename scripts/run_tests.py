@@ -11,7 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from environment import ROOT, rerun_in_venv, run, set_up
+from environment import ROOT, reach_test_helpers, rerun_in_venv, run, set_up
 
 MAX_WORKERS = 4  # Each may start a ComfyUI and a browser.
 
@@ -60,7 +60,7 @@ def passes(*command: str, folder: Path = ROOT) -> bool:
 
 
 def package_checks() -> dict[str, bool]:
-    from support.comfy_server import copy_pack
+    from sandbox.comfy_server import copy_pack
 
     # Both name a package after its folder, and the checkout's can be called anything.
     with tempfile.TemporaryDirectory() as folder:
@@ -77,6 +77,7 @@ def package_checks() -> dict[str, bool]:
 
 def chromium() -> str:
     """The path of an installed browser. Failing that, Debian's or Playwright's is installed."""
+    reach_test_helpers()
     from playwright.sync_api import sync_playwright
 
     from support.browser import BROWSERS

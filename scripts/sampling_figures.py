@@ -60,7 +60,7 @@ def main() -> int:
         if not args.warm:
             os.environ["TRITON_CACHE_DIR"] = cold
         load_pack()
-        import support.comfyui  # noqa: F401
+        import sandbox.comfyui  # noqa: F401
         from attention_pack.nodes.patching.models import restart
         from attention_pack.system.fingerprint import fingerprint
 
@@ -81,9 +81,9 @@ def main() -> int:
 def measure_model(name: str, args: argparse.Namespace) -> dict[str, Any]:
     from attention_pack.nodes.patching.forward_pass.selection import Selection
     from attention_pack.nodes.patching.models.patch import patch_model
-    from support.full_models import FULL_MODELS
-    from support.random_models import build
-    from support.tiny_models import RECIPES
+    from sandbox.full_models import FULL_MODELS
+    from sandbox.random_models import build
+    from sandbox.tiny_models import RECIPES
 
     full = FULL_MODELS[name]
     if args.tiny:
@@ -129,7 +129,7 @@ def timed_sample(built: Any, model: Any, cfg: float, steps: int = STEPS) -> tupl
     """The latent, and each step's seconds. On a GPU they are read from events, so that the timing adds no wait."""
     import torch
 
-    from support.random_models import sample
+    from sandbox.random_models import sample
 
     on_gpu = torch.cuda.is_available()
     stamps: list[Any] = []
@@ -182,7 +182,7 @@ def unguarded(model: Any, backend: str) -> Any:
 
 
 def summary(row: Row, default: Row) -> dict[str, Any]:
-    from support.prompts import relative_error
+    from sandbox.prompts import relative_error
 
     if row.failure or default.failure:
         return {"failure": row.failure or "there is no default to compare with"}

@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from environment import ROOT
+from environment import ROOT, reach_test_helpers
 
 LOOKS = (("dark", False), ("light", True))  # the theme, and whether nodes are drawn by Vue
 PAGE = {"viewport": {"width": 1000, "height": 1500}, "device_scale_factor": 1.5}
@@ -44,11 +44,12 @@ def main() -> None:
     if not set(shapes) <= set(names):
         parser.error(f"the report's shapes are {', '.join(names)}")
 
+    reach_test_helpers()
     from PIL import Image
     from playwright.sync_api import sync_playwright
 
+    from sandbox.comfy_server import start_server
     from support.browser import Frontend, launch_chromium
-    from support.comfy_server import start_server
 
     with tempfile.TemporaryDirectory() as base, start_server(Path(base)) as server, sync_playwright() as playwright:
         browser = launch_chromium(playwright)

@@ -26,7 +26,7 @@ load_pack()
 
 import torch
 
-import support.comfyui  # noqa: F401
+import sandbox.comfyui  # noqa: F401
 from attention_pack.attention_backends import attention, sparse_memory
 from attention_pack.attention_backends.adapters.sparse_triton import dense_name
 from attention_pack.attention_backends.call import Call
@@ -40,8 +40,8 @@ from attention_pack.nodes.patching.forward_pass.sparse.latent_tiles import Laten
 from attention_pack.nodes.patching.forward_pass.sparse.sparsity import LONGEST_PERIOD
 from attention_pack.nodes.patching.models.patch import observe, patch_model
 from attention_pack.tools.benchmark import lineup, sparse_peers
-from support.full_models import FULL_MODELS
-from support.random_models import build, sample
+from sandbox.full_models import FULL_MODELS
+from sandbox.random_models import build, sample
 from support.true_errors import TrueErrors, in_tiles, in_windows
 
 import comfy.model_management

@@ -15,9 +15,9 @@ from attention_pack import attention
 from attention_pack.attention_backends.names import BACKEND_NAMES
 from attention_pack.attention_backends.registry import BACKENDS
 from attention_pack.system.errors import UserError
+from sandbox.locations import ROOT
 from support.calls import normal_call, right_output
 from support.hard_inputs import reference, relative_error
-from support.locations import ROOT
 
 BUNDLED = {
     "fa2_triton": 0.002,

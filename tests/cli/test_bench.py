@@ -8,7 +8,7 @@ import pytest
 
 from attention_pack.cli import main
 from attention_pack.cli.progress import ProgressLine
-from support.locations import ROOT
+from sandbox.locations import ROOT
 from support.planted_faults import plant_fixture  # noqa: F401
 
 

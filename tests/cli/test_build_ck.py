@@ -18,7 +18,7 @@ from attention_pack.system.rocm_sdks import RocmSdk
 from attention_pack.system.shell import current_shell
 from attention_pack.tools.doctor.snapshot import Trials
 from attention_pack.tools.flash_build import plan, wheel_check
-from support.locations import ROOT
+from sandbox.locations import ROOT
 from support.machines import RADEON_LINUX, changed, lay_out, write_program
 
 SETUP = """

@@ -11,7 +11,7 @@ import yaml
 from attention_pack.attention_backends.names import ADAPTER_NAMES
 from attention_pack.cli import main
 from attention_pack.tools.doctor.faults import FAULTS
-from support.locations import ROOT
+from sandbox.locations import ROOT
 from support.machines import lay_out
 
 

@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 
-from support.locations import ROOT
+from sandbox.locations import ROOT
 
 
 def test_a_reader_that_has_gone_causes_no_traceback(tmp_path):

@@ -15,7 +15,7 @@ from attention_pack.cli import main
 from attention_pack.kernels.launcher.target import Compiler
 from attention_pack.system import gpu, state, tritons
 from attention_pack.system.fingerprint import fingerprint
-from support.locations import ROOT
+from sandbox.locations import ROOT
 from support.machines import lay_out
 from support.small_kernels import OPTIONS, SHAPE, ramp
 

@@ -8,7 +8,7 @@ import triton
 from attention_pack.cli import main
 from attention_pack.kernels.configs import config
 from attention_pack.kernels.configs.tile import Tile
-from support.locations import ROOT
+from sandbox.locations import ROOT
 
 SAMPLE = ROOT / "tests" / "kernels" / "samples" / "config_v1.toml"
 

@@ -7,8 +7,8 @@ import filelock
 import pytest
 
 from attention_pack.system import tritons
+from sandbox.locations import ROOT
 from support.installs import Environment
-from support.locations import ROOT
 from support.machines import lay_out
 
 pytestmark = pytest.mark.slow

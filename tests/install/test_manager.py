@@ -2,10 +2,10 @@
 
 import pytest
 
-from support.comfy_server import start_server
+from sandbox.comfy_server import start_server
+from sandbox.locations import comfyui_path
+from sandbox.prompts import latent_of, relative_error, sampling_prompt
 from support.installs import Environment, left_out_of_registry, output_of
-from support.locations import comfyui_path
-from support.prompts import latent_of, relative_error, sampling_prompt
 
 pytestmark = pytest.mark.slow
 

@@ -4,8 +4,8 @@ import re
 
 import pytest
 
+from sandbox.locations import ROOT
 from support.installs import left_out_of_registry, project_files
-from support.locations import ROOT
 
 pytestmark = pytest.mark.slow
 

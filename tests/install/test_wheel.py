@@ -9,8 +9,8 @@ import zipfile
 import pytest
 
 import attention_pack
+from sandbox.locations import ROOT
 from support.installs import Environment, output_of, project_files
-from support.locations import ROOT
 
 if sys.version_info >= (3, 11):
     import tomllib

@@ -9,9 +9,9 @@ import sys
 import pytest
 import torch
 
+from sandbox.locations import ROOT
 from support.calls import one_nan
 from support.hard_inputs import relative_error
-from support.locations import ROOT
 
 pytestmark = pytest.mark.slow
 

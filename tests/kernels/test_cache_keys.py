@@ -2,7 +2,7 @@ import os
 import subprocess
 import sys
 
-from support.locations import ROOT
+from sandbox.locations import ROOT
 
 PRINT_KEYS = """
 import runpy, sys

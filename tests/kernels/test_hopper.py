@@ -16,9 +16,9 @@ from attention_pack.kernels.hopper.jobs import share_out
 from attention_pack.kernels.launcher import launch
 from attention_pack.system.errors import UserError
 from attention_pack.system.gpu import detect, named
+from sandbox.locations import ROOT
 from support.hard_inputs import HARD_INPUTS, hard_input, reference, relative_error, worst_row
 from support.kernel_calls import TOLERANCE, normal, run
-from support.locations import ROOT
 from support.small_kernels import note_jobs
 
 TILE = Tile(64, 128, warps=4, stages=2, descriptors=True, teams=True)

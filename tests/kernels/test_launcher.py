@@ -16,8 +16,8 @@ from attention_pack.kernels.launcher.dialect import TensorDescriptor, tl, triton
 from attention_pack.kernels.launcher.launch import on_device
 from attention_pack.system import packages
 from attention_pack.system.gpu import named
+from sandbox.locations import ROOT
 from support import small_kernels
-from support.locations import ROOT
 from support.small_kernels import OPTIONS, SHAPE, SIZE, ramp
 
 START = 2**40 + 5

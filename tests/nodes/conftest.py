@@ -1,1 +1,1 @@
-import support.comfyui  # noqa: F401
+import sandbox.comfyui  # noqa: F401

@@ -6,7 +6,7 @@ import types
 import pytest
 import torch
 
-import support.comfyui  # noqa: F401
+import sandbox.comfyui  # noqa: F401
 from attention_pack.attention_backends.adapters.bases.bundled import Quantised
 from attention_pack.attention_backends.registry import BACKENDS
 from attention_pack.nodes.benchmark import AttentionPackBenchmark
@@ -14,13 +14,13 @@ from attention_pack.nodes.benchmarking import benchmark_model
 from attention_pack.nodes.patching.forward_pass.selection import Selection
 from attention_pack.nodes.patching.models.patch import patch_model
 from attention_pack.system.errors import UserError
-from support.comfy_server import PromptError
-from support.faults import misbehaving
-from support.full_models import FULL_MODELS
-from support.locations import ROOT
-from support.prompts import relative_error, sampling_prompt
-from support.random_models import build
-from support.tiny_models import CALLS_PER_EVALUATION, sample, tiny
+from sandbox.comfy_server import PromptError
+from sandbox.faults import misbehaving
+from sandbox.full_models import FULL_MODELS
+from sandbox.locations import ROOT
+from sandbox.prompts import relative_error, sampling_prompt
+from sandbox.random_models import build
+from sandbox.tiny_models import CALLS_PER_EVALUATION, sample, tiny
 
 import comfy.model_management
 import folder_paths

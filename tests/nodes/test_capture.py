@@ -4,7 +4,7 @@ import shutil
 import pytest
 import torch
 
-import support.comfyui  # noqa: F401
+import sandbox.comfyui  # noqa: F401
 from attention_pack.attention_backends import status
 from attention_pack.nodes.benchmark import AttentionPackBenchmark
 from attention_pack.nodes.capture import AttentionPackCapture
@@ -14,11 +14,11 @@ from attention_pack.nodes.patching.models import always_on
 from attention_pack.nodes.patching.models.patch import observe, patch_model
 from attention_pack.system.errors import UserError
 from attention_pack.tools.benchmark import captures
-from support.comfy_server import PromptError
-from support.faults import misbehaving
-from support.locations import ROOT
-from support.prompts import sampling_prompt
-from support.tiny_models import sample, tiny
+from sandbox.comfy_server import PromptError
+from sandbox.faults import misbehaving
+from sandbox.locations import ROOT
+from sandbox.prompts import sampling_prompt
+from sandbox.tiny_models import sample, tiny
 
 import folder_paths
 from comfy_execution.utils import CurrentNodeContext

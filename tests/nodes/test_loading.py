@@ -4,12 +4,12 @@ import json
 import os
 import sys
 
+from sandbox.locations import ROOT
 from support.installs import output_of
-from support.locations import ROOT
 
 LOAD = """
 import asyncio, json, sys
-import support.comfyui, comfy.cli_args
+import sandbox.comfyui, comfy.cli_args
 comfy.cli_args.args.base_directory = sys.argv[2]
 import nodes, torch
 from torch._library.custom_ops import OPDEFS
@@ -20,7 +20,7 @@ print(json.dumps([sorted(set(sys.modules) - modules), sorted(set(OPDEFS) - ops)]
 
 
 def test_loading_imports_no_kernel_or_outside_package_and_registers_no_op(tmp_path):
-    variables = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")])}
+    variables = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT / "scripts"), os.environ.get("PYTHONPATH", "")])}
     printed = output_of(sys.executable, "-c", LOAD, ROOT, tmp_path, cwd=tmp_path, env=variables)
     modules, ops = json.loads(printed.splitlines()[-1])
 

@@ -18,11 +18,11 @@ from attention_pack.tools.doctor import probes, trials
 from attention_pack.tools.doctor.snapshot import Trials
 from attention_pack.tools.tuning import job
 from attention_pack.tools.tuning.report import DONE
+from sandbox.random_models import build
+from sandbox.tiny_models import CALLS_PER_EVALUATION, RECIPES, sample, tiny
 from support import calls
 from support.hard_inputs import relative_error
-from support.random_models import build
 from support.selecting import Selected, unpatched
-from support.tiny_models import CALLS_PER_EVALUATION, RECIPES, sample, tiny
 
 import comfy.model_management
 import comfy.multigpu

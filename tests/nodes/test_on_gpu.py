@@ -7,10 +7,10 @@ import torch
 
 from attention_pack.kernels.configs.tile import Tile
 from attention_pack.nodes.patching.forward_pass.calls import HOOK
-from support.faults import misbehaving
-from support.prompts import relative_error
+from sandbox.faults import misbehaving
+from sandbox.prompts import relative_error
+from sandbox.tiny_models import sample, tiny
 from support.selecting import Selected, unpatched
-from support.tiny_models import sample, tiny
 
 from comfy_extras.nodes_torch_compile import TorchCompileModel
 

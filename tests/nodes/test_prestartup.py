@@ -2,8 +2,8 @@
 
 import pytest
 
-from support.comfy_server import start_server
-from support.prompts import latent_of, relative_error, sampling_prompt
+from sandbox.comfy_server import start_server
+from sandbox.prompts import latent_of, relative_error, sampling_prompt
 
 NO_SAGEATTENTION = """
 from importlib.machinery import PathFinder

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
+from sandbox.random_models import empty_is_nan
 from support.families import FAMILIES, family
-from support.random_models import empty_is_nan
 
 
 def test_an_empty_tensor_shows():

@@ -10,10 +10,10 @@ import torch
 from attention_pack.attention_backends import dispatch
 from attention_pack.nodes import AttentionPackExtension
 from attention_pack.nodes.raylight import AttentionPackRaylightSelector
+from sandbox.tiny_models import sample, tiny
 from support import calls, raylight
 from support.hard_inputs import relative_error
 from support.selecting import unpatched
-from support.tiny_models import sample, tiny
 
 import comfy.ldm.wan.model
 import folder_paths

@@ -5,8 +5,8 @@ import urllib.error
 import pytest
 
 from attention_pack.attention_backends.names import BACKEND_NAMES
-from support.comfy_server import start_server
-from support.prompts import sampling_prompt
+from sandbox.comfy_server import start_server
+from sandbox.prompts import sampling_prompt
 
 
 @pytest.fixture(scope="module")

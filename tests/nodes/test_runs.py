@@ -7,8 +7,8 @@ import pytest
 from PIL import Image
 
 from attention_pack.nodes.settings import setting
-from support.comfy_server import TINY_CHECKPOINT, PromptError, start_server
-from support.prompts import own_sampler_prompt, sampling_prompt, whole_prompt
+from sandbox.comfy_server import TINY_CHECKPOINT, PromptError, start_server
+from sandbox.prompts import own_sampler_prompt, sampling_prompt, whole_prompt
 
 RESULTS = "attention_pack.results"
 OWN_SAMPLER = own_sampler_prompt()

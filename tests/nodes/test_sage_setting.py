@@ -4,8 +4,8 @@ import pytest
 
 from attention_pack.integrations.sageattention import SETTING_ID
 from attention_pack.nodes.settings import setting
-from support.comfy_server import PromptError, start_server
-from support.prompts import own_sampler_prompt
+from sandbox.comfy_server import PromptError, start_server
+from sandbox.prompts import own_sampler_prompt
 
 WITHOUT_THE_PACKAGE = """
 from importlib.machinery import PathFinder

@@ -15,9 +15,9 @@ from attention_pack.nodes.patching.models.patch import observe
 from attention_pack.nodes.patching.models.sampling import step_of
 from attention_pack.nodes.selector import AttentionPackSelector
 from attention_pack.system.errors import UserError
-from support.prompts import relative_error
+from sandbox.prompts import relative_error
+from sandbox.tiny_models import CALLS_PER_EVALUATION, RECIPES, controlled_unet, sample, tiny
 from support.selecting import Selected, unpatched
-from support.tiny_models import CALLS_PER_EVALUATION, RECIPES, controlled_unet, sample, tiny
 
 import comfy.ldm.modules.attention
 import comfy.sd

@@ -2,8 +2,8 @@
 
 import pytest
 
-from support.comfy_server import PromptError, start_server
-from support.prompts import latent_of, relative_error, sampling_prompt
+from sandbox.comfy_server import PromptError, start_server
+from sandbox.prompts import latent_of, relative_error, sampling_prompt
 
 pytestmark = pytest.mark.slow
 

@@ -13,10 +13,10 @@ from attention_pack.nodes.patching.forward_pass.calls import HOOK
 from attention_pack.nodes.patching.forward_pass.evaluation import OTHER_NODE
 from attention_pack.nodes.patching.models import always_on
 from attention_pack.nodes.settings import setting
-from support.faults import misbehaving
-from support.prompts import latent_of, relative_error, whole_prompt
+from sandbox.faults import misbehaving
+from sandbox.prompts import latent_of, relative_error, whole_prompt
+from sandbox.tiny_models import sample, tiny
 from support.selecting import Selected, unpatched
-from support.tiny_models import sample, tiny
 
 import comfy.model_management
 import comfy.sampler_helpers

@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 from attention_pack.tools.benchmark.lineup import precision_of
 from attention_pack.tools.benchmark.report import Case, Report, Row
 from attention_pack.tools.benchmark.shapes import parse_shapes
-from support.locations import ROOT
+from sandbox.locations import ROOT
 
 
 def case(name, **milliseconds):

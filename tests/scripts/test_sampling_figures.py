@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from support.locations import ROOT
+from sandbox.locations import ROOT
 
 pytestmark = pytest.mark.slow
 

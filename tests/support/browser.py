@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 from playwright.sync_api import expect
 
-from .comfy_server import PACK_FOLDER, PROMPT_SECONDS
+from sandbox.comfy_server import PACK_FOLDER, PROMPT_SECONDS
 
 BROWSERS = ("chromium", "chromium-browser", "google-chrome", "chrome", "msedge")
 QUIET_FLAGS = [

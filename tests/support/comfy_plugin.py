@@ -2,7 +2,7 @@
 
 import pytest
 
-from .comfy_server import start_server
+from sandbox.comfy_server import start_server
 
 
 @pytest.fixture(scope="session")

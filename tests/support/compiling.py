@@ -7,7 +7,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 
-from .locations import ROOT
+from sandbox.locations import ROOT
 
 
 def _start():

@@ -25,9 +25,9 @@ from attention_pack.tools.benchmark import machine, stage
 from attention_pack.tools.benchmark.workload import Workload
 from attention_pack.tools.doctor import backend_check
 from attention_pack.tools.flash_build.kernels import check
+from sandbox.locations import ROOT
 
 from .calls import normal_call
-from .locations import ROOT
 from .radeon import cost_of_more_keys
 from .radeon_driver import RDNA4, emulated_machine
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from .random_models import Recipe, build
+from sandbox.random_models import Recipe, build
 
 TEXT = (7, 32)
 FLUX_BLOCKS = {

@@ -8,7 +8,7 @@ import sys
 import sysconfig
 from pathlib import Path
 
-from .locations import ROOT
+from sandbox.locations import ROOT
 
 
 def output_of(*command, **options):

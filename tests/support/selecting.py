@@ -7,8 +7,7 @@ import torch
 
 from attention_pack.nodes.patching.forward_pass.selection import Selection
 from attention_pack.nodes.patching.models.patch import patch_model
-
-from .tiny_models import sample, tiny
+from sandbox.tiny_models import sample, tiny
 
 
 class Sampled(NamedTuple):

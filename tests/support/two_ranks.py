@@ -12,7 +12,7 @@ from diffusers import ContextParallelConfig, WanTransformer3DModel
 from torch import distributed
 from torch.utils._pytree import tree_map_only
 
-from .locations import ROOT
+from sandbox.locations import ROOT
 
 CASES = [(split, backend) for split in ("ulysses", "ring") for backend in ("fa2_triton", "sage_triton")]
 CASES.append(("ulysses", "sparse_triton"))

@@ -3,9 +3,9 @@ import re
 import subprocess
 import sys
 
-from support.comfy_server import copy_pack
+from sandbox.comfy_server import copy_pack
+from sandbox.locations import ROOT
 from support.installs import project_files
-from support.locations import ROOT
 
 PRINT_COMMAND = """
 import runpy, sys

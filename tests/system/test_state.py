@@ -10,8 +10,8 @@ import pytest
 from attention_pack.system import state
 from attention_pack.system.errors import UserError
 from attention_pack.system.state import Store
+from sandbox.locations import ROOT
 from support.full_disk import files_in, full_disk
-from support.locations import ROOT
 
 PRELUDE = f"""
 import os, pathlib, runpy, sys

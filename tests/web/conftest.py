@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import sync_playwright
 
+from sandbox.comfy_server import PACK_FOLDER, start_server
 from support.browser import Frontend, launch_chromium
-from support.comfy_server import PACK_FOLDER, start_server
 
 NEWEST_FRONTEND = "comfyui-frontend-package==1.62.3"
 

@@ -1,6 +1,6 @@
 from playwright.sync_api import expect
 
-from support.prompts import whole_prompt
+from sandbox.prompts import whole_prompt
 
 ID = "AttentionPack.AlwaysOn"
 MENU = "Backend for every workflow"

@@ -1,7 +1,7 @@
 import pytest
 from playwright.sync_api import expect
 
-from support.locations import ROOT
+from sandbox.locations import ROOT
 
 KINDS = ("Selector", "VAESelector", "TextEncoderSelector", "Benchmark", "Capture", "Doctor")
 NODES = [f"AttentionPack{kind}" for kind in KINDS]

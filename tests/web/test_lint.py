@@ -5,7 +5,7 @@ import subprocess
 
 from deno import find_deno_bin
 
-from support.locations import ROOT
+from sandbox.locations import ROOT
 
 FIRST_RELEASE = {
     *("backend_list", "benchmark_chart", "benchmark_node", "clipboard", "doctor_node", "dom", "extension", "format"),

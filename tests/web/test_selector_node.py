@@ -1,8 +1,8 @@
 import pytest
 from playwright.sync_api import expect
 
+from sandbox.prompts import sampling_prompt
 from support.browser import TEXT_TO_IMAGE
-from support.prompts import sampling_prompt
 
 SELECTOR = "AttentionPackSelector"
 

@@ -6,9 +6,9 @@ import urllib.error
 import pytest
 from playwright.sync_api import expect
 
+from sandbox.comfy_server import PACK_FOLDER, TINY_CHECKPOINT
+from sandbox.locations import ROOT
 from support.browser import NO_MODEL, ON_CHECKPOINT, TEXT_TO_IMAGE
-from support.comfy_server import PACK_FOLDER, TINY_CHECKPOINT
-from support.locations import ROOT
 
 TEXT_TO_VIDEO = "Text to video with sparse attention"
 TWO_SAMPLERS = "Wan 2.2 with sparse attention"

@@ -2,7 +2,7 @@ import re
 
 from playwright.sync_api import expect
 
-from support.locations import ROOT
+from sandbox.locations import ROOT
 
 MARKUP = "<b class='injected'>bold</b>"
 KEYWORDS = {"kind", "status", "severity", "source", "created", "lowest_precision"}

@@ -12,7 +12,7 @@ from attention_pack.attention_backends import registry
 from attention_pack.attention_backends.adapters import flash_attn, flash_ck
 from attention_pack.kernels.composable import code_objects
 from attention_pack.system import gpu
-from support.locations import ROOT
+from sandbox.locations import ROOT
 
 CUDA = torch.device("cuda", 0)
 BACKEND = registry.BACKENDS["flash_ck"]

@@ -23,9 +23,9 @@ from attention_pack.kernels.configs.tile import Tile
 from attention_pack.system import gpu, state
 from attention_pack.tools.benchmark.report import Case, Report, Row
 from attention_pack.tools.benchmark.workload import Workload
+from sandbox.locations import ROOT
 from support.calls import noise, normal_call, raises, right_output
 from support.hard_inputs import relative_error
-from support.locations import ROOT
 
 CPU = torch.device("cpu")
 

@@ -8,8 +8,8 @@ import time
 import pytest
 
 from attention_pack.attention_backends.guard import markers
-from support.comfy_server import start_server
-from support.prompts import sampling_prompt
+from sandbox.comfy_server import start_server
+from sandbox.prompts import sampling_prompt
 
 
 @pytest.mark.slow

@@ -19,11 +19,11 @@ from attention_pack.kernels.configs.tile import Tile
 from attention_pack.system import fingerprint
 from attention_pack.system.errors import UserError
 from attention_pack.system.gpu import named
+from sandbox.locations import ROOT
 from support.calls import normal_call, raises, right_output, zeros
 from support.deaths import dying_in
 from support.full_disk import files_in, full_disk
 from support.hard_inputs import relative_error
-from support.locations import ROOT
 
 CPU = torch.device("cpu")
 HANG_IN_FIRST_LAUNCH = f"""

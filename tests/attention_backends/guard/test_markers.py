@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from attention_pack.attention_backends.guard import markers
-from support.locations import ROOT
+from sandbox.locations import ROOT
 
 TWO_LAUNCHES_HANG = f"""
 import os, pathlib, runpy, signal, sys, threading, time

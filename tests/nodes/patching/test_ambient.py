@@ -9,11 +9,11 @@ from attention_pack.attention_backends.adapters.sparse_triton import dense_name
 from attention_pack.attention_backends.registry import BACKENDS
 from attention_pack.nodes.patching.forward_pass import ambient
 from attention_pack.nodes.patching.models import always_on
-from support import own_sampler
-from support.faults import FAULTS
-from support.prompts import relative_error
+from sandbox import own_sampler
+from sandbox.faults import FAULTS
+from sandbox.prompts import relative_error
+from sandbox.tiny_models import sample, tiny
 from support.selecting import Selected, unpatched
-from support.tiny_models import sample, tiny
 
 import comfy.model_management
 from comfy.ldm.modules.attention import optimized_attention

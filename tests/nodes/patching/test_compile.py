@@ -4,10 +4,10 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
-from support.faults import misbehaving
-from support.prompts import relative_error
+from sandbox.faults import misbehaving
+from sandbox.prompts import relative_error
+from sandbox.tiny_models import sample, tiny
 from support.selecting import Selected, unpatched
-from support.tiny_models import sample, tiny
 
 from comfy.ldm.modules.attention import attention_pytorch
 from comfy_api.torch_helpers import set_torch_compile_wrapper

@@ -9,8 +9,8 @@ import torch
 from attention_pack.nodes.patching.forward_pass.evaluation import OTHER_NODE
 from attention_pack.nodes.patching.models import always_on
 from attention_pack.system.errors import UserError
+from sandbox.random_models import build, sample
 from support.families import FAMILIES
-from support.random_models import build, sample
 from support.selecting import Selected
 
 BLOCKS = 3

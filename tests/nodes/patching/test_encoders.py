@@ -11,13 +11,13 @@ from attention_pack.nodes.encoder_selectors import AttentionPackTextEncoderSelec
 from attention_pack.nodes.patching.forward_pass.selection import Choice, Selection
 from attention_pack.nodes.patching.models import encoders
 from attention_pack.system.errors import UserError
+from sandbox.faults import FAULTS
+from sandbox.prompts import relative_error
+from sandbox.tiny_encoders import TEXT_MODELS, flux_vae, text_encoder, wan_vae
+from sandbox.tiny_models import controlled_unet
 from support.census import Census
-from support.faults import FAULTS
 from support.memory import peak_bytes
-from support.prompts import relative_error
 from support.selecting import Selected
-from support.tiny_encoders import TEXT_MODELS, flux_vae, text_encoder, wan_vae
-from support.tiny_models import controlled_unet
 
 import comfy.sd
 

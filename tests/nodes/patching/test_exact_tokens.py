@@ -6,13 +6,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-import support.comfyui  # noqa: F401
+import sandbox.comfyui  # noqa: F401
 from attention_pack.attention_backends.sparse_memory import Exact
 from attention_pack.nodes.patching.forward_pass.evaluation import current
 from attention_pack.nodes.patching.forward_pass.sparse.exact_tokens import exact_tokens, hints_from
 from attention_pack.nodes.patching.models.patch import observe
+from sandbox.random_models import sample
 from support import families
-from support.random_models import sample
 from support.selecting import Selected
 
 PROMPT = ((0, 7),)

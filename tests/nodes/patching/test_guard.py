@@ -9,10 +9,10 @@ from attention_pack.nodes.output import events
 from attention_pack.nodes.patching.models import sampling
 from attention_pack.nodes.patching.models.patch import observe
 from attention_pack.system.errors import UserError
-from support.faults import misbehaving
-from support.prompts import relative_error
+from sandbox.faults import misbehaving
+from sandbox.prompts import relative_error
+from sandbox.tiny_models import controlled_unet, sample, tiny
 from support.selecting import Selected, unpatched
-from support.tiny_models import controlled_unet, sample, tiny
 
 import comfy.model_management
 import folder_paths

@@ -8,9 +8,9 @@ from attention_pack.nodes.patching.forward_pass.evaluation import OTHER_NODE
 from attention_pack.nodes.patching.interception.hook import replaces_attention
 from attention_pack.nodes.patching.models import report
 from attention_pack.nodes.patching.models.patch import observe
-from support.prompts import relative_error
+from sandbox.prompts import relative_error
+from sandbox.tiny_models import sample, tiny
 from support.selecting import Selected, unpatched
-from support.tiny_models import sample, tiny
 
 import comfy_extras.nodes_model_advanced
 from comfy.ldm.modules.attention import attention_pytorch

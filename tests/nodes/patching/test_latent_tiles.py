@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-import support.comfyui  # noqa: F401
+import sandbox.comfyui  # noqa: F401
 from attention_pack.nodes.patching.forward_pass.sparse.latent_tiles import LatentTiles
 
 

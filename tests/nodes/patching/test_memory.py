@@ -13,11 +13,11 @@ from attention_pack.nodes.patching.forward_pass.evaluation import MODEL, Evaluat
 from attention_pack.nodes.patching.forward_pass.selection import Choice, Selection
 from attention_pack.nodes.patching.interception.override import make_override
 from attention_pack.nodes.patching.models.report import Tally
-from support.faults import FAULTS, misbehaving
+from sandbox.faults import FAULTS, misbehaving
+from sandbox.prompts import relative_error
+from sandbox.tiny_models import sample, tiny
 from support.memory import peak_bytes
-from support.prompts import relative_error
 from support.selecting import Selected, unpatched
-from support.tiny_models import sample, tiny
 
 import comfy.model_management
 from comfy.ldm.modules import attention

@@ -9,7 +9,7 @@ from attention_pack.nodes.patching.forward_pass.calls import HOOK, host_for
 from attention_pack.nodes.patching.forward_pass.evaluation import Evaluation
 from attention_pack.nodes.patching.forward_pass.selection import Selection
 from attention_pack.nodes.patching.interception.override import make_override
-from support.prompts import relative_error
+from sandbox.prompts import relative_error
 
 from comfy.ldm.modules import attention
 from comfy.ldm.modules.attention import attention_pytorch

@@ -8,8 +8,8 @@ import torch
 from attention_pack.nodes.patching.forward_pass.calls import HOOK
 from attention_pack.nodes.patching.interception.preferred import CHECKPOINT
 from attention_pack.nodes.patching.models import always_on
+from sandbox.tiny_models import sample, tiny
 from support.selecting import Selected
-from support.tiny_models import sample, tiny
 
 from comfy.ldm.modules import attention
 

@@ -10,7 +10,7 @@ from attention_pack.attention_backends.registry import BACKENDS
 from attention_pack.nodes.patching.forward_pass import baseline, clock
 from attention_pack.nodes.patching.models import always_on, receipt
 from attention_pack.system import activity
-from support.tiny_models import sample, tiny
+from sandbox.tiny_models import sample, tiny
 
 from comfy.ldm.modules import attention
 

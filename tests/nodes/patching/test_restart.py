@@ -7,10 +7,10 @@ import torch
 
 from attention_pack.attention_backends import flag
 from attention_pack.attention_backends.guard import late_reading, watch
+from sandbox.prompts import relative_error
+from sandbox.tiny_models import CALLS_PER_EVALUATION, controlled_unet, tiny
 from support.calls import Tap, one_nan, zeros
-from support.prompts import relative_error
 from support.selecting import Selected
-from support.tiny_models import CALLS_PER_EVALUATION, controlled_unet, tiny
 
 import comfy.model_management
 

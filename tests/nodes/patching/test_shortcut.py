@@ -12,8 +12,8 @@ from attention_pack.nodes.patching.forward_pass.evaluation import Evaluation
 from attention_pack.nodes.patching.forward_pass.selection import Selection
 from attention_pack.nodes.patching.interception import serving
 from attention_pack.nodes.patching.interception.override import make_override
+from sandbox.prompts import relative_error
 from support.calls import Tap, one_nan, raises
-from support.prompts import relative_error
 
 from comfy.ldm.modules.attention import attention_pytorch
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-import support.comfyui  # noqa: F401
+import sandbox.comfyui  # noqa: F401
 from attention_pack.attention_backends.adapters import sparse_triton
 from attention_pack.attention_backends.adapters.sparse_triton import dense_name
 from attention_pack.kernels.sparse import forward as kernels
@@ -14,13 +14,13 @@ from attention_pack.nodes.patching.forward_pass.sparse import sparsity
 from attention_pack.nodes.patching.forward_pass.sparse.sparsity import dense_steps_of
 from attention_pack.nodes.patching.models import always_on
 from attention_pack.nodes.patching.models.patch import observe
+from sandbox.faults import misbehaving
+from sandbox.random_models import build, sample
+from sandbox.tiny_models import RECIPES, tiny
 from support.families import FAMILIES
-from support.faults import misbehaving
 from support.hard_inputs import relative_error
-from support.random_models import build, sample
 from support.selecting import Selected, unpatched
 from support.sparse_inputs import clustered
-from support.tiny_models import RECIPES, tiny
 from support.true_errors import TrueErrors, in_tiles, in_windows
 
 import comfy.samplers

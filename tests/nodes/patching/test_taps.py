@@ -10,12 +10,12 @@ from attention_pack.nodes.patching.forward_pass import head_groups
 from attention_pack.nodes.patching.forward_pass.calls import HOOK
 from attention_pack.nodes.patching.models.patch import observe
 from attention_pack.system.errors import UserError
+from sandbox.faults import misbehaving
+from sandbox.prompts import relative_error
+from sandbox.tiny_models import controlled_unet, sample, tiny
 from support.census import Census
 from support.families import FAMILIES, family, flat
-from support.faults import misbehaving
-from support.prompts import relative_error
 from support.selecting import Selected, unpatched
-from support.tiny_models import controlled_unet, sample, tiny
 
 from comfy.ldm.modules.attention import attention_pytorch, optimized_attention
 

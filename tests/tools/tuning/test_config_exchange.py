@@ -12,7 +12,7 @@ from attention_pack.system.errors import UserError
 from attention_pack.system.gpu import named
 from attention_pack.tools.tuning import config_exchange
 from attention_pack.tools.tuning.config_exchange import export_config, import_config, reset
-from support.locations import ROOT
+from sandbox.locations import ROOT
 
 CPU = torch.device("cpu")
 FIRST_RELEASES = (ROOT / "tests" / "kernels" / "samples" / "config_v1.toml").read_text("utf-8")

@@ -1,6 +1,7 @@
-"""Nodes that the test server and the demo load beside the pack."""
+"""Nodes that the sandbox's server loads beside the pack."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -16,7 +17,7 @@ from .tiny_models import RECIPES, tiny
 
 class TinyModel(io.ComfyNode):
     @classmethod
-    def define_schema(cls):
+    def define_schema(cls) -> io.Schema:
         return io.Schema(
             node_id="TinyModel",
             inputs=[io.Combo.Input("kind", options=list(RECIPES))],
@@ -30,24 +31,24 @@ class TinyModel(io.ComfyNode):
         )
 
     @classmethod
-    def execute(cls, kind):
+    def execute(cls, kind: str) -> io.NodeOutput:
         built = tiny(kind)
         return io.NodeOutput(built.model, built.positive, built.negative, built.latent, built.vae)
 
 
 class TinyEncoders(io.ComfyNode):
     @classmethod
-    def define_schema(cls):
+    def define_schema(cls) -> io.Schema:
         return io.Schema(node_id="TinyEncoders", outputs=[io.Clip.Output(), io.Vae.Output()])
 
     @classmethod
-    def execute(cls):
+    def execute(cls) -> io.NodeOutput:
         return io.NodeOutput(text_encoder("clip"), flux_vae())
 
 
 class Misbehave(io.ComfyNode):
     @classmethod
-    def define_schema(cls):
+    def define_schema(cls) -> io.Schema:
         return io.Schema(
             node_id="Misbehave",
             inputs=[
@@ -60,18 +61,18 @@ class Misbehave(io.ComfyNode):
         )
 
     @classmethod
-    def execute(cls, model, backend, fault, from_step=0):
+    def execute(cls, model: Any, backend: str, fault: str, from_step: int = 0) -> io.NodeOutput:
         return io.NodeOutput(misbehaving(model, backend, fault, from_step))
 
 
 class OwnSampler(io.ComfyNode):
     @classmethod
-    def define_schema(cls):
+    def define_schema(cls) -> io.Schema:
         inputs = [io.Custom("WRAPPED_MODEL").Input("model"), io.Boolean.Input("sage")]
         return io.Schema(node_id="OwnSampler", inputs=inputs, outputs=[io.Latent.Output()])
 
     @classmethod
-    def execute(cls, model, sage):
+    def execute(cls, model: torch.Tensor, sage: bool) -> io.NodeOutput:
         if sage:
             from sageattention import sageattn
 
@@ -81,25 +82,25 @@ class OwnSampler(io.ComfyNode):
 
 class OwnLoader(io.ComfyNode):
     @classmethod
-    def define_schema(cls):
+    def define_schema(cls) -> io.Schema:
         return io.Schema(node_id="OwnLoader", outputs=[io.Custom("WRAPPED_MODEL").Output()])
 
     @classmethod
-    def execute(cls):
+    def execute(cls) -> io.NodeOutput:
         return io.NodeOutput(torch.randn(1, 2, 24, 64, generator=torch.Generator().manual_seed(0)).half())
 
 
 class ShowLatent(io.ComfyNode):
     @classmethod
-    def define_schema(cls):
+    def define_schema(cls) -> io.Schema:
         return io.Schema(node_id="ShowLatent", inputs=[io.Latent.Input("samples")], is_output_node=True)
 
     @classmethod
-    def execute(cls, samples):
+    def execute(cls, samples: dict) -> io.NodeOutput:
         return io.NodeOutput(ui={"latent": samples["samples"].flatten().tolist()})
 
 
-def _load_checkpoint(path, *args, load=comfy.sd.load_checkpoint_guess_config, **kwargs):
+def _load_checkpoint(path: str, *args: Any, load: Any = comfy.sd.load_checkpoint_guess_config, **kwargs: Any) -> Any:
     if Path(path).name != TINY_CHECKPOINT:
         return load(path, *args, **kwargs)
     return tiny("unet").model, text_encoder("clip"), flux_vae(), None

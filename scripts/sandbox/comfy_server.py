@@ -12,9 +12,11 @@ import time
 import urllib.error
 import urllib.request
 import uuid
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import aiohttp
 
@@ -36,7 +38,7 @@ class Result:
     outputs: dict
     events: list
 
-    def of(self, kind):
+    def of(self, kind: str) -> list[Any]:
         return [data for event, data in self.events if event == kind]
 
 
@@ -47,16 +49,16 @@ class Server:
     home: Path
     process: subprocess.Popen
 
-    def log(self):
+    def log(self) -> str:
         return (self.base / "server.log").read_text(encoding="utf-8", errors="replace")
 
-    def get(self, path):
+    def get(self, path: str) -> Any:
         return self._request(path, None)
 
-    def post(self, path, body):
+    def post(self, path: str, body: Any) -> Any:
         return self._request(path, json.dumps(body).encode())
 
-    def run(self, prompt, extra_data=None):
+    def run(self, prompt: dict, extra_data: dict | None = None) -> Result:
         # In a thread, since Playwright keeps an event loop running in this one.
         pool = ThreadPoolExecutor(1)
         try:
@@ -66,12 +68,12 @@ class Server:
         finally:
             pool.shutdown(wait=False)
 
-    def _request(self, path, body):
+    def _request(self, path: str, body: bytes | None) -> Any:
         request = urllib.request.Request(self.url + path, body, {"Content-Type": "application/json"})
         with _direct.open(request, timeout=PROMPT_SECONDS) as response:
             return json.loads(response.read() or "null")
 
-    async def _run(self, prompt, extra_data):
+    async def _run(self, prompt: dict, extra_data: dict) -> Result:
         client = uuid.uuid4().hex
         events = []
         async with aiohttp.ClientSession() as session, session.ws_connect(f"{self.url}/ws?clientId={client}") as ws:
@@ -94,25 +96,33 @@ class Server:
         raise PromptError(f"The server went away:\n{self.log()[-3000:]}")
 
 
-def copy_pack(target):
+def copy_pack(target: Path) -> None:
     """A copy, since Windows lets few users make links."""
     ignored = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist", "tests")
     shutil.copytree(ROOT, target, ignore=ignored)
 
 
-def _free_port():
+def _free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
 
 
 @contextlib.contextmanager
-def start_server(base, environment=None, *, folder=PACK_FOLDER, gpu=False, frontend=None, flags=()):
+def start_server(
+    base: Path,
+    environment: Mapping[str, str] | None = None,
+    *,
+    folder: str = PACK_FOLDER,
+    gpu: bool = False,
+    frontend: Path | None = None,
+    flags: Sequence[str] = (),
+) -> Iterator[Server]:
     """Everything the server writes stays under `base`. A pack that is already in `folder` there is kept."""
     custom_nodes = base / "custom_nodes"
     if not (custom_nodes / folder).exists():
         copy_pack(custom_nodes / folder)
-    (custom_nodes / "tiny_models.py").write_text("from support.server_nodes import NODE_CLASS_MAPPINGS\n")
+    (custom_nodes / "tiny_models.py").write_text("from sandbox.server_nodes import NODE_CLASS_MAPPINGS\n")
     checkpoints = base / "models" / "checkpoints"
     checkpoints.mkdir(parents=True, exist_ok=True)
     (checkpoints / TINY_CHECKPOINT).touch()
@@ -129,7 +139,7 @@ def start_server(base, environment=None, *, folder=PACK_FOLDER, gpu=False, front
         "TRITON_INTERPRET": "0" if gpu else "1",
         **(environment or {}),
     }
-    variables["PYTHONPATH"] = os.pathsep.join(filter(None, [variables.get("PYTHONPATH"), str(ROOT / "tests")]))
+    variables["PYTHONPATH"] = os.pathsep.join(filter(None, [variables.get("PYTHONPATH"), str(ROOT / "scripts")]))
     with (base / "server.log").open("wb") as log:
         process = subprocess.Popen(
             command if gpu else [*command, "--cpu"],
@@ -148,7 +158,7 @@ def start_server(base, environment=None, *, folder=PACK_FOLDER, gpu=False, front
         process.wait()
 
 
-def _wait_until_ready(server):
+def _wait_until_ready(server: Server) -> None:
     deadline = time.monotonic() + START_SECONDS
     while server.process.poll() is None and time.monotonic() < deadline:
         with contextlib.suppress(OSError):

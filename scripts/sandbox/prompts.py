@@ -1,9 +1,13 @@
 """Workflows in ComfyUI's API form, around the small models of `server_nodes`."""
 
+from typing import Any
+
 import torch
 
 
-def sampling_prompt(kind, selector=None, *, fault=None, steps=2, seed=0):
+def sampling_prompt(
+    kind: str, selector: dict | None = None, *, fault: dict | None = None, steps: int = 2, seed: int = 0
+) -> dict[str, Any]:
     """model → selector → KSampler. `selector` and `fault` are the inputs of those nodes; None leaves a node out."""
     prompt = {"model": {"class_type": "TinyModel", "inputs": {"kind": kind}}}
     last = "model"
@@ -18,7 +22,7 @@ def sampling_prompt(kind, selector=None, *, fault=None, steps=2, seed=0):
     return prompt
 
 
-def whole_prompt(selector=None, seed=0):
+def whole_prompt(selector: dict | None = None, seed: int = 0) -> dict[str, Any]:
     """The same on the UNet, with a real text encoder before it and a real VAE after it."""
     prompt = sampling_prompt("unet", selector, seed=seed)
     prompt["encoders"] = {"class_type": "TinyEncoders", "inputs": {}}
@@ -29,7 +33,7 @@ def whole_prompt(selector=None, seed=0):
     return prompt
 
 
-def own_sampler_prompt(sage=False):
+def own_sampler_prompt(sage: bool = False) -> dict[str, Any]:
     """A pack with a loader and a sampler of its own."""
     return {
         "loader": {"class_type": "OwnLoader", "inputs": {}},
@@ -38,9 +42,9 @@ def own_sampler_prompt(sage=False):
     }
 
 
-def latent_of(result):
+def latent_of(result: Any) -> torch.Tensor:
     return torch.tensor(result.outputs["show"]["latent"])
 
 
-def relative_error(latent, expected):
+def relative_error(latent: torch.Tensor, expected: torch.Tensor) -> float:
     return ((latent.double() - expected.double()).norm() / expected.double().norm()).item()

@@ -1,7 +1,9 @@
 """ComfyUI's own model classes at any size, filled with random weights, so that sampling needs no checkpoint."""
 
 import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -34,7 +36,7 @@ class RandomModel:
     latent: dict
 
 
-def unet_config(**size):
+def unet_config(**size: Any) -> dict[str, Any]:
     return {
         "image_size": 32,
         "in_channels": 4,
@@ -46,7 +48,7 @@ def unet_config(**size):
     }
 
 
-def flux_config(**size):
+def flux_config(**size: Any) -> dict[str, Any]:
     return {
         "in_channels": 16,
         "out_channels": 16,
@@ -60,7 +62,7 @@ def flux_config(**size):
 
 
 @contextlib.contextmanager
-def empty_is_nan():
+def empty_is_nan() -> Iterator[None]:
     """Build under this, so that `fill_randomly` can tell which buffers wait for a checkpoint."""
     torch.use_deterministic_algorithms(True, warn_only=True)
     try:
@@ -69,7 +71,7 @@ def empty_is_nan():
         torch.use_deterministic_algorithms(False)
 
 
-def fill_randomly(module, device, seed=0):
+def fill_randomly(module: Any, device: torch.device | str, seed: int = 0) -> Any:
     generator = torch.Generator(device).manual_seed(seed)
     for name, weight in module.named_parameters():
         gain = QUERY_KEY_GAIN if any(part in name for part in QUERY_KEY_WEIGHTS) else 1.0
@@ -83,14 +85,14 @@ def fill_randomly(module, device, seed=0):
     return module
 
 
-def conditioning(recipe, seed):
+def conditioning(recipe: Recipe, seed: int) -> list:
     generator = torch.Generator().manual_seed(seed)
     extras = {"pooled_output": torch.randn(1, recipe.pooled, generator=generator)} if recipe.pooled else {}
     extras |= {name: torch.randn(shape, generator=generator) for name, shape in recipe.extras.items()}
     return [[torch.randn(1, *recipe.text, generator=generator), extras]]
 
 
-def build(recipe, dtype):
+def build(recipe: Recipe, dtype: torch.dtype) -> RandomModel:
     """The weights are made on the sampling device and stay there."""
     device = comfy.model_management.get_torch_device()
     config = getattr(comfy.supported_models, recipe.family)(recipe.config)
@@ -108,7 +110,15 @@ def build(recipe, dtype):
 
 
 @torch.inference_mode()
-def sample(built, model=None, steps=2, sampler="euler", cfg=2.0, seed=0, **options):
+def sample(
+    built: RandomModel,
+    model: Any = None,
+    steps: int = 2,
+    sampler: str = "euler",
+    cfg: float = 2.0,
+    seed: int = 0,
+    **options: Any,
+) -> torch.Tensor:
     """What KSampler does. `model` is a patched clone of `built.model`."""
     latent = built.latent["samples"]
     noise = comfy.sample.prepare_noise(latent, seed)

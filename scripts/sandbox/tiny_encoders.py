@@ -1,6 +1,7 @@
 """ComfyUI's own VAE and CLIP classes around narrow networks with random weights."""
 
 import types
+from typing import Any
 
 import torch
 
@@ -35,7 +36,7 @@ T5 = {
     "is_gated_act": True,
 }
 QWEN = {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2, "hidden_size": 64}
-TEXT_MODELS = {
+TEXT_MODELS: dict[str, dict[str, Any]] = {
     "clip": {
         "model_options": {"clip_l_model_config": {"num_hidden_layers": 2, "hidden_size": 32, "num_attention_heads": 2}}
     },
@@ -48,7 +49,7 @@ TEXT_MODELS = {
 }
 
 
-def flux_vae():
+def flux_vae() -> comfy.sd.VAE:
     """The autoencoder of SD and Flux, for the tiny UNet's four channels."""
     engine = {"ddconfig": FLUX_VAE, "embed_dim": 4}
     vae = comfy.sd.VAE(sd={}, config={"params": engine}, dtype=torch.float32)
@@ -56,12 +57,12 @@ def flux_vae():
     return _filled(vae)
 
 
-def wan_vae():
+def wan_vae() -> comfy.sd.VAE:
     network = WanVAE(dim=16, z_dim=16, temperal_downsample=[False, True, True])
     return _filled(comfy.sd.VAE(sd=network.state_dict(), dtype=torch.float32))
 
 
-def _filled(vae):
+def _filled(vae: comfy.sd.VAE) -> comfy.sd.VAE:
     fill_randomly(vae.first_stage_model, "cpu")
     for name, weight in vae.first_stage_model.named_parameters():
         if name.endswith("gamma"):
@@ -69,10 +70,10 @@ def _filled(vae):
     return vae
 
 
-def text_encoder(kind):
+def text_encoder(kind: str) -> comfy.sd.CLIP:
     """All three read CLIP's tokens. "clip" is as wide as the tiny UNet's conditioning."""
 
-    def network(device, dtype, model_options):
+    def network(device: torch.device, dtype: torch.dtype, model_options: dict) -> torch.nn.Module:
         options = {"model_options": model_options, **TEXT_MODELS[kind]}
         return comfy.sd1_clip.SD1ClipModel(device, dtype, clip_model=comfy.sd1_clip.SDClipModel, **options)
 

@@ -1,4 +1,4 @@
-"""Where the checkout and the ComfyUI under test are. Needs nothing installed: the set-up script reads it too."""
+"""Where the checkout and the ComfyUI to run are. Needs nothing installed: the set-up script reads it too."""
 
 import os
 from pathlib import Path
@@ -7,7 +7,7 @@ ROOT = Path(__file__).resolve().parents[2]
 DOWNLOADED_COMFYUI = ROOT / ".comfyui"
 
 
-def comfyui_path():
+def comfyui_path() -> Path:
     path = Path(os.environ.get("COMFYUI_PATH") or DOWNLOADED_COMFYUI).resolve()
     if not (path / "comfy" / "samplers.py").is_file():
         raise FileNotFoundError(

@@ -61,7 +61,7 @@ CALLS_PER_EVALUATION = {"unet": 4, "flux": 2, "wan": 2}
 class TinyVae:
     """Shows a latent's first three channels, eight times as large. Video comes out as B, T, H, W, 3."""
 
-    def decode(self, latent):
+    def decode(self, latent: torch.Tensor) -> torch.Tensor:
         colours = latent[:, :3].float()
         colours = torch.sigmoid(colours / colours.std().clamp_min(1e-6))
         return colours.repeat_interleave(8, -1).repeat_interleave(8, -2).movedim(1, -1)
@@ -73,19 +73,19 @@ class TinyModel(RandomModel):
 
 
 @functools.cache
-def tiny(kind, dtype=torch.float16):
+def tiny(kind: str, dtype: torch.dtype = torch.float16) -> TinyModel:
     """Shared between callers: patch clones only."""
     return TinyModel(**vars(build(RECIPES[kind], dtype)), vae=TinyVae())
 
 
 @atexit.register
-def _free_models():
+def _free_models() -> None:
     """A ModelPatcher that lives until the modules are gone prints an error."""
     tiny.cache_clear()
     gc.collect()
 
 
-def controlled_unet():
+def controlled_unet() -> TinyModel:
     """The tiny UNet, with a ControlNet of its own size on both conditionings."""
     built = tiny("unet")
     device, config = built.model.load_device, dict(built.model.model.model_config.unet_config)

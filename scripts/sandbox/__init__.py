@@ -1,0 +1,1 @@
+"""A real ComfyUI with small models of random weights, for the demo, the measuring scripts and the tests."""
