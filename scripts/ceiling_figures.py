@@ -16,7 +16,7 @@ load_pack()
 import torch
 
 from attention_pack.kernels.configs import config
-from attention_pack.kernels.launcher.target import Compiler
+from attention_pack.kernels.launcher.compiler import Compiler
 from attention_pack.system.gpu import named
 from support import ceilings, listings, radeon
 

@@ -13,66 +13,66 @@ class Keys(NamedTuple):
 
     k_head: Head
     v_head: Head
-    steps: Any  # Steps or OwnSteps; None unless K is INT8
+    scales: Any  # K's KeyScales or PerKeyScales; None unless K is INT8
     k_descriptor: tl.tensor = None  # None, or a faster way to whole tiles, by `batch` and `head`
     v_descriptor: tl.tensor = None
     batch: tl.tensor = None
     head: tl.tensor = None
-    value_steps: Any = None  # Steps, in bits, where each tile is summed apart
+    value_scales: Any = None  # V's KeyScales, in bits, where each tile is summed apart
 
 
 @triton.jit
-def load_keys(head: Head, tile: tl.tensor, wanted: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
+def load_keys(head: Head, tile: tl.tensor, wanted: tl.tensor, SPEC: tl.constexpr) -> tl.tuple:
     """A tile of K, transposed."""
-    return load_parts(head, tile * FORM.block_n, wanted, FORM.block_n, FORM.k_size, FORM.k_main, FORM.k_tail, True)
+    return load_parts(head, tile * SPEC.block_n, wanted, SPEC.block_n, SPEC.k_size, SPEC.k_main, SPEC.k_tail, True)
 
 
 @triton.jit
-def load_values(head: Head, tile: tl.tensor, wanted: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
-    KEYS: tl.constexpr = FORM.block_n
+def load_values(head: Head, tile: tl.tensor, wanted: tl.tensor, SPEC: tl.constexpr) -> tl.tuple:
+    KEYS: tl.constexpr = SPEC.block_n
     first_key = tile * KEYS
-    if FORM.v_tiled:  # stored transposed, with dead keys already zero
-        columns = Head(head.start + first_key.to(tl.int64) * FORM.v_size, KEYS)
+    if SPEC.v_tiled:  # stored transposed, with dead keys already zero
+        columns = Head(head.start + first_key.to(tl.int64) * SPEC.v_size, KEYS)
         top = tl.zeros([], tl.int32)
-        in_head = tl.arange(0, FORM.v_main) < FORM.v_size
-        v: tl.tuple = (load_block(columns, top, in_head, FORM.v_main, 0, KEYS, KEYS, FLIP=True),)
-        if FORM.v_tail:
-            in_tail = FORM.v_main + tl.arange(0, FORM.v_tail) < FORM.v_size
-            v += (load_block(columns, top + FORM.v_main, in_tail, FORM.v_tail, 0, KEYS, KEYS, FLIP=True),)
+        in_head = tl.arange(0, SPEC.v_main) < SPEC.v_size
+        v: tl.tuple = (load_block(columns, top, in_head, SPEC.v_main, 0, KEYS, KEYS, FLIP=True),)
+        if SPEC.v_tail:
+            in_tail = SPEC.v_main + tl.arange(0, SPEC.v_tail) < SPEC.v_size
+            v += (load_block(columns, top + SPEC.v_main, in_tail, SPEC.v_tail, 0, KEYS, KEYS, FLIP=True),)
     else:
-        v = load_parts(head, first_key, wanted, KEYS, FORM.v_size, FORM.v_main, FORM.v_tail)
+        v = load_parts(head, first_key, wanted, KEYS, SPEC.v_size, SPEC.v_main, SPEC.v_tail)
     return v
 
 
 @triton.jit
-def skip_keys(head: Head, tiles: tl.tensor, FORM: tl.constexpr) -> Head:
-    return Head(head.start + tiles * FORM.block_n * head.row_stride, head.row_stride)
+def skip_keys(head: Head, tiles: tl.tensor, SPEC: tl.constexpr) -> Head:
+    return Head(head.start + tiles * SPEC.block_n * head.row_stride, head.row_stride)
 
 
 @triton.jit
-def skip_values(head: Head, tiles: tl.tensor, FORM: tl.constexpr) -> Head:
-    per_key = FORM.v_size if FORM.v_tiled else head.row_stride
-    return Head(head.start + tiles * FORM.block_n * per_key, head.row_stride)
+def skip_values(head: Head, tiles: tl.tensor, SPEC: tl.constexpr) -> Head:
+    per_key = SPEC.v_size if SPEC.v_tiled else head.row_stride
+    return Head(head.start + tiles * SPEC.block_n * per_key, head.row_stride)
 
 
 @triton.jit
-def load_clear_keys(keys: Keys, tile: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
+def load_clear_keys(keys: Keys, tile: tl.tensor, SPEC: tl.constexpr) -> tl.tuple:
     if keys.k_descriptor is None:
-        k = load_keys(keys.k_head, tile, None, FORM)
+        k = load_keys(keys.k_head, tile, None, SPEC)
     else:
-        block = keys.k_descriptor.load([keys.batch, keys.head, tile * FORM.block_n, 0])
-        k = (block.reshape(FORM.block_n, FORM.k_main).T,)
+        block = keys.k_descriptor.load([keys.batch, keys.head, tile * SPEC.block_n, 0])
+        k = (block.reshape(SPEC.block_n, SPEC.k_main).T,)
     return k
 
 
 @triton.jit
-def load_clear_values(keys: Keys, tile: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
+def load_clear_values(keys: Keys, tile: tl.tensor, SPEC: tl.constexpr) -> tl.tuple:
     if keys.v_descriptor is None:
-        v = load_values(keys.v_head, tile, None, FORM)
-    elif FORM.v_tiled:
-        block = keys.v_descriptor.load([keys.batch, keys.head, tile * FORM.v_size, 0])
-        v = (block.reshape(FORM.v_main, FORM.block_n).T,)
+        v = load_values(keys.v_head, tile, None, SPEC)
+    elif SPEC.v_tiled:
+        block = keys.v_descriptor.load([keys.batch, keys.head, tile * SPEC.v_size, 0])
+        v = (block.reshape(SPEC.v_main, SPEC.block_n).T,)
     else:
-        block = keys.v_descriptor.load([keys.batch, keys.head, tile * FORM.block_n, 0])
-        v = (block.reshape(FORM.block_n, FORM.v_main),)
+        block = keys.v_descriptor.load([keys.batch, keys.head, tile * SPEC.block_n, 0])
+        v = (block.reshape(SPEC.block_n, SPEC.v_main),)
     return v

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ..launcher.dialect import tl, triton
 from ..operands.narrow import INTERPRETED, in_operand_order, rounded_to
-from ..operands.quantize import Steps, load_own_steps
+from ..operands.quantize import KeyScales, load_per_key_scales
 from .keys import Keys
 from .unsigned import unsigned_bytes, unsigned_dot
 
@@ -20,14 +20,14 @@ NO_ANCHOR = tl.constexpr(-3.4e38)  # Below every score but finite, so that a ful
 
 class Queries(NamedTuple):
     parts: tl.tuple  # [BLOCK_M, channels] each
-    scale: tl.tensor  # per row: what turns a product into bits
-    zero: tl.tensor = None  # per row, where the form has `held_start`: an int32 0 that the compiler cannot see
+    scale: tl.tensor  # per row: what turns a product into bits, which is softmax scale · log2(e) · Q's own scale
+    zero: tl.tensor = None  # per row, where the spec has `held_start`: an int32 0 that the compiler cannot see
 
 
 @triton.jit
-def multiply_add(a: tl.tensor, b: tl.tensor, sums: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+def multiply_add(a: tl.tensor, b: tl.tensor, sums: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
     SUMS: tl.constexpr = sums.dtype
-    if FORM.threadwise_products:
+    if SPEC.threadwise_products:
         # Neighbouring lanes would read rows of K or V that all start in one bank of shared memory.
         # In the transposed product they read the same row.
         sums = tl.dot(b.T, a.T, sums.T, out_dtype=SUMS).T
@@ -37,26 +37,26 @@ def multiply_add(a: tl.tensor, b: tl.tensor, sums: tl.tensor, FORM: tl.constexpr
 
 
 @triton.jit
-def finished(product: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+def finished(product: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
     """Emits nothing, but keeps a product from being put off past the next barrier, where it would hold its operands."""
-    if FORM.fenced_parts and not INTERPRETED:
+    if SPEC.fenced_parts and not INTERPRETED:
         product = tl.inline_asm_elementwise("", "=v,0", [product], product.dtype, False, 1)
     return product
 
 
 @triton.jit
-def multiply_parts(q: tl.tuple, k: tl.tuple, sums: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+def multiply_parts(q: tl.tuple, k: tl.tuple, sums: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
     for part in tl.static_range(len(q)):
-        sums = multiply_add(q[part], k[part], sums, FORM)
+        sums = multiply_add(q[part], k[part], sums, SPEC)
         if len(q) > 1:
-            sums = finished(sums, FORM)
+            sums = finished(sums, SPEC)
     return sums
 
 
 @triton.jit
-def tile_step(steps: Steps, tile: tl.tensor) -> tl.tensor:
+def tile_scale(scales: KeyScales, tile: tl.tensor) -> tl.tensor:
     """What one unit of a tile's INT8 keys is worth."""
-    return tl.full([], 1.0, tl.float32) if steps is None or len(steps) == 1 else tl.load(steps.per_tile + tile)
+    return tl.full([], 1.0, tl.float32) if scales is None or len(scales) == 1 else tl.load(scales.per_tile + tile)
 
 
 @triton.jit
@@ -67,101 +67,101 @@ def laid_out_like(scores: tl.tensor, bits_before_branch: tl.tensor) -> tl.tensor
 
 
 @triton.jit
-def start_bits(queries: Queries, BITS: tl.constexpr, FORM: tl.constexpr) -> tl.tensor:
-    bits = tl.full([FORM.block_m, FORM.block_n], BITS, tl.int32)
+def start_bits(queries: Queries, BITS: tl.constexpr, SPEC: tl.constexpr) -> tl.tensor:
+    bits = tl.full([SPEC.block_m, SPEC.block_n], BITS, tl.int32)
     return bits if queries.zero is None else bits | queries.zero[:, None]
 
 
 @triton.jit
 def tile_products(
-    queries: Queries, k: tl.tuple, steps: Steps, tile: tl.tensor, step: tl.tensor, FORM: tl.constexpr
+    queries: Queries, k: tl.tuple, scales: KeyScales, tile: tl.tensor, k_scale: tl.tensor, SPEC: tl.constexpr
 ) -> tl.tuple:
     """Q·K as (raw, origin, factor). The scores, in bits, are (raw - origin) · factor, which one FMA can apply."""
-    if FORM.int8_scores:
-        start = start_bits(queries, 0 if FORM.sums_from_zero else ORIGIN_BITS, FORM)
-        sums = multiply_parts(queries.parts, k, start, FORM)
-        raw = sums.to(tl.float32, bitcast=not FORM.sums_from_zero)
-        origin = tl.full([], 0.0 if FORM.sums_from_zero else ORIGIN, tl.float32)
-        # Keys of very different sizes were each given their own step. Without a matrix unit, a thread has so few
-        # scores that a step per key costs it less than the choice.
-        ALWAYS_OWN: tl.constexpr = FORM.threadwise_products or len(steps) == 1
-        if ALWAYS_OWN or step < 0:
+    if SPEC.int8_scores:
+        start = start_bits(queries, 0 if SPEC.sums_from_zero else ORIGIN_BITS, SPEC)
+        sums = multiply_parts(queries.parts, k, start, SPEC)
+        raw = sums.to(tl.float32, bitcast=not SPEC.sums_from_zero)
+        origin = tl.full([], 0.0 if SPEC.sums_from_zero else ORIGIN, tl.float32)
+        # Keys of very different sizes were each given their own scale. Without a matrix unit, a thread has so few
+        # scores that a scale per key costs it less than the choice.
+        ALWAYS_OWN: tl.constexpr = SPEC.threadwise_products or len(scales) == 1
+        if ALWAYS_OWN or k_scale < 0:
             if ALWAYS_OWN:
-                own_steps = tl.load(steps.per_key + tile * FORM.block_n + tl.arange(0, FORM.block_n))
+                per_key_scales = tl.load(scales.per_key + tile * SPEC.block_n + tl.arange(0, SPEC.block_n))
             else:
-                own_steps = load_own_steps(steps, step, FORM.block_n)
-            if FORM.threadwise_products:  # This rounds by under one unit of the integer product, and saves an addition.
-                raw = tl.fma(raw, own_steps[None, :], -origin * own_steps[None, :])
+                per_key_scales = load_per_key_scales(scales, k_scale, SPEC.block_n)
+            if SPEC.threadwise_products:  # This rounds by under one unit of the integer product, and saves an addition.
+                raw = tl.fma(raw, per_key_scales[None, :], -origin * per_key_scales[None, :])
             else:
-                raw = (raw - origin) * own_steps[None, :]
+                raw = (raw - origin) * per_key_scales[None, :]
             origin = tl.zeros([], tl.float32)
-            step = tl.full([], 1.0, tl.float32)
+            k_scale = tl.full([], 1.0, tl.float32)
         raw = laid_out_like(raw, sums)
-        factor = queries.scale * step
+        factor = queries.scale * k_scale
     else:
-        raw = multiply_parts(queries.parts, k, start_bits(queries, 0, FORM).to(tl.float32, bitcast=True), FORM)
+        raw = multiply_parts(queries.parts, k, start_bits(queries, 0, SPEC).to(tl.float32, bitcast=True), SPEC)
         origin = tl.zeros([], tl.float32)
         factor = queries.scale
     return raw, origin, factor
 
 
 @triton.jit
-def tile_scores(queries: Queries, k: tl.tuple, steps: Steps, tile: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
-    raw, origin, factor = tile_products(queries, k, steps, tile, tile_step(steps, tile), FORM)
+def tile_scores(queries: Queries, k: tl.tuple, scales: KeyScales, tile: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
+    raw, origin, factor = tile_products(queries, k, scales, tile, tile_scale(scales, tile), SPEC)
     return (raw - origin) * factor[:, None]
 
 
 @triton.jit
-def tile_peak(raw: tl.tensor, origin: tl.tensor, factor: tl.tensor, bias: tl.tensor) -> tl.tensor:
+def tile_row_max(raw: tl.tensor, origin: tl.tensor, factor: tl.tensor, bias: tl.tensor) -> tl.tensor:
     return (tl.max(raw, 1) - origin) * factor if bias is None else tl.max((raw - origin) * factor[:, None] + bias, 1)
 
 
 @triton.jit
-def add_product(acc: tl.tensor, decay: tl.tensor, weights: tl.tensor, v: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
-    if decay is None:
-        acc = multiply_add(weights, v, acc, FORM)
-    elif FORM.short_fp8_sums:  # so each tile is summed apart, and joined in float32
-        acc = tl.fma(acc, decay[:, None], tl.dot(weights, v))
+def add_product(acc: tl.tensor, rescale: tl.tensor, weights: tl.tensor, v: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
+    if rescale is None:
+        acc = multiply_add(weights, v, acc, SPEC)
+    elif SPEC.short_fp8_sums:  # so each tile is summed apart, and joined in float32
+        acc = tl.fma(acc, rescale[:, None], tl.dot(weights, v))
     else:
-        acc = multiply_add(weights, v, acc * decay[:, None], FORM)
+        acc = multiply_add(weights, v, acc * rescale[:, None], SPEC)
     return acc
 
 
 @triton.jit
-def shift_of(anchor: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+def shift_of(anchor: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
     """The score whose weight is 1."""
-    return anchor - FP8_HEADROOM if FORM.lifted_weights else anchor
+    return anchor - FP8_HEADROOM if SPEC.lifted_weights else anchor
 
 
 @triton.jit
 def fused_exponents(
-    raw: tl.tensor, origin: tl.tensor, factor: tl.tensor, shift: tl.tensor, bias: tl.tensor, FORM: tl.constexpr
+    raw: tl.tensor, origin: tl.tensor, factor: tl.tensor, shift: tl.tensor, bias: tl.tensor, SPEC: tl.constexpr
 ) -> tl.tensor:
     """Each score less its row's shift, in one FMA."""
-    if FORM.int8_scores and not (FORM.sums_from_zero or FORM.threadwise_products):  # Else origin is 0.
+    if SPEC.int8_scores and not (SPEC.sums_from_zero or SPEC.threadwise_products):  # Else origin is 0.
         shift += origin * factor
     return tl.fma(raw, factor[:, None], -shift[:, None] if bias is None else bias - shift[:, None])
 
 
 @triton.jit
-def weigh(total: tl.tensor, decay: tl.tensor, exponents: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
-    """One tile's weights, and the total with them. `decay` shrinks it first, or is None."""
+def softmax_weights(row_sum: tl.tensor, rescale: tl.tensor, exponents: tl.tensor, SPEC: tl.constexpr) -> tl.tuple:
+    """One tile's weights, and the row sum with them. `rescale` shrinks it first, or is None."""
     weights = tl.exp2(exponents)
-    if decay is not None:
-        total *= decay[:, None] if FORM.total_columns else decay
+    if rescale is not None:
+        row_sum *= rescale[:, None] if SPEC.row_sum_columns else rescale
     counted = weights
-    if FORM.slow_rounding and FORM.value_type.is_bf16():  # as `accumulate` will cut them
+    if SPEC.slow_rounding and SPEC.value_type.is_bf16():  # as `accumulate` will cut them
         counted = (weights.to(tl.int32, bitcast=True) & -0x10000).to(tl.float32, bitcast=True)
-    return weights, total + in_parts(counted, FORM)
+    return weights, row_sum + in_parts(counted, SPEC)
 
 
 @triton.jit
-def in_parts(weights: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
-    """A tile's weights, added up to the shape of the total."""
-    if FORM.total_columns == 0:
+def in_parts(weights: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
+    """A tile's weights, added up to the shape of the row sum."""
+    if SPEC.row_sum_columns == 0:
         weights = tl.sum(weights, 1)
-    elif FORM.total_columns < FORM.block_n:
-        weights = tl.sum(weights.reshape(FORM.block_m, FORM.block_n // FORM.total_columns, FORM.total_columns), 1)
+    elif SPEC.row_sum_columns < SPEC.block_n:
+        weights = tl.sum(weights.reshape(SPEC.block_m, SPEC.block_n // SPEC.row_sum_columns, SPEC.row_sum_columns), 1)
     return weights
 
 
@@ -177,112 +177,118 @@ def in_operand_registers(weights: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def rounded_weights(weights: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+def rounded_weights(weights: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
     """As P·V's first operand."""
-    if FORM.unsigned_weights:
+    if SPEC.unsigned_weights:
         weights = unsigned_bytes(in_operand_registers(weights))
-    elif FORM.value_type.is_int():  # They are subnormal in fp16, whose bits then count them in units of 2^-24.
+    elif SPEC.value_type.is_int():  # They are subnormal in fp16, whose bits then count them in units of 2^-24.
         weights = weights.to(tl.float16).to(tl.int16, bitcast=True).to(tl.int8)
-    elif FORM.slow_rounding and FORM.value_type.is_bf16():  # Cutting is as accurate, if the total is cut alike.
+    elif SPEC.slow_rounding and SPEC.value_type.is_bf16():  # Cutting is as accurate, if the row sum is cut alike.
         weights = (weights.to(tl.int32, bitcast=True) >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True)
-    elif FORM.slow_rounding and FORM.value_type.is_fp8():  # Weights are in range, so moving bits will do.
+    elif SPEC.slow_rounding and SPEC.value_type.is_fp8():  # Weights are in range, so moving bits will do.
         bits = (weights * 2.0**-120).to(tl.int32, bitcast=True)
-        weights = ((bits + (1 << 19)) >> 20).to(tl.int8).to(FORM.value_type, bitcast=True)
+        weights = ((bits + (1 << 19)) >> 20).to(tl.int8).to(SPEC.value_type, bitcast=True)
     else:
-        weights = rounded_to(weights, FORM.value_type)
-    return in_operand_order(weights) if FORM.reordered_keys and FORM.value_type.is_fp8() else weights
+        weights = rounded_to(weights, SPEC.value_type)
+    return in_operand_order(weights) if SPEC.reordered_keys and SPEC.value_type.is_fp8() else weights
 
 
 @triton.jit
-def tile_product(rounded: tl.tensor, v: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
-    """One tile's P·V in the form's `sum_type` and `product_unit`."""
-    start = tl.zeros([FORM.block_m, v.shape[1]], FORM.sum_type)
-    return unsigned_dot(rounded, v, start) if FORM.unsigned_weights else multiply_add(rounded, v, start, FORM)
+def tile_product(rounded: tl.tensor, v: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
+    """One tile's P·V in the spec's `sum_type` and `product_unit`."""
+    start = tl.zeros([SPEC.block_m, v.shape[1]], SPEC.sum_type)
+    return unsigned_dot(rounded, v, start) if SPEC.unsigned_weights else multiply_add(rounded, v, start, SPEC)
 
 
 @triton.jit
-def accumulate_stepped(
-    acc: tl.tuple, decay: tl.tensor, weights: tl.tensor, v: tl.tuple, steps: Steps, tile: tl.tensor, FORM: tl.constexpr
+def accumulate_scaled(
+    acc: tl.tuple,
+    rescale: tl.tensor,
+    weights: tl.tensor,
+    v: tl.tuple,
+    scales: KeyScales,
+    tile: tl.tensor,
+    SPEC: tl.constexpr,
 ) -> tl.tuple:
-    """`accumulate` for a V with steps. It suits any weights, and is slower than `tile_sums.add_tile`."""
-    weights *= tl.exp2(tl.load(steps.per_key + tile * FORM.block_n + tl.arange(0, FORM.block_n)))[None, :]
-    # A key with NaN or inf in its V has an infinite step. Compared as integers, its weight is never dropped.
-    peak = tl.maximum(tl.max(weights.to(tl.uint32, bitcast=True), 1), LEAST_PEAK_BITS).to(tl.uint32)
-    unit = peak.to(tl.float32, bitcast=True) * 2.0**-FORM.top_weight_bits
-    rounded = rounded_weights(weights * (1.0 / unit)[:, None], FORM)
+    """`accumulate` for a V with scales. It suits any weights, and is slower than `tile_sums.add_tile`."""
+    weights *= tl.exp2(tl.load(scales.per_key + tile * SPEC.block_n + tl.arange(0, SPEC.block_n)))[None, :]
+    # A key with NaN or inf in its V has an infinite scale. Compared as integers, its weight is never dropped.
+    row_max = tl.maximum(tl.max(weights.to(tl.uint32, bitcast=True), 1), LEAST_PEAK_BITS).to(tl.uint32)
+    unit = row_max.to(tl.float32, bitcast=True) * 2.0**-SPEC.top_weight_bits
+    rounded = rounded_weights(weights * (1.0 / unit)[:, None], SPEC)
     summed: tl.tuple = ()
     for part in tl.static_range(len(acc)):
-        product = tile_product(rounded, v[part], FORM).to(tl.float32) * (unit * FORM.product_unit)[:, None]
-        summed += (tl.fma(acc[part], decay[:, None], product),)
+        product = tile_product(rounded, v[part], SPEC).to(tl.float32) * (unit * SPEC.product_unit)[:, None]
+        summed += (tl.fma(acc[part], rescale[:, None], product),)
     return summed
 
 
 @triton.jit
 def add_weighted(
-    acc: tl.tuple, decay: tl.tensor, weights: tl.tensor, v: tl.tuple, keys: Keys, tile: tl.tensor, FORM: tl.constexpr
+    acc: tl.tuple, rescale: tl.tensor, weights: tl.tensor, v: tl.tuple, keys: Keys, tile: tl.tensor, SPEC: tl.constexpr
 ) -> tl.tuple:
-    """Add one tile's weighted values in the form's precision."""
-    if FORM.tile_sums:
-        acc = accumulate_stepped(acc, decay, weights, v, keys.value_steps, tile, FORM)
+    """Add one tile's weighted values in the spec's precision."""
+    if SPEC.tile_sums:
+        acc = accumulate_scaled(acc, rescale, weights, v, keys.value_scales, tile, SPEC)
     else:
-        acc = accumulate(acc, decay, weights, v, FORM)
+        acc = accumulate(acc, rescale, weights, v, SPEC)
     return acc
 
 
 @triton.jit
-def accumulate(acc: tl.tuple, decay: tl.tensor, weights: tl.tensor, v: tl.tuple, FORM: tl.constexpr) -> tl.tuple:
-    """Add one tile's weighted values, after shrinking the sums by `decay` unless that is None."""
-    weights = rounded_weights(weights, FORM)
+def accumulate(acc: tl.tuple, rescale: tl.tensor, weights: tl.tensor, v: tl.tuple, SPEC: tl.constexpr) -> tl.tuple:
+    """Add one tile's weighted values, after shrinking the sums by `rescale` unless that is None."""
+    weights = rounded_weights(weights, SPEC)
     summed: tl.tuple = ()
     for part in tl.static_range(len(acc)):
-        product = add_product(acc[part], decay, weights, v[part], FORM)
-        summed += (finished(product, FORM) if part + 1 < len(acc) else product,)
+        product = add_product(acc[part], rescale, weights, v[part], SPEC)
+        summed += (finished(product, SPEC) if part + 1 < len(acc) else product,)
     return summed
 
 
 @triton.jit
-def raise_anchor(anchor: tl.tensor, tile_peak: tl.tensor) -> tl.tuple:
+def raise_anchor(anchor: tl.tensor, tile_row_max: tl.tensor) -> tl.tuple:
     """The online softmax: the new anchor, and what the sums so far must shrink by."""
-    raised = tl.maximum(anchor, tile_peak)
+    raised = tl.maximum(anchor, tile_row_max)
     return raised, tl.exp2(anchor - raised)
 
 
 @triton.jit
-def empty_sums(FORM: tl.constexpr) -> tl.tuple:
-    """(acc, total, anchor): the weighted values in parts, the weights, and the score whose weight is 1."""
-    acc: tl.tuple = (tl.zeros([FORM.block_m, FORM.v_main], tl.float32),)
-    if FORM.v_tail:
-        acc += (tl.zeros([FORM.block_m, FORM.v_tail], tl.float32),)
-    total = tl.zeros([FORM.block_m, FORM.total_columns] if FORM.total_columns else [FORM.block_m], tl.float32)
-    return acc, total, tl.full([FORM.block_m], NO_ANCHOR, tl.float32)
+def empty_sums(SPEC: tl.constexpr) -> tl.tuple:
+    """(acc, row_sum, anchor): the weighted values in parts, the weights, and the score whose weight is 1."""
+    acc: tl.tuple = (tl.zeros([SPEC.block_m, SPEC.v_main], tl.float32),)
+    if SPEC.v_tail:
+        acc += (tl.zeros([SPEC.block_m, SPEC.v_tail], tl.float32),)
+    row_sum = tl.zeros([SPEC.block_m, SPEC.row_sum_columns] if SPEC.row_sum_columns else [SPEC.block_m], tl.float32)
+    return acc, row_sum, tl.full([SPEC.block_m], NO_ANCHOR, tl.float32)
 
 
 @triton.jit
-def empty_rows(held: tl.tuple, total: tl.tensor, anchor: tl.tensor, rows: tl.tensor) -> tl.tuple:
+def empty_rows(held: tl.tuple, row_sum: tl.tensor, anchor: tl.tensor, rows: tl.tensor) -> tl.tuple:
     emptied: tl.tuple = ()
     for part in tl.static_range(len(held)):
         emptied += (tl.where(rows[:, None], 0.0, held[part]),)
-    total = tl.where(rows[:, None] if len(total.shape) == 2 else rows, 0.0, total)
-    return emptied, total, tl.where(rows, NO_ANCHOR, anchor)
+    row_sum = tl.where(rows[:, None] if len(row_sum.shape) == 2 else rows, 0.0, row_sum)
+    return emptied, row_sum, tl.where(rows, NO_ANCHOR, anchor)
 
 
 @triton.jit
-def row_totals(total: tl.tensor) -> tl.tensor:
-    return tl.sum(total, 1) if len(total.shape) == 2 else total
+def reduce_row_sum(row_sum: tl.tensor) -> tl.tensor:
+    return tl.sum(row_sum, 1) if len(row_sum.shape) == 2 else row_sum
 
 
 @triton.jit
-def over_rows(values: tl.tensor, REDUCE: tl.constexpr, FORM: tl.constexpr) -> tl.tensor:
+def over_rows(values: tl.tensor, REDUCE: tl.constexpr, SPEC: tl.constexpr) -> tl.tensor:
     """Reduces an int32 per row to one for the program."""
     # Triton 3.6 crashes where a result from tensor memory is reduced to a scalar, so there it keeps a dimension.
-    result = REDUCE(values[None, :], 1).item() if FORM.tensor_memory else REDUCE(values, 0)
-    return agreed(result, FORM)
+    result = REDUCE(values[None, :], 1).item() if SPEC.tensor_memory else REDUCE(values, 0)
+    return agreed(result, SPEC)
 
 
 @triton.jit
-def agreed(number: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+def agreed(number: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
     """Tells the compiler that an int32 is the same in all threads."""
-    return read_first_lane(number) if FORM.first_lane and not INTERPRETED else number
+    return read_first_lane(number) if SPEC.first_lane and not INTERPRETED else number
 
 
 @tl.core.extern

@@ -15,12 +15,12 @@ from ..operands.addressing import split_head
 from ..operands.quantize import DOT_DEPTH
 
 
-class Form(NamedTuple):
+class Spec(NamedTuple):
     int8_scores: bool
     value_type: Any  # of P·V's operands
     sum_type: Any  # what it adds a tile's keys up in
     running_max: bool  # There is no fixed anchor.
-    tile_sums: bool  # Each tile's product is summed apart, on a V with steps.
+    tile_sums: bool  # Each tile's product is summed apart, on a V with scales.
     top_weight_bits: float  # There, a row's largest weight in a tile,
     product_unit: float  # and what 1 in the product is worth.
     unsigned_weights: bool
@@ -39,26 +39,28 @@ class Form(NamedTuple):
     lagged: bool
     mask_rows: int
     mask_aligned: bool
-    pair_stages: int  # of the hot loop for a mask of pairs; 0 is none
+    pair_stages: int  # of the mainloop for a mask of pairs; 0 is none
 
-    scarce_registers: bool  # Load late, hoist nothing and unroll nothing, or the hot loop spills.
+    scarce_registers: bool  # Load late, hoist nothing and unroll nothing, or the mainloop spills.
     slow_rounding: bool  # Rounding to bf16 takes five instructions and to FP8 forty, so bits are moved instead.
     threadwise_products: bool  # No matrix unit: each thread multiplies a few queries by a few keys.
-    total_columns: int  # A row's total is kept in so many parts, which no threads must share; 0 is whole.
+    row_sum_columns: int  # A row's sum is kept in so many parts, which no threads must share; 0 is whole.
     reordered_keys: bool  # The FP8 product wants its keys in an order of its own.
     short_fp8_sums: bool  # The FP8 product adds in few bits.
     tensor_memory: bool
     first_lane: bool  # Unless it is read from one lane, a number that all agree on takes vector registers and masks.
-    looks_between_loops: bool  # A branch in the hot loop costs more than leaving it now and then.
+    checks_between_loops: bool  # A branch in the mainloop costs more than leaving it now and then.
     held_start: bool  # What a product starts from is filled in at each tile, unless the compiler cannot see its value.
     fenced_parts: bool  # The compiler would load both parts of a head before it multiplies one, and spill.
     alternate_keys: bool  # A lane holds the scores of every other key, so it cannot load their biases as a vector.
     sums_from_zero: bool  # If a warp's second product starts from another number, ptxas 12.9 waits for each in turn.
-    halved_steps: bool  # A load that fills the threads keeps its layout, which the hot loop would convert at each tile.
+    halved_scale_loads: (
+        bool  # A load that fills the threads keeps its layout, which the mainloop would convert at each tile.
+    )
 
 
 @functools.lru_cache(maxsize=256)
-def form_for(
+def spec_for(
     precision: Precision,
     tile: Tile,
     gpu: Gpu,
@@ -67,14 +69,14 @@ def form_for(
     mask_rows: int = 0,
     mask_aligned: bool = False,
     over_2gb: bool = False,
-) -> Form:
+) -> Spec:
     amd, fp8 = gpu.vendor == "amd", precision.values is Number.FP8
     threadwise, rdna3 = has_no_matrix_unit(gpu), gpu.family in ("rdna3", "rdna3_5")
     # A descriptor fills a head up with zeros by itself, which measured faster than a head in two parts.
     in_parts = not uses_descriptors(tile, gpu)
     # A mask and 64-bit addresses take registers that RDNA2's tiles do not have to spare.
     halved = tile.halved_head or (gpu.family == "rdna2" and k_size <= 256 and (mask_rows > 0 or over_2gb))
-    form = Form(
+    spec = Spec(
         precision.int8_scores,
         getattr(tl, precision.values.value),
         getattr(tl, precision.sums.value),
@@ -98,25 +100,25 @@ def form_for(
         scarce_registers=amd,
         slow_rounding=amd,
         threadwise_products=threadwise,
-        total_columns=_total_columns(tile, gpu),
+        row_sum_columns=_row_sum_columns(tile, gpu),
         reordered_keys=precision.eight_bit_values and not amd,
         short_fp8_sums=fp8 and not amd,
         tensor_memory=gpu.arch.startswith("sm") and 100 <= int(gpu.arch[2:]) < 120,
-        halved_steps=not amd and tile.block_m >= 32 * tile.warps,
+        halved_scale_loads=not amd and tile.block_m >= 32 * tile.warps,
         sums_from_zero=gpu.family == "hopper" and tile.block_m > 16 * tile.warps,
         first_lane=amd,
-        looks_between_loops=amd,
+        checks_between_loops=amd,
         held_start=rdna3 or (gpu.family == "rdna4" and precision.int8_scores),
         fenced_parts=rdna3,
         alternate_keys=rdna3,
     )
     # The compiler takes only wrapped fields for shapes, and the interpreter only bare ones.
-    return form if INTERPRETING else Form(*map(tl.constexpr, form))
+    return spec if INTERPRETING else Spec(*map(tl.constexpr, spec))
 
 
 def _tile_weights(precision: Precision, gpu: Gpu) -> tuple[float, float]:
     """The largest weight of a tile, in bits, and the product's unit."""
-    if precision.values is Number.INT8:  # These are counted in fp16's smallest step.
+    if precision.values is Number.INT8:  # These are counted in fp16's smallest subnormal.
         return math.log2(127 if gpu.vendor == "amd" else 255) - 24, 2.0**-24
     return 4.0 if precision.values is Number.FP8 else 0.0, 1.0
 
@@ -125,7 +127,7 @@ def has_no_matrix_unit(gpu: Gpu) -> bool:
     return gpu.family == "rdna2" or gpu.arch.startswith("gfx10")
 
 
-def _total_columns(tile: Tile, gpu: Gpu) -> int:
+def _row_sum_columns(tile: Tile, gpu: Gpu) -> int:
     if has_no_matrix_unit(gpu) or (tile.block_n == 16 and gpu.vendor != "amd"):
         return tile.block_n  # A row of scores spans the warps, and summing it would take four barriers.
     return 8 if gpu.family == "hopper" else 0

@@ -27,7 +27,7 @@ CHOICES: dict[str, tuple[int, ...]] = {
 @dataclass(frozen=True)
 class Tile:
     block_m: int  # queries per program
-    block_n: int  # keys per step
+    block_n: int  # keys per tile
     warps: int
     stages: int
     waves_per_eu: int = 0  # AMD's occupancy hint; 0 leaves it to the compiler
@@ -36,7 +36,7 @@ class Tile:
     max_registers: int = 0  # NVIDIA's cap per thread, so that more programs run at once; 0 is none
     halved_head: bool = False  # multiply half of a head's channels at a time, which takes fewer registers
     lagged: bool = False  # start P·V a tile late, for GPUs whose products run beside other work (Hopper)
-    teams: bool = False  # Hopper's own kernel, in which three teams of warps each take a tile of this size
+    teams: bool = False  # Hopper's own kernel, in which three consumer warpgroups each take a tile of this size
     fp16_sums: bool = False  # sum each tile's P·V in fp16, which a GeForce does at twice the rate
     int8_values: bool = False  # the sparse kernel's P·V in INT8
 

@@ -1,1 +1,1 @@
-"""The portable attention kernel, which every GPU runs, with a hot loop for each vendor and for tile sums."""
+"""The portable attention kernel, which every GPU runs, with a mainloop for each vendor and for tile sums."""

@@ -1,7 +1,6 @@
-"""The hot loop for NVIDIA GPUs, over the tiles of keys that need no masking.
+"""The mainloop for NVIDIA GPUs, over the tiles of keys that need no masking.
 
-Measured on Hopper, none of these is faster: warp specialisation, exp2 as a polynomial, row sums on the tensor cores,
-Q in registers, and leaving the loop for each look.
+The overflow check is a branch inside the loop: leaving the loop for it is no faster here.
 """
 
 from __future__ import annotations
@@ -16,14 +15,14 @@ from ..common.softmax import (
     fused_exponents,
     raise_anchor,
     shift_of,
-    tile_peak,
+    softmax_weights,
     tile_products,
-    tile_step,
-    weigh,
+    tile_row_max,
+    tile_scale,
 )
 from ..launcher.dialect import tl, triton
 from ..masking.masks import LOG2_E, pair_biases, run_length, scheduled_tile, tile_biases
-from .anchor import Lookout, first_look, last_look, look, move_anchor
+from .anchor import OverflowCheck, check_overflow, final_check, move_anchor, start_sums
 
 
 class Addends(NamedTuple):
@@ -42,93 +41,95 @@ class Run(NamedTuple):
 
 
 @triton.jit
-def sweep_run(
+def add_run(
     sums: tl.tuple,
-    lookout: Lookout,
-    stretch: tl.tensor,
+    check: OverflowCheck,
+    interval: tl.tensor,
     run: Run,
     queries: Queries,
     keys: Keys,
     addends: Addends,
     ONLINE: tl.constexpr,
-    FORM: tl.constexpr,
+    SPEC: tl.constexpr,
 ) -> tl.tuple:
-    """Add a run to the sums. ONLINE raises the anchor at each tile, and needs no lookout."""
+    """Add a run to the sums. ONLINE raises the anchor at each tile, and needs no overflow check."""
     # Each tile's weights are multiplied a turn late, so that the product runs beside the next tile's exp2.
-    LAGGED: tl.constexpr = FORM.lagged and not ONLINE and (addends.per_key is None or FORM.block_n <= 64)
-    acc, total, anchor = sums
+    LAGGED: tl.constexpr = SPEC.lagged and not ONLINE and (addends.per_key is None or SPEC.block_n <= 64)
+    acc, row_sum, anchor = sums
     first_visit, first_tile, end_tile = run
     tl.assume(first_tile < end_tile)  # With a way round the loop, ptxas waits for each of Hopper's products in turn.
-    # Steps and biases are loaded a tile early. Triton would otherwise stage them in shared memory, behind a barrier.
-    next_step = tile_step(keys.steps, first_tile)
-    next_bias = None if addends.per_key is None else tile_biases(addends.per_key, first_tile, FORM.block_n)
-    pending: tl.tuple = (tl.zeros([FORM.block_m, FORM.block_n], tl.float32),) if LAGGED else ()
-    for index in tl.range(first_tile, end_tile, num_stages=None if addends.per_pair is None else FORM.pair_stages):
+    # Scales and biases are loaded a tile early, or Triton would stage them in shared memory, behind a barrier.
+    next_k_scale = tile_scale(keys.scales, first_tile)
+    next_bias = None if addends.per_key is None else tile_biases(addends.per_key, first_tile, SPEC.block_n)
+    pending: tl.tuple = (tl.zeros([SPEC.block_m, SPEC.block_n], tl.float32),) if LAGGED else ()
+    for index in tl.range(first_tile, end_tile, num_stages=None if addends.per_pair is None else SPEC.pair_stages):
         tile = tl.cast(index, tl.int32)
         following = tl.minimum(tile + 1, end_tile - 1)
-        step = next_step
-        next_step = tile_step(keys.steps, following)
-        raw, origin, factor = tile_products(queries, load_clear_keys(keys, tile, FORM), keys.steps, tile, step, FORM)
+        k_scale = next_k_scale
+        next_k_scale = tile_scale(keys.scales, following)
+        raw, origin, factor = tile_products(
+            queries, load_clear_keys(keys, tile, SPEC), keys.scales, tile, k_scale, SPEC
+        )
         bias = next_bias
         if addends.per_pair is not None:
-            bias = pair_biases(addends.per_pair, tile, FORM.block_n, FORM.mask_aligned) * LOG2_E
+            bias = pair_biases(addends.per_pair, tile, SPEC.block_n, SPEC.mask_aligned) * LOG2_E
 
-        decay = None
+        rescale = None
         if ONLINE:
-            anchor, decay = raise_anchor(anchor, tile_peak(raw, origin, factor, bias))
-        elif tile - first_tile + first_visit >= lookout.due:
+            anchor, rescale = raise_anchor(anchor, tile_row_max(raw, origin, factor, bias))
+        elif tile - first_tile + first_visit >= check.due:
             held = acc + pending
-            if lookout.online == 0:
-                held, total, anchor, lookout = look(held, total, anchor, lookout.due, stretch, FORM)
-            if lookout.online:
-                held, total, anchor = move_anchor(held, total, anchor, tile_peak(raw, origin, factor, bias))
+            if check.online == 0:
+                held, row_sum, anchor, check = check_overflow(held, row_sum, anchor, check.due, interval, SPEC)
+            if check.online:
+                held, row_sum, anchor = move_anchor(held, row_sum, anchor, tile_row_max(raw, origin, factor, bias))
             acc, pending = held[: len(acc)], held[len(acc) :]
 
-        shift = shift_of(anchor, FORM)
-        v = load_clear_values(keys, tl.maximum(tile - 1, first_tile) if LAGGED else tile, FORM)
+        shift = shift_of(anchor, SPEC)
+        v = load_clear_values(keys, tl.maximum(tile - 1, first_tile) if LAGGED else tile, SPEC)
         if LAGGED:
-            acc = accumulate(acc, None, pending[0], v, FORM)
+            acc = accumulate(acc, None, pending[0], v, SPEC)
         if ONLINE and bias is not None:  # The peak was taken from these scores, so they cost nothing.
             exponents = ((raw - origin) * factor[:, None] + bias) - shift[:, None]
         else:
-            exponents = fused_exponents(raw, origin, factor, shift, bias, FORM)
+            exponents = fused_exponents(raw, origin, factor, shift, bias, SPEC)
         if addends.per_key is not None:
-            next_bias = tile_biases(addends.per_key, following, FORM.block_n)
-        weights, total = weigh(total, decay, exponents, FORM)
+            next_bias = tile_biases(addends.per_key, following, SPEC.block_n)
+        weights, row_sum = softmax_weights(row_sum, rescale, exponents, SPEC)
         if LAGGED:
             pending = (weights,)
         else:
-            acc = add_weighted(acc, decay, weights, v, keys, tile, FORM)
+            acc = add_weighted(acc, rescale, weights, v, keys, tile, SPEC)
     if LAGGED:
-        acc = accumulate(acc, None, pending[0], load_clear_values(keys, end_tile - 1, FORM), FORM)
-    return (acc, total, anchor), lookout
+        acc = accumulate(acc, None, pending[0], load_clear_values(keys, end_tile - 1, SPEC), SPEC)
+    return (acc, row_sum, anchor), check
 
 
 @triton.jit
-def sweep_clear_tiles(
+def nvidia_mainloop(
     queries: Queries,
     keys: Keys,
     schedule: tl.tensor,
     count: tl.tensor,
     first_query: tl.tensor,
-    stretch: tl.tensor,
+    interval: tl.tensor,
     addends: Addends,
-    FORM: tl.constexpr,
+    SPEC: tl.constexpr,
 ) -> tl.tuple:
-    """The sums of the first `count` visits, and their debt."""
+    """The sums of the first `count` visits, and what to redo."""
     # A mask of pairs may hide all that a fixed anchor is taken from.
-    ONLINE: tl.constexpr = FORM.running_max or addends.per_pair is not None
-    sums, lookout = first_look(queries, keys, schedule, count, first_query, stretch, addends.per_key, ONLINE, FORM)
+    ONLINE: tl.constexpr = SPEC.running_max or addends.per_pair is not None
+    sums, check = start_sums(queries, keys, schedule, count, first_query, interval, addends.per_key, ONLINE, SPEC)
     start = tl.zeros([], tl.int32)
     if schedule is None:
         if count > 0:
             run = Run(start, start, count)
-            sums, lookout = sweep_run(sums, lookout, stretch, run, queries, keys, addends, ONLINE, FORM)
+            sums, check = add_run(sums, check, interval, run, queries, keys, addends, ONLINE, SPEC)
     else:
         # Run by run, since looking up each tile would halve the loads that are in flight.
         while start < count:
             first, length = scheduled_tile(schedule, start), run_length(schedule, start, count)
             run = Run(start, first, first + length)
-            sums, lookout = sweep_run(sums, lookout, stretch, run, queries, keys, addends, ONLINE, FORM)
+            sums, check = add_run(sums, check, interval, run, queries, keys, addends, ONLINE, SPEC)
             start += length
-    return last_look(sums, lookout, stretch, count, FORM)
+    return final_check(sums, check, interval, count, SPEC)

@@ -1,8 +1,8 @@
-"""Hopper's own attention kernel, in Gluon. Importing this loads no Triton.
+"""Hopper's own attention kernel, in Gluon: persistent and warp-specialised. Importing this loads no Triton.
 
 A program stays on its multiprocessor and takes one job after another. A job is a block of queries for each of three
-teams of four warps. A loader feeds all three the same tiles of K and V, and each goes at its own pace, so that one
-team's softmax runs beside the others' products.
+consumer warpgroups. A producer feeds all three the same tiles of K and V, and each goes at its own pace, so that one
+consumer's softmax runs beside the others' products.
 
 Gluon is experimental, so only a call that runs this kernel imports it. If that fails, the guard takes the next tile.
 """
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
     from ...system.gpu import Gpu
 
-TEAM_COUNT = 3
+CONSUMER_COUNT = 3
 WIDEST_HEAD = 128
 LEAST_SCALE = 2.0**-20  # Biases are divided by it.
 
@@ -24,7 +24,7 @@ LEAST_SCALE = 2.0**-20  # Biases are divided by it.
 def takes(
     kernel: str, tensors: tuple[torch.Tensor, ...], mask: torch.Tensor | None, causal: bool, scale: float, gpu: Gpu
 ) -> bool:
-    """Whether the teams can make this call. `tensors` are Q, K and V."""
+    """Whether this kernel can make this call. `tensors` are Q, K and V."""
     return (
         gpu.family == "hopper"
         and kernel in ("fa2", "sage")

@@ -11,30 +11,31 @@ from ..configs.tile import Tile
 from ..launcher.dialect import tl
 from ..launcher.launch import Launch, entry_point
 from ..launcher.watchdog import launch_shares
-from ..masking.block_mask import Survey
+from ..masking.block_mask import BlockMask
 from ..masking.masks import LOG2_E, broadcast_strides, live_strides
 from ..operands.addressing import describe, split_head
-from . import TEAM_COUNT
-from .addends import allocate_addends
-from .consumer import Reports, Scales, sum_jobs
+from . import CONSUMER_COUNT
+from .consumer import Reports, Scales, consume
 from .dialect import gl, gluon
-from .jobs import ROWS, TEAMS, Jobs, Sizes, share_out
-from .operands import Masking, Operands, Shared
-from .producer import load_jobs
-from .rings import allocate_blocks, make_ring
+from .jobs import CONSUMERS, ROWS, Jobs, Sizes, share_out
+from .pipeline import Masking, Operands, Shared, allocate_addends, allocate_blocks, make_ring
+from .producer import produce
 
-TEAM_REGISTERS, LOADER_REGISTERS = gl.constexpr(160), gl.constexpr(32)  # per thread: all that a multiprocessor has
+CONSUMER_REGISTERS, PRODUCER_REGISTERS = (
+    gl.constexpr(160),
+    gl.constexpr(32),
+)  # per thread: all that a multiprocessor has
 NARROWEST = 64  # channels. Narrower heads are filled up with zeros, and share its kernel.
 
 
 @functools.partial(entry_point, jit=gluon.jit)
-def attend_in_teams(
+def attend_hopper(
     query_descriptor: tl.tensor,
     key_descriptor: tl.tensor,
     value_descriptor: tl.tensor,
     out_descriptor: tl.tensor,
-    query_steps: tl.tensor,
-    key_steps: tl.tensor,
+    query_scales: tl.tensor,
+    key_scales: tl.tensor,
     key: tl.tensor,
     value: tl.tensor,
     mask: tl.tensor,
@@ -59,7 +60,7 @@ def attend_in_teams(
     group: tl.int32,
     query_count: tl.int32,
     key_count: tl.int32,
-    scale: tl.float32,
+    softmax_scale: tl.float32,
     watched: tl.int32,
     first_block: tl.int32,
     whole_jobs: tl.int32,
@@ -70,11 +71,11 @@ def attend_in_teams(
     BIASED: gl.constexpr = mask is not None and mask.dtype.element_ty.is_floating()
     operands = Operands(query_descriptor, key_descriptor, value_descriptor, out_descriptor)
     shared = Shared(
-        make_ring(query_descriptor, TEAMS, 1),
-        make_ring(key_descriptor, STAGES, TEAMS),
-        make_ring(value_descriptor, STAGES, TEAMS),
+        make_ring(query_descriptor, CONSUMERS, 1),
+        make_ring(key_descriptor, STAGES, CONSUMERS),
+        make_ring(value_descriptor, STAGES, CONSUMERS),
         allocate_addends(key_descriptor.block_shape[2], STAGES),
-        allocate_blocks(out_descriptor, TEAMS),
+        allocate_blocks(out_descriptor, CONSUMERS),
     )
     masking = Masking(
         (mask, mask_b, mask_h, mask_n),
@@ -84,33 +85,33 @@ def attend_in_teams(
         (value, value_b, value_h, value_n),
     )
     jobs, sizes = Jobs(first_block, whole_jobs, job_count, parts), Sizes(heads, group, query_count, key_count)
-    scales, reports = Scales(scale, query_steps, key_steps), Reports(lse, overflow, watched)
-    bias_unit = 1.0 / scale if key_steps is None else gl.to_tensor(LOG2_E)  # that of the products, or bits
+    scales, reports = Scales(softmax_scale, query_scales, key_scales), Reports(lse, overflow, watched)
+    bias_unit = 1.0 / softmax_scale if key_scales is None else gl.to_tensor(LOG2_E)  # that of the products, or bits
     gl.warp_specialize(
         [
-            (sum_jobs, (operands, shared, masking, jobs, sizes, scales, reports, 0, BIASED)),
-            (sum_jobs, (operands, shared, masking, jobs, sizes, scales, reports, 1, BIASED)),
-            (sum_jobs, (operands, shared, masking, jobs, sizes, scales, reports, 2, BIASED)),
-            (load_jobs, (operands, shared, masking, jobs, sizes, bias_unit, BIASED)),
+            (consume, (operands, shared, masking, jobs, sizes, scales, reports, 0, BIASED)),
+            (consume, (operands, shared, masking, jobs, sizes, scales, reports, 1, BIASED)),
+            (consume, (operands, shared, masking, jobs, sizes, scales, reports, 2, BIASED)),
+            (produce, (operands, shared, masking, jobs, sizes, bias_unit, BIASED)),
         ],
         [4, 4, 1 if mask is None else 4],
-        [TEAM_REGISTERS, TEAM_REGISTERS, LOADER_REGISTERS],
+        [CONSUMER_REGISTERS, CONSUMER_REGISTERS, PRODUCER_REGISTERS],
     )
 
 
-def launch_teams(
+def launch_hopper(
     tensors: tuple[torch.Tensor, ...],
-    steps: tuple[torch.Tensor | None, ...],
+    scales: tuple[torch.Tensor | None, ...],
     mask: torch.Tensor | None,
-    found: Survey | None,
-    scale: float,
+    block_mask: BlockMask | None,
+    softmax_scale: float,
     tile: Tile,
     gpu: Gpu,
     overflow: torch.Tensor | None,
     lse: torch.Tensor | None,
     launch: Launch,
 ) -> None:
-    """`tensors` are Q, K, V and the output. `steps` are those of INT8's Q and K."""
+    """`tensors` are Q, K, V and the output. `scales` are those of INT8's Q and K."""
     query, key, value, out = tensors
     batches, heads, query_count, _ = query.shape
     _, key_heads, key_count, k_size = key.shape
@@ -118,19 +119,19 @@ def launch_teams(
     heights, widths = (tile.block_m, tile.block_n, tile.block_n, tile.block_m), (k_width, k_width, v_width, v_width)
     masked: tuple[torch.Tensor | None, ...] = (None,) * 5
     mask_strides: tuple[int, ...] = (0,) * 7
-    if found:
-        masked = (key, value, mask, found.schedules, found.live)
-        mask_strides = (*found.strides[:2], found.strides[3], *broadcast_strides(found.schedules)[:2])
-        mask_strides += live_strides(found.live)
+    if block_mask:
+        masked = (key, value, mask, block_mask.schedules, block_mask.live)
+        mask_strides = (*block_mask.strides[:2], block_mask.strides[3], *broadcast_strides(block_mask.schedules)[:2])
+        mask_strides += live_strides(block_mask.live)
     watched = overflow is not None
     arguments = (
-        *map(describe, tensors, heights, widths), *steps, *masked, overflow if watched else out.view(torch.int32), lse,
+        *map(describe, tensors, heights, widths), *scales, *masked, overflow if watched else out.view(torch.int32), lse,
         *key.stride()[:3], *value.stride()[:3], *mask_strides,
-        heads, heads // key_heads, query_count, key_count, float(scale), int(watched),
+        heads, heads // key_heads, query_count, key_count, float(softmax_scale), int(watched),
     )  # fmt: skip
-    rows, programs = TEAM_COUNT * ROWS.value, max(gpu.compute_units, 1)
+    rows, programs = CONSUMER_COUNT * ROWS.value, max(gpu.compute_units, 1)
     blocks = batches * heads * -(-query_count // rows)
     for first, count in launch_shares(blocks, 2 * rows * key_count * (k_size + value.shape[3]), gpu):
         jobs = share_out(first, count, programs)
         grid = (min(jobs.count, programs), 1, 1)
-        launch(attend_in_teams, grid, (*arguments, *jobs), {"STAGES": tile.stages}, {"num_warps": tile.warps})
+        launch(attend_hopper, grid, (*arguments, *jobs), {"STAGES": tile.stages}, {"num_warps": tile.warps})

@@ -1,7 +1,7 @@
-"""Which queries and keys a program works on. The loader and the teams each work this out, and must agree.
+"""The tile scheduler: which queries and keys a program works on. Producer and consumers each work this out alike.
 
 The last round of jobs seldom fills the GPU. So each of its blocks is shared out over two or three programs, in which
-the other teams stand idle. These are Triton functions on scalars, which Gluon can call and the interpreter can test.
+the other consumers stand idle. These are Triton functions on scalars, which Gluon can call and the interpreter run.
 """
 
 from __future__ import annotations
@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from ..launcher.dialect import tl, triton
 from ..masking.masks import listed_place
-from . import TEAM_COUNT
+from . import CONSUMER_COUNT
 
-TEAMS = tl.constexpr(TEAM_COUNT)
-ROWS = tl.constexpr(64)  # of one team
+CONSUMERS = tl.constexpr(CONSUMER_COUNT)
+ROWS = tl.constexpr(64)  # of one consumer
 
 
 class Jobs(NamedTuple):
@@ -30,7 +30,7 @@ class Sizes(NamedTuple):
     key_count: tl.tensor
 
 
-class Place(NamedTuple):
+class JobCoords(NamedTuple):
     plane: tl.tensor
     batch: tl.tensor
     head: tl.tensor
@@ -48,32 +48,32 @@ class Visits(NamedTuple):
 
 def share_out(first_block: int, blocks: int, programs: int) -> Jobs:
     left_over = blocks % programs
-    parts = min(programs // left_over, TEAM_COUNT) if left_over else 1
+    parts = min(programs // left_over, CONSUMER_COUNT) if left_over else 1
     return Jobs(first_block, blocks - left_over, blocks + left_over * (parts - 1), parts)
 
 
 @triton.jit
-def locate_job(job: tl.tensor, jobs: Jobs, sizes: Sizes) -> Place:
+def locate_job(job: tl.tensor, jobs: Jobs, sizes: Sizes) -> JobCoords:
     block = jobs.first_block + tl.where(job < jobs.whole, job, jobs.whole + (job - jobs.whole) // jobs.parts)
-    per_plane = tl.cdiv(sizes.query_count, TEAMS * ROWS)
+    per_plane = tl.cdiv(sizes.query_count, CONSUMERS * ROWS)
     plane = block // per_plane
-    return Place(plane, plane // sizes.heads, plane % sizes.heads, block % per_plane * (TEAMS * ROWS))
+    return JobCoords(plane, plane // sizes.heads, plane % sizes.heads, block % per_plane * (CONSUMERS * ROWS))
 
 
 @triton.jit
-def end_of_jobs(team: tl.tensor, jobs: Jobs) -> tl.tensor:
-    """The team works on its program's jobs below this."""
-    return tl.where(team * jobs.parts // TEAMS == tl.program_id(0) % jobs.parts, jobs.count, jobs.whole)
+def end_of_jobs(consumer: tl.tensor, jobs: Jobs) -> tl.tensor:
+    """The consumer works on its program's jobs below this."""
+    return tl.where(consumer * jobs.parts // CONSUMERS == tl.program_id(0) % jobs.parts, jobs.count, jobs.whole)
 
 
 @triton.jit
-def plan_visits(schedules: tl.tuple, place: Place, key_count: tl.tensor, BLOCK_N: tl.constexpr) -> Visits:
-    """`schedules` are the survey's, or None, and their strides."""
+def plan_visits(schedules: tl.tuple, coords: JobCoords, key_count: tl.tensor, BLOCK_N: tl.constexpr) -> Visits:
+    """`schedules` are the block mask's, or None, and their strides."""
     tile_count = tl.cdiv(key_count, BLOCK_N)
     if schedules[0] is None:
         visits = Visits(0, key_count // BLOCK_N, tile_count, tile_count)
     else:
-        start = place.batch * schedules[1] + place.head * schedules[2]
+        start = coords.batch * schedules[1] + coords.head * schedules[2]
         clear, partial = tl.load(schedules[0] + start), tl.load(schedules[0] + start + 1)
         visits = Visits(start, clear, tl.maximum(clear + partial, 1), tile_count)
     return visits
@@ -86,6 +86,6 @@ def visited_tile(schedules: tl.tuple, visit: tl.tensor, visits: Visits) -> tl.te
     else:
         listed = listed_place(visit, visits.clear, visits.tile_count)
         tile = tl.load(schedules[0] + visits.schedule + 2 + listed)
-        # Where the mask hides every key, the survey listed nothing, and any tile gives zeros.
+        # Where the mask hides every key, the schedule is empty, and any tile gives zeros.
         tile = tl.minimum(tl.maximum(tile, 0), visits.tile_count - 1)
     return tile

@@ -1,17 +1,15 @@
-"""The warps that fill the rings."""
+"""The producer, whose warps fill the rings by TMA."""
 
 from __future__ import annotations
 
 from ..operands.addressing import Head, live_keys, locate_head
-from .addends import read_addends
 from .dialect import gl, gluon, hopper, load_rows, thread_barrier
-from .jobs import ROWS, TEAMS, Jobs, Sizes, end_of_jobs, locate_job, plan_visits, visited_tile
-from .operands import Masking, Operands, Shared
-from .rings import Ring, at, await_free, contents, fill, release
+from .jobs import CONSUMERS, ROWS, Jobs, Sizes, end_of_jobs, locate_job, plan_visits, visited_tile
+from .pipeline import Masking, Operands, Ring, Shared, at, await_free, contents, fill, read_addends, release
 
 
 @gluon.jit
-def load_jobs(
+def produce(
     operands: Operands,
     shared: Shared,
     masking: Masking,
@@ -23,30 +21,30 @@ def load_jobs(
     BLOCK_N: gl.constexpr = operands.key.block_shape[2]
     turn = 0
     for job in range(gl.program_id(0), jobs.count, gl.num_programs(0)):
-        place = locate_job(job, jobs, sizes)
-        key_head = place.head // sizes.group
-        visits = plan_visits(masking.schedules, place, sizes.key_count, BLOCK_N)
+        coords = locate_job(job, jobs, sizes)
+        key_head = coords.head // sizes.group
+        visits = plan_visits(masking.schedules, coords, sizes.key_count, BLOCK_N)
         for visit in range(visits.count):
             first_key = visited_tile(masking.schedules, visit, visits) * BLOCK_N
             partial = visit >= visits.clear
             if BIASED or partial:
-                addends = read_addends(masking.mask, place, first_key, sizes.key_count, bias_unit, BLOCK_N)
+                addends = read_addends(masking.mask, coords, first_key, sizes.key_count, bias_unit, BLOCK_N)
                 await_free(shared.k, turn)
                 at(shared.addends, turn).store(addends)
                 thread_barrier()
-            where = (place.batch, key_head, first_key, sizes.key_count)
+            where = (coords.batch, key_head, first_key, sizes.key_count)
             load_tile(shared.k, turn, operands.key, masking.key_rows, masking.live, partial, where)
             if visit == 0:  # After K, whose slot comes free sooner.
-                for team in range(TEAMS):
-                    if job < end_of_jobs(team, jobs):
-                        query_turn = job // gl.num_programs(0) * TEAMS + team
+                for consumer in range(CONSUMERS):
+                    if job < end_of_jobs(consumer, jobs):
+                        query_turn = job // gl.num_programs(0) * CONSUMERS + consumer
                         await_free(shared.q, query_turn)
-                        first_query = place.first_query + team * ROWS
-                        fill(shared.q, query_turn, operands.query, place.batch, place.head, first_query)
+                        first_query = coords.first_query + consumer * ROWS
+                        fill(shared.q, query_turn, operands.query, coords.batch, coords.head, first_query)
             load_tile(shared.v, turn, operands.value, masking.value_rows, masking.live, partial, where)
             if job >= jobs.whole:
-                for team in range(TEAMS):
-                    if job >= end_of_jobs(team, jobs):  # on behalf of an idle team
+                for consumer in range(CONSUMERS):
+                    if job >= end_of_jobs(consumer, jobs):  # on behalf of an idle consumer
                         release(shared.k, turn)
                         release(shared.v, turn)
             turn += 1

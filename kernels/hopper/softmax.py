@@ -1,6 +1,6 @@
-"""A team's online softmax. Each warp raises its anchors only when some score has left them well behind.
+"""A consumer's online softmax. Each warp raises its anchors only when some score has left them well behind.
 
-A row's scores lie in four threads. Its total and its peak are kept in those four parts, which takes no shuffles.
+A row's scores lie in four threads. Its sum and its max are kept in those four parts, which takes no shuffles.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ EXPONENT_BITS = gl.constexpr(0x7F800000)
 
 class Sums(NamedTuple):
     acc: gl.tensor
-    total: gl.tensor  # [rows, 4]
+    row_sum: gl.tensor  # [rows, 4]
     anchor: gl.tensor
 
 
@@ -42,7 +42,7 @@ def in_threads(block: gl.tensor, REDUCE: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def laid_out(values: gl.tensor, like: gl.tensor) -> gl.tensor:
-    """No number moves: the layouts of a team's tensors differ only in name."""
+    """No number moves: the layouts of a consumer's tensors differ only in name."""
     return gl.convert_layout(values, like.type.layout, assert_trivial=True)
 
 
@@ -52,50 +52,52 @@ def beside(per_row: gl.tensor, block: gl.tensor) -> gl.tensor:
 
 
 @gluon.constexpr_function
-def with_ballot(assembly: str, team: int) -> str:
-    return assembly.replace("BALLOT", f"ballot_of_team_{team}")
+def with_ballot(assembly: str, consumer: int) -> str:
+    return assembly.replace("BALLOT", f"ballot_of_consumer_{consumer}")
 
 
 @gluon.jit
-def declare_ballot(TEAM: gl.constexpr) -> None:
-    gl.inline_asm_elementwise(with_ballot(".reg .b32 BALLOT;", TEAM), "=r", [], gl.int32, False, 1)
+def declare_ballot(CONSUMER: gl.constexpr) -> None:
+    gl.inline_asm_elementwise(with_ballot(".reg .b32 BALLOT;", CONSUMER), "=r", [], gl.int32, False, 1)
 
 
 @gluon.jit
-def any_in_warp(flags: gl.tensor, TEAM: gl.constexpr) -> gl.tensor:
-    """Of two flags per thread. A branch on this parts the team's warps, so no barrier may stand in it."""
+def any_in_warp(flags: gl.tensor, CONSUMER: gl.constexpr) -> gl.tensor:
+    """Of two flags per thread. A branch on this parts the consumer's warps, so no barrier may stand in it."""
     # Gluon makes a scalar only by a reduction over all warps. So the flags pass through a register with a name.
-    GATHER: gl.constexpr = with_ballot("or.b32 BALLOT, $2, $3;", TEAM)
-    VOTE: gl.constexpr = with_ballot("{ .reg .pred p; setp.ne.b32 p, BALLOT, 0; vote.sync.any.pred $0, p, -1; }", TEAM)
+    GATHER: gl.constexpr = with_ballot("or.b32 BALLOT, $2, $3;", CONSUMER)
+    VOTE: gl.constexpr = with_ballot(
+        "{ .reg .pred p; setp.ne.b32 p, BALLOT, 0; vote.sync.any.pred $0, p, -1; }", CONSUMER
+    )
     gl.inline_asm_elementwise(GATHER, "=r,=r,r,r", [flags.to(gl.int32)], gl.int32, False, 2)
     return gl.inline_asm_elementwise(VOTE, "=b", [], gl.int1, False, 1)
 
 
 @gluon.jit
 def empty_sums(BLOCK_N: gl.constexpr, WIDTH: gl.constexpr) -> Sums:
-    total = gl.zeros([ROWS, 4], gl.float32, share_layout())
+    row_sum = gl.zeros([ROWS, 4], gl.float32, share_layout())
     anchor = gl.full([ROWS], NO_ANCHOR, gl.float32, gl.SliceLayout(1, product_layout(BLOCK_N)))
-    return Sums(gl.zeros([ROWS, WIDTH], gl.float32, product_layout(WIDTH)), total, anchor)
+    return Sums(gl.zeros([ROWS, WIDTH], gl.float32, product_layout(WIDTH)), row_sum, anchor)
 
 
 @gluon.jit
-def below_anchor(sums: Sums, raw: gl.tensor, tops: gl.tensor, factor: gl.tensor, TEAM: gl.constexpr) -> gl.tuple:
+def below_anchor(sums: Sums, raw: gl.tensor, tops: gl.tensor, factor: gl.tensor, CONSUMER: gl.constexpr) -> gl.tuple:
     """The sums with anchors high enough for the scores raw · factor, and those scores less their anchors."""
-    acc, total, anchor = sums
+    acc, row_sum, anchor = sums
     shift = anchor
-    if any_in_warp(tops * beside(factor, tops) >= beside(anchor + SLACK, tops), TEAM):
+    if any_in_warp(tops * beside(factor, tops) >= beside(anchor + SLACK, tops), CONSUMER):
         top = laid_out(gl.max(tops, 1), anchor)
-        peak = top * factor
-        anchor, decay = raise_anchor(anchor, peak)
-        acc *= beside(decay, acc)
-        total *= beside(decay, total)
+        row_max = top * factor
+        anchor, rescale = raise_anchor(anchor, row_max)
+        acc *= beside(rescale, acc)
+        row_sum *= beside(rescale, row_sum)
         # A peak this large was rounded by more than the slack. A power of two rounds nothing, and such scores lie
         # so far apart that the factor no longer matters.
-        coarse = peak == anchor + SLACK
+        coarse = row_max == anchor + SLACK
         power_of_two = (factor.to(gl.int32, bitcast=True) & EXPONENT_BITS).to(gl.float32, bitcast=True)
         factor = gl.where(coarse, power_of_two, factor)
         shift = gl.where(coarse, top * factor, anchor)
-    return Sums(acc, total, anchor), gl.fma(raw, factor[:, None], -shift[:, None])
+    return Sums(acc, row_sum, anchor), gl.fma(raw, factor[:, None], -shift[:, None])
 
 
 @gluon.jit
@@ -106,18 +108,23 @@ def halved(block: gl.tensor) -> gl.tuple:
 
 @gluon.jit
 def add_tile(
-    sums: Sums, raw: gl.tensor, tops: gl.tensor, factor: gl.tensor, v: gl.shared_memory_descriptor, TEAM: gl.constexpr
+    sums: Sums,
+    raw: gl.tensor,
+    tops: gl.tensor,
+    factor: gl.tensor,
+    v: gl.shared_memory_descriptor,
+    CONSUMER: gl.constexpr,
 ) -> gl.tuple:
     """The scores, in bits, are raw · factor, and `tops` is `in_threads(raw, max)`. The last product is left running."""
-    sums, exponents = below_anchor(sums, raw, tops, factor, TEAM)
-    acc, total, anchor = sums
+    sums, exponents = below_anchor(sums, raw, tops, factor, CONSUMER)
+    acc, row_sum, anchor = sums
     WEIGHTS: gl.constexpr = gl.DotOperandLayout(operand_index=0, parent=acc.type.layout, k_width=2)
     KEYS: gl.constexpr = raw.shape[1] // 4
     left, right = halved(exponents)
     quarters = halved(left) + halved(right)
     for quarter in gl.static_range(4):  # One quarter's product runs beside the next one's exp2.
         weights = gl.exp2(quarters[quarter])
-        total += in_threads(weights, gl.sum)
+        row_sum += in_threads(weights, gl.sum)
         weights = gl.convert_layout(weights.to(v.dtype), WEIGHTS, assert_trivial=True)
         acc = hopper.warpgroup_mma(weights, v.slice(quarter * KEYS, KEYS), acc, is_async=True)
-    return acc, total, anchor
+    return acc, row_sum, anchor

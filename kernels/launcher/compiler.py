@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from ...system import activity, tritons
@@ -12,6 +13,8 @@ from ...system.child import ChildError, Worker, describe_compile_failure
 from ...system.gpu import Gpu
 from . import request
 from .binary import Binary
+from .cross_compile import compile_here
+from .dialect import REAL
 
 COMPILE_SECONDS = 600
 IDLE_SECONDS = 60  # Then the process ends, and gives its memory back.
@@ -78,3 +81,26 @@ def build(
     except ChildError as error:
         what = f"Triton {triton.version} on {kernel.fn.__name__} for {gpu.arch}"
         raise CompileError(f"{what}: {describe_compile_failure(error)}") from RuntimeError(error.output)
+
+
+@dataclass
+class Compiler:
+    """A `launch` that compiles each kernel for `gpu`, which need not be here, and starts none. Meta tensors will do."""
+
+    gpu: Gpu
+    kernels: list[Any] = field(default_factory=list)  # each a CompiledKernel or a Binary, in order of first launch
+
+    def __call__(
+        self,
+        function: Any,
+        grid: Sequence[int],
+        arguments: Sequence[Any],
+        constants: Mapping[str, Any],
+        options: Mapping[str, Any],
+    ) -> Any:
+        triton = tritons.serving(self.gpu)
+        make = compile_here if REAL and triton and not triton.private else build
+        kernel = make(function, arguments, constants, options, self.gpu)
+        if all(kernel.hash != known.hash for known in self.kernels):
+            self.kernels.append(kernel)
+        return kernel

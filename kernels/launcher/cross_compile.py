@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import importlib
+import pkgutil
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from ...system import packages
 from ...system.fingerprint import cuda_of_driver
 from ...system.gpu import Gpu
-from .cache_keys import settle
-from .dialect import TensorDescriptor
+from .dialect import REAL, TensorDescriptor, triton
 from .unsigned_ptx import retyping
 
-COMMON_OPTIONS = {"enable_fp_fusion": True}  # The hot loop counts on FMAs, which Triton is to stop assuming.
+COMMON_OPTIONS = {"enable_fp_fusion": True}  # The mainloop counts on FMAs, which Triton is to stop assuming.
 WIDEST_SWIZZLE = 128  # bytes
 
 
@@ -42,7 +45,7 @@ class _AbsentDriver:
 
 
 @contextlib.contextmanager
-def pretending(gpu: Gpu) -> Iterator[None]:
+def targeting(gpu: Gpu) -> Iterator[None]:
     """Make Triton see `gpu`. This holds for the whole process, so use it in a child and never inside ComfyUI."""
     from triton import knobs
     from triton.runtime import driver
@@ -89,8 +92,8 @@ def compile_here(
     """With this process's Triton, whose own binder specialises the arguments. Returns its CompiledKernel."""
     from triton.compiler import CompilationError
 
-    with pretending(gpu), retyping() if gpu.vendor == "nvidia" else contextlib.nullcontext():
-        settle()
+    with targeting(gpu), retyping() if gpu.vendor == "nvidia" else contextlib.nullcontext():
+        settle_cache_keys()
         if function.is_gluon():
             arguments = [_for_gluon(each) if type(each) is TensorDescriptor else each for each in arguments]
         try:
@@ -100,3 +103,22 @@ def compile_here(
             while isinstance(innermost.__cause__, CompilationError):
                 innermost = innermost.__cause__
             raise innermost from None
+
+
+@functools.cache
+def settle_cache_keys() -> None:
+    """Makes the kernels' keys in Triton's cache the same in every process. Call it before the first compile.
+
+    In Triton 3.6 a kernel's key depends on which of its helpers were hashed before it. A process that starts with
+    another kernel would miss all that an earlier one compiled.
+    """
+    if not REAL:
+        return
+    kernels = __name__.rsplit(".", 2)[0]
+    for module in pkgutil.walk_packages([str(Path(__file__).parents[1])], f"{kernels}."):
+        # Hopper's is one kernel, and the only one that needs Gluon. The configs hold none.
+        if module.name.startswith((f"{kernels}.hopper.", f"{kernels}.configs.")):
+            continue
+        for member in vars(importlib.import_module(module.name)).values():
+            if isinstance(member, triton.JITFunction):
+                member.cache_key  # noqa: B018 (computed once, and kept)

@@ -20,7 +20,7 @@ SCRATCH_ALIGNMENT = 128  # bytes, a cache line
 Tensors = tuple[torch.Tensor | None, ...]
 
 
-class Place(NamedTuple):
+class TensorArgument(NamedTuple):
     """Where a tensor argument lies. Slots hold the addresses of the inputs, the output and the scratch."""
 
     slot: int
@@ -28,10 +28,10 @@ class Place(NamedTuple):
     described: tuple[tuple[int, ...], tuple[int, ...], Box] | None = None  # a descriptor's shape, strides and box
 
 
-class Step(NamedTuple):
+class RecordedLaunch(NamedTuple):
     function: Function
     grid: tuple[int, int, int]
-    places: tuple[Place, ...]
+    places: tuple[TensorArgument, ...]
     scalars: tuple[Any, ...]
 
 
@@ -39,7 +39,7 @@ class Recording(NamedTuple):
     shape: torch.Size
     strides: tuple[int, ...]
     scratch_bytes: int
-    steps: tuple[Step, ...]
+    sequence: tuple[RecordedLaunch, ...]
 
 
 _recordings: dict[tuple[Any, ...], Recording] = {}
@@ -58,7 +58,7 @@ def repeat(settings: tuple[Any, ...], inputs: Tensors) -> torch.Tensor | None:
     scratch = first.new_empty(recording.scratch_bytes, dtype=torch.uint8) if recording.scratch_bytes else None
     slots = [0 if tensor is None else tensor.data_ptr() for tensor in (*inputs, out, scratch)]
     stream = device.stream()
-    for function, grid, places, scalars in recording.steps:
+    for function, grid, places, scalars in recording.sequence:
         values: list[Any] = []
         for slot, offset, described in places:
             if described:
@@ -93,19 +93,19 @@ def record(function: Callable[..., torch.Tensor], settings: tuple[Any, ...], inp
     aliases = [None if tensor is None else tensor.detach() for tensor in inputs]  # Q may be K now, and not next time.
     out = function(*settings, *aliases, launch)
     input_slots = {id(tensor): slot for slot, tensor in enumerate(aliases)}
-    own_places = {out.data_ptr(): Place(len(inputs), 0)}
+    own_places = {out.data_ptr(): TensorArgument(len(inputs), 0)}
     scratch_bytes = 0
 
-    def find(tensor: torch.Tensor) -> Place:
+    def find(tensor: torch.Tensor) -> TensorArgument:
         nonlocal scratch_bytes
         if id(tensor) in input_slots:
-            return Place(input_slots[id(tensor)], 0)
+            return TensorArgument(input_slots[id(tensor)], 0)
         if tensor.data_ptr() not in own_places:
-            own_places[tensor.data_ptr()] = Place(len(inputs) + 1, scratch_bytes)
+            own_places[tensor.data_ptr()] = TensorArgument(len(inputs) + 1, scratch_bytes)
             scratch_bytes += -(-tensor.untyped_storage().size() // SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT
         return own_places[tensor.data_ptr()]
 
-    steps = []
+    sequence = []
     for started, grid, tensors, scalars in launches:
         places, boxes = [], iter(started.boxes)
         for tensor in tensors:
@@ -114,10 +114,10 @@ def record(function: Callable[..., torch.Tensor], settings: tuple[Any, ...], inp
                 places.append(find(tensor.base)._replace(described=described))
             elif tensor is not None:
                 places.append(find(tensor))
-        steps.append(Step(started, grid, tuple(places), scalars))
+        sequence.append(RecordedLaunch(started, grid, tuple(places), scalars))
     if len(_recordings) >= MOST_RECORDINGS:
         _recordings.clear()
-    _recordings[_key(settings, inputs, device)] = Recording(out.shape, out.stride(), scratch_bytes, tuple(steps))
+    _recordings[_key(settings, inputs, device)] = Recording(out.shape, out.stride(), scratch_bytes, tuple(sequence))
     return out
 
 

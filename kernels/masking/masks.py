@@ -1,4 +1,4 @@
-"""How kernels read a mask, and the schedules of tiles that its survey wrote."""
+"""How kernels read a mask, and the schedules of tiles in its block mask."""
 
 from __future__ import annotations
 
@@ -123,14 +123,6 @@ def readable(mask: torch.Tensor, key_count: int, tile: Tile) -> torch.Tensor:
     if mask.stride(2) * tile.block_m + mask.stride(3) * key_count >= 2**31:  # Offsets in a block are 32-bit.
         mask = mask.contiguous()
     return mask
-
-
-def schedules_of(seen: torch.Tensor, key_count: int, tile: Tile) -> torch.Tensor:
-    """What `survey` would write, from a boolean [batches or 1, heads or 1, query blocks or 1, key tiles]."""
-    clear = seen.clone()
-    clear[..., key_count // tile.block_n :] = False  # A ragged last tile is partial, and so listed last.
-    tiles = clear.logical_not().to(torch.int8).argsort(dim=3, stable=True)
-    return torch.cat([clear.sum(3, keepdim=True), (seen & ~clear).sum(3, keepdim=True), tiles], 3).int()
 
 
 def live_strides(live: torch.Tensor | None) -> tuple[int, ...]:

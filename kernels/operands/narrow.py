@@ -14,12 +14,12 @@ MOST_CHUNKS = tl.constexpr(32)  # programs that share one head
 CHUNK_KEYS = 256  # at least, which keeps the partial sums small beside the copy
 COUNT_ROOM = tl.constexpr(4)  # 16 bytes, which keeps the next share aligned
 FP8_PEAK = tl.constexpr(440.0)  # of 448, which leaves room for the dither
-DITHER = tl.constexpr(2.0**-7)  # one step of bf16
+DITHER = tl.constexpr(2.0**-7)  # one ulp of bf16
 INTERPRETED = tl.constexpr(INTERPRETING)
 
 
 @triton.jit
-def fp16_step(peak: tl.tensor) -> tl.tensor:
+def fp16_scale(peak: tl.tensor) -> tl.tensor:
     """The power of two that brings `peak` under 2^15. Dividing by it costs a bf16 number no digit."""
     exponent = (peak.to(tl.int32, bitcast=True) >> 23) & 0xFF
     return (tl.maximum(exponent - 14, 1) << 23).to(tl.float32, bitcast=True)
@@ -103,7 +103,7 @@ def narrow_rows(
     REORDER: tl.constexpr,
     TILE_KEYS: tl.constexpr,
 ) -> None:
-    """Write one share of a head's keys as (source - mean) / step, and the head's [step, mean] per channel."""
+    """Write one share of a head's keys as (source - mean) / scale, and the head's [scale, mean] per channel."""
     FP8: tl.constexpr = target.dtype.element_ty.is_fp8()
     plane = tl.program_id(0) // chunks
     channels = tl.arange(0, WIDTH)
@@ -121,13 +121,13 @@ def narrow_rows(
         # Without its mean, V gives flat scores nothing that P's coarse rounding could bias.
         count = tl.sum(tl.load(partials + 2 * WIDTH, written, 0.0), 0)
         mean = tl.sum(tl.load(shares + WIDTH, written[:, None], 0.0), 0) / tl.maximum(count, 1.0)
-        step = tl.maximum((peak + tl.abs(mean)) / FP8_PEAK, 1e-30)
+        scale = tl.maximum((peak + tl.abs(mean)) / FP8_PEAK, 1e-30)
     else:
         mean = tl.zeros([WIDTH], tl.float32)
-        step = fp16_step(peak)
+        scale = fp16_scale(peak)
     if tl.program_id(0) % chunks == 0:
         scales += plane.to(tl.int64) * (2 * SIZE)
-        tl.store(scales + channels, step, mask=channels < SIZE)
+        tl.store(scales + channels, scale, mask=channels < SIZE)
         tl.store(scales + SIZE + channels, mean, mask=channels < SIZE)
 
     target += plane.to(tl.int64) * stored_keys * SIZE
@@ -136,7 +136,7 @@ def narrow_rows(
         keys = first_row + tl.arange(0, ROWS)
         wanted = live_keys(live, keys, key_count)
         block = load_block(head, first_row, wanted, ROWS, 0, WIDTH, SIZE).to(tl.float32)
-        scaled = tl.where(wanted[:, None], (block - mean[None, :]) * (1.0 / step)[None, :], 0.0)
+        scaled = tl.where(wanted[:, None], (block - mean[None, :]) * (1.0 / scale)[None, :], 0.0)
         if FP8:
             # Shifted by a mean, bf16's few values would round with a bias, which many keys do not average away.
             scaled *= 1.0 + DITHER * (((keys * 40503) & 0xFFFF).to(tl.float32) / 65536.0 - 0.5)[:, None]

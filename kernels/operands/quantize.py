@@ -1,6 +1,6 @@
 """Q and K as INT8, in two launches: sampled statistics, then one pass over both.
 
-Every step before the rounding leaves the softmax as it is. K loses its mean, which shifts a row's scores alike.
+All that precedes the rounding leaves the softmax as it is. K loses its mean, which shifts a row's scores alike.
 Each channel of K is multiplied by what divides Q's. Both are rotated by one orthogonal matrix.
 """
 
@@ -18,12 +18,12 @@ from .addressing import Head, live_keys, locate_head
 SAMPLES = tl.constexpr(64)
 OUTLIER_LOG2 = tl.constexpr(2.0)  # A sample four times the typical size would speak for all, and is dropped.
 SAMPLING_NOISE = tl.constexpr(0.3)  # bits of imbalance that so few samples show by chance
-# A tile's keys share one step unless that makes some key's step this much coarser than its own.
-# Normal inputs stay under it; beyond it the attention kernel pays for a step per key.
+# A tile's keys share one scale unless that makes some key's scale this much coarser than its own.
+# Normal inputs stay under it; beyond it the attention kernel pays for a scale per key.
 UNEVEN_RATIO = tl.constexpr(4.0)
 TINY = tl.constexpr(1e-30)
 SLAB = tl.constexpr(16)
-STEP_PADDING = tl.constexpr(4)  # room per tile after a head's key steps, a multiple of 16 bytes
+SCALE_PADDING = tl.constexpr(4)  # room per tile after a head's key scales, a multiple of 16 bytes
 MINUS_ONE_BITS = tl.constexpr(-0x40800000)
 DOT_DEPTH = 32  # the narrowest INT8 product that NVIDIA's matrix units take
 
@@ -67,7 +67,7 @@ def live_span(live: tl.tensor, key_count: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def golden_places(numbers: tl.tensor, count: tl.tensor) -> tl.tensor:
-    """Places in [0, count), by steps of the golden ratio so that no row of an image keeps time with them."""
+    """Places in [0, count), by strides of the golden ratio so that no row of an image keeps time with them."""
     return (((numbers * 40503) & 0xFFFF).to(tl.int64) * count) >> 16
 
 
@@ -169,7 +169,7 @@ def partner_distance(stage: int, rows: int) -> int:
 
 @triton.jit
 def hadamard(block: tl.tensor, STAGES: tl.constexpr) -> tl.tensor:
-    """Mix each run of 2^STAGES channels, so that no single one sets the step. Lengths grow by 2^(STAGES/2)."""
+    """Mix each run of 2^STAGES channels, so that no single one sets the scale. Lengths grow by 2^(STAGES/2)."""
     ROWS: tl.constexpr = block.shape[1]
     second = tl.arange(0, 2)[None, :, None] == 1
     for stage in tl.static_range(STAGES):
@@ -213,30 +213,30 @@ def shared_peaks(peaks: tl.tensor) -> tl.tuple:
     return tl.where(uneven, peaks, largest), largest, uneven
 
 
-class Steps(NamedTuple):
-    """What one unit of a head's INT8 keys is worth."""
+class KeyScales(NamedTuple):
+    """A head's quantisation scales along its keys, of K or of V: what one stored unit is worth."""
 
     per_key: tl.tensor
-    per_tile: tl.tensor  # A tile whose keys have their own steps holds a negative marker.
+    per_tile: tl.tensor  # A tile whose keys have their own scales holds a negative marker.
 
 
-class OwnSteps(NamedTuple):
-    """For keys that never share a step."""
+class PerKeyScales(NamedTuple):
+    """For keys that never share a scale."""
 
     per_key: tl.tensor
 
 
 @triton.jit
-def locate_steps(key_steps: tl.tensor, plane: tl.tensor, tile_count: tl.tensor, BLOCK_N: tl.constexpr) -> Steps:
-    per_key = key_steps + plane.to(tl.int64) * tile_count * (BLOCK_N + STEP_PADDING)
-    return Steps(per_key, per_key + tile_count * BLOCK_N)
+def locate_scales(key_scales: tl.tensor, plane: tl.tensor, tile_count: tl.tensor, BLOCK_N: tl.constexpr) -> KeyScales:
+    per_key = key_scales + plane.to(tl.int64) * tile_count * (BLOCK_N + SCALE_PADDING)
+    return KeyScales(per_key, per_key + tile_count * BLOCK_N)
 
 
 @triton.jit
-def load_own_steps(steps: Steps, marker: tl.tensor, BLOCK_N: tl.constexpr) -> tl.tensor:
+def load_per_key_scales(scales: KeyScales, marker: tl.tensor, BLOCK_N: tl.constexpr) -> tl.tensor:
     # The marker names its tile. From the loop's own counter, the compiler would advance a pointer per key.
     tile = marker.to(tl.int32, bitcast=True) ^ MINUS_ONE_BITS
-    return tl.load(steps.per_key + tile * BLOCK_N + tl.arange(0, BLOCK_N))
+    return tl.load(scales.per_key + tile * BLOCK_N + tl.arange(0, BLOCK_N))
 
 
 @entry_point
@@ -247,8 +247,8 @@ def quantize_rows(
     statistics: tl.tensor,
     query_int8: tl.tensor,
     key_int8: tl.tensor,
-    query_steps: tl.tensor,
-    key_steps: tl.tensor,
+    query_scales: tl.tensor,
+    key_scales: tl.tensor,
     row_shifts: tl.tensor,
     query_b: tl.int64,
     query_h: tl.int64,
@@ -294,10 +294,10 @@ def quantize_rows(
         peaks, largest, uneven = shared_peaks(tl.where(wanted, row_peaks(block), 0.0))
         target = Head(key_int8 + plane.to(tl.int64) * key_count * STORED, STORED)
         store_int8(target, index * BLOCK_N, key_count, block, peaks, STORED)
-        steps = locate_steps(key_steps, plane, tile_count, BLOCK_N)
-        tl.store(steps.per_key + keys, peaks / 127.0)
+        scales = locate_scales(key_scales, plane, tile_count, BLOCK_N)
+        tl.store(scales.per_key + keys, peaks / 127.0)
         marker = (index | MINUS_ONE_BITS).to(tl.float32, bitcast=True)
-        tl.store(steps.per_tile + index, tl.where(uneven, marker, largest / 127.0))
+        tl.store(scales.per_tile + index, tl.where(uneven, marker, largest / 127.0))
     else:
         member = (index - tile_count) // query_blocks
         first_row = (index - tile_count) % query_blocks * BLOCK_N
@@ -313,15 +313,15 @@ def quantize_rows(
         peaks = row_peaks(block)
         place = locate_head(query_int8, query_int8_b, query_int8_h, query_int8_n, batch, head * group + member)
         store_int8(place, first_row, query_count, block, peaks, STORED)
-        row_steps = query_steps + (plane.to(tl.int64) * group + member) * query_count
-        tl.store(row_steps + rows, peaks / (127.0 * (1 << STAGES)), mask=rows < query_count)
+        row_scales = query_scales + (plane.to(tl.int64) * group + member) * query_count
+        tl.store(row_scales + rows, peaks / (127.0 * (1 << STAGES)), mask=rows < query_count)
 
 
 class Quantized(NamedTuple):
     query: torch.Tensor
     key: torch.Tensor
-    query_steps: torch.Tensor
-    key_steps: torch.Tensor
+    query_scales: torch.Tensor
+    key_scales: torch.Tensor
     size: int  # channels stored per row
 
 
@@ -351,18 +351,18 @@ def quantize(
         query_int8 = query.new_empty((batches, heads, query_count, stored), dtype=torch.int8)
     key_int8 = key.new_empty((batches, key_heads, key_count, stored), dtype=torch.int8)
     statistics = gather_statistics(query, key, live, launch)
-    query_steps = statistics.new_empty(batches * heads * query_count)
-    key_steps = statistics.new_empty(planes * tile_count * (block_n + STEP_PADDING.value))
+    query_scales = statistics.new_empty(batches * heads * query_count)
+    key_scales = statistics.new_empty(planes * tile_count * (block_n + SCALE_PADDING.value))
     launch(
         quantize_rows,
         (planes * (tile_count + group * -(-query_count // block_n)), 1, 1),
-        (query, key, live, statistics, query_int8, key_int8, query_steps, key_steps, row_shifts,
+        (query, key, live, statistics, query_int8, key_int8, query_scales, key_scales, row_shifts,
          *query.stride()[:3], *key.stride()[:3], *live_strides(live), *query_int8.stride()[:3],
          key_heads, group, query_count, key_count),
         {**shape, "BLOCK_N": block_n},
         {"num_warps": block_n // 16},
     )  # fmt: skip
-    return Quantized(query_int8, key_int8, query_steps, key_steps, stored)
+    return Quantized(query_int8, key_int8, query_scales, key_scales, stored)
 
 
 def int8_shape(size: int) -> dict[str, int]:

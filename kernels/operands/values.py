@@ -1,6 +1,6 @@
 """V for the precisions that sum each tile apart, in two launches: sampled statistics, then one pass.
 
-A stored number is (v - mean) / (its channel's scale · its key's step). A tile's keys share one step unless some stand
+A stored number is (v - mean) / (its channel's scale · its key's scale). A tile's keys share one scale unless some stand
 far out. Steps are kept as their logarithms, which the softmax adds to its scores.
 """
 
@@ -17,17 +17,17 @@ from .addressing import Head, live_keys, locate_head
 from .narrow import DITHER, rounded_to
 from .quantize import (
     MINUS_ONE_BITS,
-    STEP_PADDING,
-    Steps,
+    SCALE_PADDING,
+    KeyScales,
     golden_places,
     live_span,
-    locate_steps,
+    locate_scales,
     spread_samples,
     typical_rows,
 )
 from .transpose import store_tiled
 
-USUAL_STEP = tl.constexpr(2.0**20)  # No step is below 1, so that no logarithm is negative.
+USUAL_SCALE = tl.constexpr(2.0**20)  # No scale is below 1, so that no logarithm is negative.
 MORE_SAMPLES = tl.constexpr((256, 2048))
 CLAMP_SPREADS = tl.constexpr(8.0)
 LEAST_SPREAD = tl.constexpr(2.0**-50)
@@ -41,7 +41,7 @@ class Storage(NamedTuple):
     def constants(self) -> dict[str, Any]:
         """PEAK is the largest stored number: with the largest weights, no tile's sum reaches fp16's 65,504.
 
-        UNEVEN_BITS is how far a key may stand out before each key of its tile gets a step of its own.
+        UNEVEN_BITS is how far a key may stand out before each key of its tile gets a scale of its own.
         """
         peak, uneven_bits = {
             torch.int8: (127.0, 2.0),
@@ -93,7 +93,7 @@ def refined(
 def sample_values(
     value: tl.tensor,
     live: tl.tensor,
-    scales: tl.tensor,
+    channel_scales: tl.tensor,
     stride_b: tl.int64,
     stride_h: tl.int64,
     stride_n: tl.int32,
@@ -128,9 +128,11 @@ def sample_values(
     varies = spread > LEAST_SPREAD
     typical = tl.sum(tl.log2(tl.where(varies, spread, 1.0)), 0) / tl.maximum(tl.sum(varies.to(tl.float32), 0), 1.0)
     spread = tl.maximum(spread, tl.where(tl.max(spread, 0) > LEAST_SPREAD, tl.exp2(typical), LEAST_SPREAD))
-    scales += tl.program_id(0).to(tl.int64) * (2 * SIZE)
-    tl.store(scales + channels, (spread if CENTRE else power_of_two_above(spread)) / USUAL_STEP, channels < SIZE)
-    tl.store(scales + SIZE + channels, mean, channels < SIZE)
+    channel_scales += tl.program_id(0).to(tl.int64) * (2 * SIZE)
+    tl.store(
+        channel_scales + channels, (spread if CENTRE else power_of_two_above(spread)) / USUAL_SCALE, channels < SIZE
+    )
+    tl.store(channel_scales + SIZE + channels, mean, channels < SIZE)
 
 
 @triton.jit
@@ -141,18 +143,18 @@ def stored_order(KEYS: tl.constexpr, REORDER: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def standardised(block: tl.tensor, wanted: tl.tensor, scales: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+def standardised(block: tl.tensor, wanted: tl.tensor, channel_scales: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
     """Rows of V without their mean and over their channels' scales, as float32. Unwanted ones are 0."""
     channels = tl.arange(0, block.shape[1])
-    scale = tl.load(scales + channels, channels < SIZE, 1.0)
-    mean = tl.load(scales + SIZE + channels, channels < SIZE, 0.0)
+    scale = tl.load(channel_scales + channels, channels < SIZE, 1.0)
+    mean = tl.load(channel_scales + SIZE + channels, channels < SIZE, 0.0)
     return tl.where(wanted[:, None], (block.to(tl.float32) - mean[None, :]) * (1.0 / scale)[None, :], 0.0)
 
 
 @triton.jit
 def store_scaled(
     target: tl.tensor,
-    steps: Steps,
+    scales: KeyScales,
     first_key: tl.tensor,
     keys: tl.tensor,
     block: tl.tensor,
@@ -161,7 +163,7 @@ def store_scaled(
     PEAK: tl.constexpr,
     UNEVEN_BITS: tl.constexpr,
 ) -> None:
-    """Store standardised rows, whole tiles of them, with their steps. No stored number is above PEAK."""
+    """Store standardised rows, whole tiles of them, with their scales. No stored number is above PEAK."""
     DTYPE: tl.constexpr = target.dtype.element_ty
     # As an integer NaN is above inf, and as inf it reaches the output.
     peaks = tl.minimum(tl.max(block.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1), 0x7F800000)
@@ -172,9 +174,9 @@ def store_scaled(
     largest = tl.max(own_bits, 0)
     typical = tl.sum(own_bits, 0) / tl.maximum(tl.sum((own > 1).to(tl.float32), 0), 1.0)
     uneven = (largest <= typical + UNEVEN_BITS) == 0
-    tl.store(steps.per_key + keys, tl.where(uneven, own_bits, largest))
+    tl.store(scales.per_key + keys, tl.where(uneven, own_bits, largest))
     tiles = first_key // BLOCK_N + tl.arange(0, block.shape[0] // BLOCK_N)
-    tl.store(steps.per_tile + tiles, tl.where(uneven, (tiles | MINUS_ONE_BITS).to(tl.float32, bitcast=True), largest))
+    tl.store(scales.per_tile + tiles, tl.where(uneven, (tiles | MINUS_ONE_BITS).to(tl.float32, bitcast=True), largest))
 
     share = 1.0 / tl.where(uneven, own, tl.max(own, 0))
     if DTYPE.is_fp8():  # as in `narrow`
@@ -191,9 +193,9 @@ def store_scaled(
 def scale_value_tiles(
     value: tl.tensor,
     live: tl.tensor,
-    scales: tl.tensor,
+    channel_scales: tl.tensor,
     target: tl.tensor,
-    steps: tl.tensor,
+    scales: tl.tensor,
     stride_b: tl.int64,
     stride_h: tl.int64,
     stride_n: tl.int32,
@@ -220,45 +222,54 @@ def scale_value_tiles(
     value, stride_n = locate_head(value, stride_b, stride_h, stride_n, batch, head)
     pointers = value + first_key.to(tl.int64) * stride_n + (rows[:, None] * stride_n + channels[None, :])
     block = tl.load(pointers, wanted[:, None] & (channels < SIZE)[None, :], 0.0)
-    if scales is not None:
-        block = standardised(block, wanted, scales + plane * (2 * SIZE), SIZE)
+    if channel_scales is not None:
+        block = standardised(block, wanted, channel_scales + plane * (2 * SIZE), SIZE)
     target += plane * tile_count * (BLOCK_N * SIZE)
-    own_steps = locate_steps(steps, plane, tile_count, BLOCK_N)
-    store_scaled(target, own_steps, first_key, first_key + rows, block, SIZE, BLOCK_N, PEAK, UNEVEN_BITS)
+    v_scales = locate_scales(scales, plane, tile_count, BLOCK_N)
+    store_scaled(target, v_scales, first_key, first_key + rows, block, SIZE, BLOCK_N, PEAK, UNEVEN_BITS)
 
 
-def sample_scales(value: torch.Tensor, live: torch.Tensor | None, dtype: torch.dtype, launch: Launch) -> torch.Tensor:
+def sample_channel_scales(
+    value: torch.Tensor, live: torch.Tensor | None, dtype: torch.dtype, launch: Launch
+) -> torch.Tensor:
     """[batches, heads, 2 · D]: each channel's scale, then its mean."""
     batches, heads, key_count, size = value.shape
-    scales = value.new_empty((batches, heads, 2 * size), dtype=torch.float32)
+    channel_scales = value.new_empty((batches, heads, 2 * size), dtype=torch.float32)
     launch(
         sample_values,
         (batches * heads, 1, 1),
-        (value, live, scales, *value.stride()[:3], *live_strides(live), heads, key_count),
+        (value, live, channel_scales, *value.stride()[:3], *live_strides(live), heads, key_count),
         {"SIZE": size, "WIDTH": triton.next_power_of_2(size), "CENTRE": dtype != torch.float16},
         {"num_warps": 8},
     )
-    return scales
+    return channel_scales
 
 
-def new_steps(like: torch.Tensor, tiles: int, block_n: int) -> torch.Tensor:
-    return like.new_empty(tiles * (block_n + STEP_PADDING.value), dtype=torch.float32)
+def new_scales(like: torch.Tensor, tiles: int, block_n: int) -> torch.Tensor:
+    return like.new_empty(tiles * (block_n + SCALE_PADDING.value), dtype=torch.float32)
 
 
 def scale_values(
-    value: torch.Tensor, live: torch.Tensor | None, scales: torch.Tensor | None, storage: Storage, launch: Launch
+    value: torch.Tensor,
+    live: torch.Tensor | None,
+    channel_scales: torch.Tensor | None,
+    storage: Storage,
+    launch: Launch,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The stored values, each head as [tiles, D, block_n], and their steps. Without `scales`, V is standardised."""
+    """The stored values, each head as [tiles, D, block_n], and their KeyScales.
+
+    Without `channel_scales`, V must come standardised.
+    """
     dtype, block_n, _ = storage
     batches, heads, key_count, size = value.shape
     tiles, width = -(-key_count // block_n), triton.next_power_of_2(size)
     target = value.new_empty((batches, heads, tiles * block_n, size), dtype=dtype)
-    steps = new_steps(value, batches * heads * tiles, block_n)
+    scales = new_scales(value, batches * heads * tiles, block_n)
     launch(
         scale_value_tiles,
         (batches * heads * tiles, 1, 1),
-        (value, live, scales, target, steps, *value.stride()[:3], *live_strides(live), heads, key_count),
+        (value, live, channel_scales, target, scales, *value.stride()[:3], *live_strides(live), heads, key_count),
         {"SIZE": size, "WIDTH": width, **storage.constants()},
         {"num_warps": 8 if block_n * width > 8192 else 4},
     )
-    return target, steps
+    return target, scales

@@ -5,11 +5,11 @@ from __future__ import annotations
 import torch
 
 from ..common.keys import Keys
-from ..common.softmax import Queries, empty_sums, not_finite, over_rows, row_totals
-from ..common.tile_sums import add_tile, empty_tile_sums, settled, steps_of
+from ..common.softmax import Queries, empty_sums, not_finite, over_rows, reduce_row_sum
+from ..common.tile_sums import add_tile, empty_tile_sums, scales_of, settled
 from ..launcher.dialect import tl, triton
 from ..launcher.launch import entry_point
-from ..operands.quantize import locate_steps
+from ..operands.quantize import locate_scales
 from .grouping import BLOCK
 from .packing import DEAD
 from .selection import Rated, Selection
@@ -22,20 +22,20 @@ SHARES = tl.constexpr(8)
 @entry_point
 def attend_sparse(
     query_rows: tl.tensor,
-    query_steps: tl.tensor,
+    query_scales: tl.tensor,
     order: tl.tensor,
     key_rows: tl.tensor,
-    key_steps: tl.tensor,
+    key_scales: tl.tensor,
     values: tl.tensor,
     key_descriptor: tl.tensor,
     value_descriptor: tl.tensor,
     biases: tl.tensor,
     summaries: tl.tensor,
-    summary_steps: tl.tensor,
+    summary_scales: tl.tensor,
     mean_values: tl.tensor,
-    value_steps: tl.tensor,
-    mean_steps: tl.tensor,
     value_scales: tl.tensor,
+    mean_scales: tl.tensor,
+    channel_scales: tl.tensor,
     excess: tl.tensor,
     peaks: tl.tensor,
     kept: tl.tensor,
@@ -51,66 +51,66 @@ def attend_sparse(
     query_count: tl.int32,
     key_blocks: tl.int32,
     first_program: tl.int32,
-    FORM: tl.constexpr,
+    SPEC: tl.constexpr,
 ) -> None:
-    TILES: tl.constexpr = BLOCK // FORM.block_n
+    TILES: tl.constexpr = BLOCK // SPEC.block_n
     program = first_program + tl.program_id(0)
     plane = program // tl.cdiv(query_count, BLOCK)
     if tl.load(kept + plane) > key_blocks:  # An earlier launch settled this head.
         return
     key_plane = plane // group
     width = table_width(key_blocks)
-    queries = Queries(*load_queries(query_rows, query_steps, program, FORM))
-    k_head, v_head, steps = locate_keys(key_rows, key_steps, values, key_plane, key_blocks, FORM)
-    if FORM.tile_sums:
-        value_steps = locate_steps(value_steps, key_plane, key_blocks * TILES, FORM.block_n)
-        mean_steps = locate_steps(mean_steps, key_plane, width // FORM.block_n, FORM.block_n)
-    keys = Keys(k_head, v_head, steps, key_descriptor, value_descriptor, 0, key_plane, value_steps)
+    queries = Queries(*load_queries(query_rows, query_scales, program, SPEC))
+    k_head, v_head, scales = locate_keys(key_rows, key_scales, values, key_plane, key_blocks, SPEC)
+    if SPEC.tile_sums:
+        value_scales = locate_scales(value_scales, key_plane, key_blocks * TILES, SPEC.block_n)
+        mean_scales = locate_scales(mean_scales, key_plane, width // SPEC.block_n, SPEC.block_n)
+    keys = Keys(k_head, v_head, scales, key_descriptor, value_descriptor, 0, key_plane, value_scales)
     schedule = schedules + program.to(tl.int64) * width
     clear_count = tl.load(counts + 2 * program)
     count = tl.load(counts + 2 * program + 1)
     has_tail = count < key_blocks
 
-    if FORM.tile_sums:
-        sums, failed = sum_listed_tiles(queries, keys, schedule, clear_count * TILES, FORM)
+    if SPEC.tile_sums:
+        sums, failed = tile_sums_mainloop(queries, keys, schedule, clear_count * TILES, SPEC)
         clear_count = tl.where(failed, 0, clear_count)
     else:
         peaks += program.to(tl.int64) * BLOCK
         was_rated = tl.load(kept + plane) < key_blocks
-        sums = add_clear_blocks(queries, keys, schedule, clear_count * TILES, peaks, was_rated, FORM)
+        sums = add_clear_blocks(queries, keys, schedule, clear_count * TILES, peaks, was_rated, SPEC)
     biases += key_plane.to(tl.int64) * key_blocks * BLOCK
-    for index in tl.range(clear_count * TILES, count * TILES, num_stages=1, disable_licm=FORM.scarce_registers):
+    for index in tl.range(clear_count * TILES, count * TILES, num_stages=1, disable_licm=SPEC.scarce_registers):
         tile = listed_tile(schedule, tl.cast(index, tl.int32), TILES)
-        sums = add_biased_tile(sums, queries, keys, tile, tl.load(biases + columns_of(tile, FORM))[None, :], FORM)
+        sums = add_biased_tile(sums, queries, keys, tile, tl.load(biases + columns_of(tile, SPEC))[None, :], SPEC)
 
-    _, exact_total, exact_anchor = sums
-    exact_weight = row_totals(exact_total)
-    k_head, v_head, steps = locate_means(summaries, summary_steps, mean_values, key_plane, width, FORM)
-    means = Keys(k_head, v_head, steps, None, None, None, None, mean_steps)
+    _, exact_row_sum, exact_anchor = sums
+    exact_weight = reduce_row_sum(exact_row_sum)
+    k_head, v_head, scales = locate_means(summaries, summary_scales, mean_values, key_plane, width, SPEC)
+    means = Keys(k_head, v_head, scales, None, None, None, None, mean_scales)
     excess += program.to(tl.int64) * width
-    for index in tl.range(0, tl.where(has_tail, width // FORM.block_n, 0), disable_licm=FORM.scarce_registers):
+    for index in tl.range(0, tl.where(has_tail, width // SPEC.block_n, 0), disable_licm=SPEC.scarce_registers):
         tile = tl.cast(index, tl.int32)
-        sums = add_biased_tile(sums, queries, means, tile, tl.load(excess + columns_of(tile, FORM))[None, :], FORM)
-    acc, total, anchor = sums
-    total = row_totals(total)
-    tail_weight = total - exact_weight * tl.exp2(exact_anchor - anchor)
-    acc = correct_tail(acc, tail_weight, centre_outputs, centre_masses, program, has_tail, FORM)
+        sums = add_biased_tile(sums, queries, means, tile, tl.load(excess + columns_of(tile, SPEC))[None, :], SPEC)
+    acc, row_sum, anchor = sums
+    row_sum = reduce_row_sum(row_sum)
+    tail_weight = row_sum - exact_weight * tl.exp2(exact_anchor - anchor)
+    acc = correct_tail(acc, tail_weight, centre_outputs, centre_masses, program, has_tail, SPEC)
 
-    share = 1.0 / total
+    share = 1.0 / row_sum
     places = program % tl.cdiv(query_count, BLOCK) * BLOCK + tl.arange(0, BLOCK)
     exists = places < query_count
     tokens = tl.load(order + plane * order_h + places, mask=exists, other=0)
-    out += plane * FORM.v_size
+    out += plane * SPEC.v_size
     spoiled = tl.zeros([BLOCK], tl.float32)
     for part in tl.static_range(len(acc)):
-        channels = part * FORM.v_main + tl.arange(0, acc[part].shape[1])
-        in_head = channels < FORM.v_size
+        channels = part * SPEC.v_main + tl.arange(0, acc[part].shape[1])
+        in_head = channels < SPEC.v_size
         result = acc[part] * share[:, None]
-        if value_scales is not None:
-            scales = value_scales + key_plane * (2 * FORM.v_size) + channels
-            result *= tl.load(scales, in_head, 0.0)[None, :]
-            if FORM.centred_values:
-                result += tl.load(scales + FORM.v_size, in_head, 0.0)[None, :]
+        if channel_scales is not None:
+            scale_pointers = channel_scales + key_plane * (2 * SPEC.v_size) + channels
+            result *= tl.load(scale_pointers, in_head, 0.0)[None, :]
+            if SPEC.centred_values:
+                result += tl.load(scale_pointers + SPEC.v_size, in_head, 0.0)[None, :]
         result = result.to(out.dtype.element_ty)
         spoiled += not_finite(result.to(tl.float32))
         pointers = out + tokens.to(tl.int64)[:, None] * (out_n // 8 * 8) + channels[None, :]
@@ -126,7 +126,7 @@ def correct_tail(
     masses: tl.tensor,
     block: tl.tensor,
     has_tail: tl.tensor,
-    FORM: tl.constexpr,
+    SPEC: tl.constexpr,
 ) -> tl.tuple:
     """Move the tail by what its means get wrong for the block's centre. Bias costs a clip far more than noise does."""
     shares = tl.arange(0, SHARES)
@@ -136,8 +136,8 @@ def correct_tail(
     weights = tl.where(shares < SHARES - 1, weights / tl.sum(weights, 0), -1.0)
     moved: tl.tuple = ()
     for part in tl.static_range(len(acc)):
-        channels = (part * FORM.v_main + tl.arange(0, acc[part].shape[1]))[None, :]
-        rows = tl.load(outputs + slots[:, None] * FORM.v_size + channels, has_tail & (channels < FORM.v_size), 0.0)
+        channels = (part * SPEC.v_main + tl.arange(0, acc[part].shape[1]))[None, :]
+        rows = tl.load(outputs + slots[:, None] * SPEC.v_size + channels, has_tail & (channels < SPEC.v_size), 0.0)
         moved += (acc[part] + tail_weight[:, None] * tl.sum(rows * weights[:, None], 0)[None, :],)
     return moved
 
@@ -148,42 +148,42 @@ def listed_tile(schedule: tl.tensor, index: tl.tensor, TILES: tl.constexpr) -> t
 
 
 @triton.jit
-def sweep_listed(
+def mainloop(
     sums: tl.tuple,
     queries: Queries,
     keys: Keys,
     schedule: tl.tensor,
     count: tl.tensor,
     ONLINE: tl.constexpr,
-    FORM: tl.constexpr,
+    SPEC: tl.constexpr,
 ) -> tl.tuple:
-    """The hot loop."""
-    TILES: tl.constexpr = BLOCK // FORM.block_n
+    """The mainloop."""
+    TILES: tl.constexpr = BLOCK // SPEC.block_n
     # Tiles are looked up a turn early. Triton would otherwise spend one of its stages on that.
     next_tile = listed_tile(schedule, tl.zeros([], tl.int32), TILES)
     for index in range(count):
         tile = next_tile
         next_tile = listed_tile(schedule, tl.minimum(tl.cast(index, tl.int32) + 1, count - 1), TILES)
-        sums = add_clear_tile(sums, queries, keys, tile, None, ONLINE, FORM)
+        sums = add_clear_tile(sums, queries, keys, tile, None, ONLINE, SPEC)
     return sums
 
 
 @triton.jit
-def sum_listed_tiles(
-    queries: Queries, keys: Keys, schedule: tl.tensor, count: tl.tensor, FORM: tl.constexpr
+def tile_sums_mainloop(
+    queries: Queries, keys: Keys, schedule: tl.tensor, count: tl.tensor, SPEC: tl.constexpr
 ) -> tl.tuple:
-    """The hot loop where each tile is summed apart. Returns as `settled` does."""
-    TILES: tl.constexpr = BLOCK // FORM.block_n
-    sums = empty_tile_sums(FORM)
+    """The mainloop where each tile is summed apart. Returns as `settled` does."""
+    TILES: tl.constexpr = BLOCK // SPEC.block_n
+    sums = empty_tile_sums(SPEC)
     if count > 0:
         next_tile = listed_tile(schedule, tl.zeros([], tl.int32), TILES)
-        next_steps = steps_of(keys, next_tile)
+        next_scales = scales_of(keys, next_tile)
         for index in range(count):
-            tile, steps = next_tile, next_steps
+            tile, scales = next_tile, next_scales
             next_tile = listed_tile(schedule, tl.minimum(tl.cast(index, tl.int32) + 1, count - 1), TILES)
-            next_steps = steps_of(keys, next_tile)
-            sums = add_tile(sums, queries, keys, tile, steps, None, FORM)
-    return settled(sums, FORM)
+            next_scales = scales_of(keys, next_tile)
+            sums = add_tile(sums, queries, keys, tile, scales, None, SPEC)
+    return settled(sums, SPEC)
 
 
 @triton.jit
@@ -194,20 +194,20 @@ def add_clear_blocks(
     count: tl.tensor,
     peaks: tl.tensor,
     was_rated: tl.tensor,
-    FORM: tl.constexpr,
+    SPEC: tl.constexpr,
 ) -> tl.tuple:
     """In bf16 the estimated peaks serve as a fixed anchor. Where they prove far off, the online softmax starts over."""
-    acc, total, anchor = empty_sums(FORM)
-    if not FORM.value_type.is_fp16():  # noqa: SIM102 (decided at compile time)
+    acc, row_sum, anchor = empty_sums(SPEC)
+    if not SPEC.value_type.is_fp16():  # noqa: SIM102 (decided at compile time)
         if was_rated:
             anchor = tl.load(peaks + tl.arange(0, BLOCK))
-            acc, total, anchor = sweep_listed((acc, total, anchor), queries, keys, schedule, count, False, FORM)
-            witness = row_totals(total) + not_finite(acc[0])
-            if over_rows(((witness > 1e-20) & (witness < 1e25)).to(tl.int32), tl.min, FORM) == 0:
-                acc, total, anchor = empty_sums(FORM)
+            acc, row_sum, anchor = mainloop((acc, row_sum, anchor), queries, keys, schedule, count, False, SPEC)
+            witness = reduce_row_sum(row_sum) + not_finite(acc[0])
+            if over_rows(((witness > 1e-20) & (witness < 1e25)).to(tl.int32), tl.min, SPEC) == 0:
+                acc, row_sum, anchor = empty_sums(SPEC)
             else:
                 count = 0
-    return sweep_listed((acc, total, anchor), queries, keys, schedule, count, True, FORM)
+    return mainloop((acc, row_sum, anchor), queries, keys, schedule, count, True, SPEC)
 
 
 def attend(
@@ -215,7 +215,7 @@ def attend(
     chosen: Selection,
     kept: torch.Tensor,
     order: torch.Tensor,
-    value_scales: torch.Tensor | None,
+    channel_scales: torch.Tensor | None,
     out: torch.Tensor,
     overflow: torch.Tensor,
 ) -> None:
@@ -224,8 +224,8 @@ def attend(
     every_centre = torch.arange(rated.query_blocks, dtype=torch.int32, device=out.device)
     centres = attend_shares(rated, every_centre, chosen.cutoffs, kept, SHARES.value, of_centres=True)
     arguments = (
-        queries.rows, queries.steps, order, keys.rows, keys.steps, keys.values, *rated.descriptors, keys.biases,
-        keys.summaries, keys.summary_steps, keys.mean_values, *keys.value_steps, value_scales,
+        queries.rows, queries.scales, order, keys.rows, keys.scales, keys.values, *rated.descriptors, keys.biases,
+        keys.summaries, keys.summary_scales, keys.mean_values, *keys.value_scales, channel_scales,
         rated.excess, rated.peaks, kept, chosen.schedules, chosen.counts, *centres, out, overflow,
         order.stride(0), out.stride(1), rated.group, order.shape[1], rated.key_blocks,
     )  # fmt: skip

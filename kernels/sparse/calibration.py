@@ -47,7 +47,7 @@ def find_cutoffs(
 def compare_levels(
     outputs: tl.tensor,
     masses: tl.tensor,
-    value_scales: tl.tensor,
+    channel_scales: tl.tensor,
     exact: tl.tensor,
     squares: tl.tensor,
     group: tl.int32,
@@ -64,7 +64,7 @@ def compare_levels(
     tl.store(squares + LEVELS * rows, tl.sum(right * right, 1))
     for level in range(LEVELS):
         slots = (plane * LEVELS + level) * rows + own
-        error = join_shares(outputs, masses, slots, SHARES, value_scales, plane // group, SHARES, SIZE, WIDTH) - right
+        error = join_shares(outputs, masses, slots, SHARES, channel_scales, plane // group, SHARES, SIZE, WIDTH) - right
         tl.store(squares + level * rows, tl.sum(error * error, 1))
 
 
@@ -72,7 +72,7 @@ def compare_levels(
 def decide_counts(
     squares: tl.tensor, counts: tl.tensor, kept: tl.tensor, rows: tl.int32, limit: tl.float32, WIDTH: tl.constexpr
 ) -> None:
-    """Come down from dense for as long as the error stays within the limit, the last stretch by interpolation."""
+    """Come down from dense for as long as the error stays within the limit, the last part by interpolation."""
     own = tl.arange(0, WIDTH)
     squares += tl.program_id(0).to(tl.int64) * (LEVELS + 1) * rows + own
     allowed = tl.sum(tl.load(squares + LEVELS * rows, own < rows, 0.0), 0) * limit * limit + TINY
@@ -88,7 +88,7 @@ def decide_counts(
 
 
 def calibrate(
-    rated: Rated, kept: torch.Tensor, sample: Sample, value_scales: torch.Tensor | None, max_error: float
+    rated: Rated, kept: torch.Tensor, sample: Sample, channel_scales: torch.Tensor | None, max_error: float
 ) -> None:
     """Fills `kept`, which holds zeros."""
     (heads, rows, size), launch = sample.exact.shape, rated.run.launch
@@ -99,7 +99,7 @@ def calibrate(
     shares = attend_shares(rated, picks, cutoffs, kept, SHARES.value, of_centres=False)
 
     squares = shares.masses.new_empty((heads, LEVELS.value + 1, rows))
-    compared = (*shares, value_scales, sample.exact, squares, rated.group, rows)
+    compared = (*shares, channel_scales, sample.exact, squares, rated.group, rows)
     launch(compare_levels, (heads * rows // ROWS_PER_PROGRAM.value, 1, 1), compared, row_shape(size), {"num_warps": 4})
     decided = (squares, counts, kept, rows, MARGIN * max_error)
     launch(decide_counts, (heads, 1, 1), decided, {"WIDTH": ROWS}, {"num_warps": 1})
@@ -108,7 +108,7 @@ def calibrate(
 @functools.lru_cache(maxsize=64)
 def _counts(key_blocks: int, exact_blocks: int, max_error: float, pinned: bool) -> torch.Tensor:
     """Each level's count of blocks, and then that of all."""
-    floor, steps = min(FLOOR / max_error**2, HIGHEST_FLOOR), LEVELS.value - 1
-    densities = [*(floor * (MOST_DENSITY / floor) ** (level / steps) for level in range(steps + 1)), 1]
+    floor, gaps = min(FLOOR / max_error**2, HIGHEST_FLOOR), LEVELS.value - 1
+    densities = [*(floor * (MOST_DENSITY / floor) ** (level / gaps) for level in range(gaps + 1)), 1]
     counts = [kept_at(density, key_blocks, exact_blocks) for density in densities]
     return torch.tensor(counts, dtype=torch.int32, device="cpu", pin_memory=pinned)

@@ -11,14 +11,14 @@ import torch
 
 from ...system.gpu import Gpu
 from .. import HIDING_GAP
-from ..common.specialization import form_for
+from ..common.specialization import spec_for
 from ..configs.tile import Tile
 from ..forward import DTYPES, aligned, precision_for, without_bf16
 from ..launcher.declarations import cdiv  # Triton's own takes microseconds, and a call needs a dozen.
 from ..launcher.launch import INTERPRETING, Launch, on_device
 from ..operands.narrow import narrow
 from ..operands.quantize import gather_statistics, int8_shape
-from ..operands.values import Storage, sample_scales
+from ..operands.values import Storage, sample_channel_scales
 from . import BLOCK, Pattern, Spans, selection
 from .attention import SHARES, attend
 from .calibration import calibrate
@@ -54,7 +54,7 @@ class Result(NamedTuple):
 class _Turn(NamedTuple):
     heads: slice
     key_heads: slice
-    number: int  # of its stretch of queries
+    number: int  # of its chunk of queries
     rows: range  # places in the order
 
 
@@ -97,19 +97,21 @@ def forward(
     overflow = pattern.kept.new_empty(1) if overflow is None else overflow
     statistics = gather_statistics(query, key, live, launch).view(batches, key_heads, -1)
     precision = precision_for("sparse", value.dtype, tile, gpu)
-    form = form_for(precision, tile, gpu, int8_shape(key.shape[3])["STORED"], value.shape[3])
-    run = Launcher(form, tile, gpu, launch)
-    all_scales = sample_scales(value, live, DTYPES[precision.values], launch) if precision.tile_sums else None
+    spec = spec_for(precision, tile, gpu, int8_shape(key.shape[3])["STORED"], value.shape[3])
+    run = Launcher(spec, tile, gpu, launch)
+    all_channel_scales = (
+        sample_channel_scales(value, live, DTYPES[precision.values], launch) if precision.tile_sums else None
+    )
 
     def take(batch: int, turn: _Turn) -> None:
         own, shared = (batch, turn.heads), (batch, turn.key_heads)
-        v, value_scales, scaling = value[shared], None, None
-        if all_scales is not None:
-            value_scales = all_scales[shared]
-            scaling = value_scales, Storage(DTYPES[precision.values], tile.block_n, bool(form.reordered_keys))
+        v, channel_scales, scaling = value[shared], None, None
+        if all_channel_scales is not None:
+            channel_scales = all_channel_scales[shared]
+            scaling = channel_scales, Storage(DTYPES[precision.values], tile.block_n, bool(spec.reordered_keys))
         elif precision.narrows_values:
             alive = None if live is None else live[shared][None]
-            (v,), value_scales = narrow(v[None], alive, torch.float16, launch, per_channel=True, stages=1)
+            (v,), channel_scales = narrow(v[None], alive, torch.float16, launch, per_channel=True, stages=1)
         own_bias = None if bias is None else bias[shared]
         key_order = _even(pattern.key_order[shared])
         keys = pack_keys(key[shared], v, scaling, own_bias, key_order, statistics[shared], tile, launch)
@@ -120,14 +122,14 @@ def forward(
         rated = selection.rate(queries, keys, kept, exact_blocks, run)
         dense_blocks = max(blocks_holding(settings.dense_queries) - turn.rows.start // BLOCK, 0)
         sampled = range(dense_blocks * BLOCK, len(turn.rows)) or range(len(turn.rows))
-        sample = take_sample(rated, kept, sampled, value_scales)
+        sample = take_sample(rated, kept, sampled, channel_scales)
         if calibrates:
-            calibrate(rated, kept, sample, value_scales, settings.max_error)
+            calibrate(rated, kept, sample, channel_scales, settings.max_error)
         own_out = out[own]
 
         def attempt(rated: selection.Rated, counts: torch.Tensor) -> selection.Selection:
             chosen = selection.choose(rated, counts, dense_blocks)
-            attend(rated, chosen, counts, order, value_scales, own_out, overflow)
+            attend(rated, chosen, counts, order, channel_scales, own_out, overflow)
             return chosen
 
         ledger = Ledger(next_kept, findings, (batch * next_kept.shape[1] + turn.number) * heads + turn.heads.start)
@@ -166,8 +168,8 @@ def _turns(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> Itera
     _, key_heads, key_count, value_size = value.shape
     members, query_blocks = heads // key_heads, cdiv(query_count, BLOCK)
     table_row = members * whole_blocks(cdiv(key_count, BLOCK)) * BYTES_PER_CELL
-    stretches = min(cdiv(query_blocks * table_row, MOST_TABLE_BYTES), query_blocks)
-    blocks = cdiv(query_blocks, stretches)
+    chunks = min(cdiv(query_blocks * table_row, MOST_TABLE_BYTES), query_blocks)
+    blocks = cdiv(query_blocks, chunks)
     per_block = table_row + members * (BLOCK * (size + 8) + SHARES.value * value_size * 4)
     per_group = blocks * per_block + key_count * (size + 2 * value_size + 8)
     scratch = max(int(SCRATCH_SHARE * query.nbytes), LEAST_SCRATCH_BYTES)

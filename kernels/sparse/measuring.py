@@ -46,7 +46,7 @@ class Ledger(NamedTuple):
 def join_exact_rows(
     outputs: tl.tensor,
     masses: tl.tensor,
-    value_scales: tl.tensor,
+    channel_scales: tl.tensor,
     exact: tl.tensor,
     group: tl.int32,
     rows: tl.int32,
@@ -56,7 +56,7 @@ def join_exact_rows(
 ) -> None:
     slots = tl.program_id(0).to(tl.int64) * ROWS_PER_PROGRAM + tl.arange(0, ROWS_PER_PROGRAM)
     key_plane = tl.program_id(0) // (rows // ROWS_PER_PROGRAM) // group
-    joined = join_shares(outputs, masses, slots, shares, value_scales, key_plane, MOST_SHARES, SIZE, WIDTH)
+    joined = join_shares(outputs, masses, slots, shares, channel_scales, key_plane, MOST_SHARES, SIZE, WIDTH)
     channels = tl.arange(0, WIDTH)[None, :]
     tl.store(exact + slots[:, None] * SIZE + channels, joined, mask=channels < SIZE)
 
@@ -152,7 +152,7 @@ def row_shape(size: int) -> dict[str, int]:
     return {"SIZE": size, "WIDTH": 1 << (size - 1).bit_length()}
 
 
-def take_sample(rated: Rated, kept: torch.Tensor, rows: range, value_scales: torch.Tensor | None) -> Sample:
+def take_sample(rated: Rated, kept: torch.Tensor, rows: range, channel_scales: torch.Tensor | None) -> Sample:
     """Some of `rows`, which are places in the order, computed exactly. Heads that keep all their blocks are skipped."""
     heads, size = kept.shape[0], rated.keys.values.shape[2]
     table = _picks_and_cutoffs(rows, heads, kept.is_cuda).to(kept.device, non_blocking=True)
@@ -160,7 +160,7 @@ def take_sample(rated: Rated, kept: torch.Tensor, rows: range, value_scales: tor
     shares = min(rated.key_blocks // LEAST_SHARE + 2, MOST_SHARES.value)
     parts = attend_shares(rated, picks, cutoffs, kept, shares, of_centres=False)
     exact = parts.masses.new_empty((heads, count, size))
-    arguments = (*parts, value_scales, exact, rated.group, count, shares)
+    arguments = (*parts, channel_scales, exact, rated.group, count, shares)
     grid = heads * count // ROWS_PER_PROGRAM.value, 1, 1
     rated.run.launch(join_exact_rows, grid, arguments, row_shape(size), {"num_warps": 8})
     return Sample(picks, exact)
@@ -194,7 +194,7 @@ def attend_within(
 
 @functools.lru_cache(maxsize=64)
 def _picks_and_cutoffs(rows: range, heads: int, pinned: bool) -> torch.Tensor:
-    """One row from each equal stretch of the order, in which similar rows lie together. Then zeros, which keep all."""
+    """One row from each equal stratum of the order, in which similar rows lie together. Then zeros, which keep all."""
     count = min(ROWS, len(rows) + -len(rows) % ROWS_PER_PROGRAM.value)
-    picks = [rows[int((stretch + stretch * GOLDEN % 1) * len(rows) / count)] for stretch in range(count)]
+    picks = [rows[int((stratum + stratum * GOLDEN % 1) * len(rows) / count)] for stratum in range(count)]
     return torch.tensor([picks, *[[0] * count] * heads], dtype=torch.int32, device="cpu", pin_memory=pinned)

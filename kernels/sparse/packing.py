@@ -13,19 +13,19 @@ from ..masking.masks import LOG2_E
 from ..operands.addressing import Head, block_pointers, locate_head
 from ..operands.quantize import (
     MINUS_ONE_BITS,
+    SCALE_PADDING,
     SLAB,
-    STEP_PADDING,
     hadamard,
     int8_shape,
     load_channels,
-    locate_steps,
+    locate_scales,
     row_peaks,
     shared_peaks,
     slab_places,
     store_int8,
 )
 from ..operands.transpose import store_tiled
-from ..operands.values import Storage, new_steps, scale_values, standardised, store_scaled, stored_order
+from ..operands.values import Storage, new_scales, scale_values, standardised, store_scaled, stored_order
 from .grouping import BLOCK, TINY, gather_rows
 
 WARPS = {"num_warps": 4}  # With 8, a row of slabs would span warps, which is three times slower.
@@ -37,21 +37,21 @@ class PackedQueries(NamedTuple):
     """Heads lead each tensor. Rows are padded to whole blocks, and the centres to whole blocks of centres."""
 
     rows: torch.Tensor
-    steps: torch.Tensor  # in bits, with the softmax's scale
+    scales: torch.Tensor  # in bits, with the softmax's scale
     centres: torch.Tensor  # each block's mean
-    centre_steps: torch.Tensor
+    centre_scales: torch.Tensor
 
 
 class PackedKeys(NamedTuple):
     rows: torch.Tensor
-    steps: torch.Tensor
+    scales: torch.Tensor
     values: torch.Tensor
     biases: torch.Tensor  # per key, in bits
     clear: torch.Tensor  # per block: whether all its biases are 0
     summaries: torch.Tensor  # each block's mean; then each block's scout, the key farthest from that mean
-    summary_steps: torch.Tensor
+    summary_scales: torch.Tensor
     mean_values: torch.Tensor
-    value_steps: tuple[torch.Tensor | None, ...]  # of the values and of their means, where tiles are summed apart
+    value_scales: tuple[torch.Tensor | None, ...]  # of the values and of their means, where tiles are summed apart
     distances: torch.Tensor  # per key: squared, from its block's mean, times its share of the block
 
 
@@ -68,11 +68,11 @@ def gather_slabs(
 
 @triton.jit
 def store_summary(
-    rows: tl.tensor, steps: tl.tensor, place: tl.tensor, row: tl.tensor, unit: tl.tensor, STORED: tl.constexpr
+    rows: tl.tensor, scales: tl.tensor, place: tl.tensor, row: tl.tensor, unit: tl.tensor, STORED: tl.constexpr
 ) -> None:
     peak = row_peaks(row)
     store_int8(Head(rows, STORED), place, place + 1, row, peak, STORED)
-    tl.store(steps + place + tl.arange(0, 1), peak * unit)
+    tl.store(scales + place + tl.arange(0, 1), peak * unit)
 
 
 @entry_point
@@ -81,16 +81,16 @@ def pack_query_blocks(
     order: tl.tensor,
     statistics: tl.tensor,
     rows: tl.tensor,
-    steps: tl.tensor,
+    scales: tl.tensor,
     centres: tl.tensor,
-    centre_steps: tl.tensor,
+    centre_scales: tl.tensor,
     query_h: tl.int64,
     query_n: tl.int32,
     order_h: tl.int64,
     group: tl.int32,
     count: tl.int32,
     padded_blocks: tl.int32,
-    scale: tl.float32,
+    softmax_scale: tl.float32,
     SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
     STORED: tl.constexpr,
@@ -106,13 +106,13 @@ def pack_query_blocks(
     statistics += (plane // group).to(tl.int64) * (3 * WIDTH)
     block = hadamard(block * load_channels(statistics + 2 * WIDTH, BLOCK, WIDTH), STAGES)
 
-    unit = scale * (LOG2_E / (127.0 * (1 << STAGES)))
+    unit = softmax_scale * (LOG2_E / (127.0 * (1 << STAGES)))
     peaks = row_peaks(block)
     start = plane.to(tl.int64) * padded
     store_int8(Head(rows + start * STORED, STORED), first, padded, block, peaks, STORED)
-    tl.store(steps + start + first + tl.arange(0, BLOCK), peaks * unit)
+    tl.store(scales + start + first + tl.arange(0, BLOCK), peaks * unit)
     centre = tl.sum(block, 1, keep_dims=True) / tl.minimum(count - first, BLOCK)
-    store_summary(centres, centre_steps, plane * padded_blocks + index, centre, unit, STORED)
+    store_summary(centres, centre_scales, plane * padded_blocks + index, centre, unit, STORED)
 
 
 @triton.jit
@@ -147,8 +147,8 @@ def pack_scaled_value_blocks(
     value: tl.tensor,
     bias: tl.tensor,
     order: tl.tensor,
-    scales: tl.tensor,
-    value_steps: tl.tensor,
+    channel_scales: tl.tensor,
+    value_scales: tl.tensor,
     values: tl.tensor,
     mean_values: tl.tensor,
     biases: tl.tensor,
@@ -174,9 +174,9 @@ def pack_scaled_value_blocks(
     clear += plane * padded_blocks + index
     tokens, own_bias = order_biases(bias, bias_h, order, plane, places, count, biases + start, clear)
     v = gather_rows(locate_head(value, 0, value_h, value_n, plane, plane), tokens, own_bias > DEAD, SIZE, WIDTH)
-    v = standardised(v, own_bias > DEAD, scales + plane * (2 * SIZE), SIZE)
-    steps = locate_steps(value_steps, plane, blocks * (BLOCK // BLOCK_N), BLOCK_N)
-    store_scaled(values + start * SIZE, steps, index * BLOCK, places, v, SIZE, BLOCK_N, PEAK, UNEVEN_BITS)
+    v = standardised(v, own_bias > DEAD, channel_scales + plane * (2 * SIZE), SIZE)
+    scales = locate_scales(value_scales, plane, blocks * (BLOCK // BLOCK_N), BLOCK_N)
+    store_scaled(values + start * SIZE, scales, index * BLOCK, places, v, SIZE, BLOCK_N, PEAK, UNEVEN_BITS)
     channels = tl.arange(0, WIDTH)
     mean_values += (plane.to(tl.int64) * padded_blocks + index) * SIZE + channels
     tl.store(mean_values, tl.sum(v * shares_in_block(own_bias)[:, None], 0), mask=channels < SIZE)
@@ -229,9 +229,9 @@ def pack_key_blocks(
     order: tl.tensor,
     statistics: tl.tensor,
     rows: tl.tensor,
-    key_steps: tl.tensor,
+    key_scales: tl.tensor,
     summaries: tl.tensor,
-    summary_steps: tl.tensor,
+    summary_scales: tl.tensor,
     key_distances: tl.tensor,
     key_h: tl.int64,
     key_n: tl.int32,
@@ -258,15 +258,15 @@ def pack_key_blocks(
     block = hadamard(tl.where((bias > DEAD)[None, :, None], block, 0.0), STAGES)
     peaks, largest, uneven = shared_peaks(row_peaks(block))
     store_int8(Head(rows + start * STORED, STORED), first, padded, block, peaks, STORED)
-    steps = locate_steps(key_steps, plane, padded // BLOCK_N, BLOCK_N)
-    tl.store(steps.per_key + places, peaks / 127.0)
+    scales = locate_scales(key_scales, plane, padded // BLOCK_N, BLOCK_N)
+    tl.store(scales.per_key + places, peaks / 127.0)
     tiles = first // BLOCK_N + tl.arange(0, BLOCK // BLOCK_N)
     markers = (tiles | MINUS_ONE_BITS).to(tl.float32, bitcast=True)
-    tl.store(steps.per_tile + tiles, tl.where(uneven, markers, largest / 127.0))
+    tl.store(scales.per_tile + tiles, tl.where(uneven, markers, largest / 127.0))
 
     shares = shares_in_block(bias)
     mean = tl.sum(block * shares[None, :, None], 1, keep_dims=True)
-    store_summary(summaries, summary_steps, 2 * plane * padded_blocks + index, mean, 1 / 127.0, STORED)
+    store_summary(summaries, summary_scales, 2 * plane * padded_blocks + index, mean, 1 / 127.0, STORED)
     distances = tl.sum(tl.sum((block - mean) * (block - mean), 0), 1) * shares
     tl.store(key_distances + start + places, distances)
     farthest = tl.min(tl.where(distances == tl.max(distances, 0), tl.arange(0, BLOCK), BLOCK - 1), 0)
@@ -277,7 +277,7 @@ def pack_key_blocks(
     scout = tl.load(rows + (start + first + farthest) * STORED + channels, mask=channels < STORED)
     place = (2 * plane + 1) * padded_blocks + index
     tl.store(summaries + place.to(tl.int64) * STORED + channels, scout, mask=channels < STORED)
-    tl.store(summary_steps + place, tl.sum(tl.where(is_scout, peaks, 0.0), 0) / 127.0)
+    tl.store(summary_scales + place, tl.sum(tl.where(is_scout, peaks, 0.0), 0) / 127.0)
 
 
 def whole_blocks(count: int) -> int:
@@ -285,7 +285,7 @@ def whole_blocks(count: int) -> int:
 
 
 def pack_queries(
-    query: torch.Tensor, order: torch.Tensor, statistics: torch.Tensor, group: int, scale: float, launch: Launch
+    query: torch.Tensor, order: torch.Tensor, statistics: torch.Tensor, group: int, softmax_scale: float, launch: Launch
 ) -> PackedQueries:
     """`query` is [heads, N, D]. `order` may name only some of its rows."""
     heads, count = order.shape
@@ -298,7 +298,7 @@ def pack_queries(
         query.new_empty((heads, padded_blocks, shape["STORED"]), dtype=torch.int8),
         statistics.new_empty((heads, padded_blocks)),
     )
-    scalars = (*query.stride()[:2], order.stride(0), group, count, padded_blocks, scale)
+    scalars = (*query.stride()[:2], order.stride(0), group, count, padded_blocks, softmax_scale)
     arguments = (query, order, statistics, *packed, *scalars)
     launch(pack_query_blocks, (heads * padded // BLOCK.value, 1, 1), arguments, shape, WARPS)
     return packed
@@ -321,7 +321,7 @@ def pack_keys(
     padded_blocks = whole_blocks(padded // BLOCK.value)
     packed = PackedKeys(
         key.new_empty((heads, padded, shape["STORED"]), dtype=torch.int8),
-        statistics.new_empty(heads * padded // tile.block_n * (tile.block_n + STEP_PADDING.value)),
+        statistics.new_empty(heads * padded // tile.block_n * (tile.block_n + SCALE_PADDING.value)),
         value.new_empty((heads, padded, v_size), dtype=scaling[1].dtype if scaling else None),
         statistics.new_empty((heads, padded)),
         order.new_empty((heads, padded_blocks)),
@@ -336,16 +336,16 @@ def pack_keys(
     scalars = (*value.stride()[:2], 0 if bias is None else bias.stride(0), count, padded_blocks)
     sizes = {"SIZE": v_size, "WIDTH": triton.next_power_of_2(v_size)}
     if scaling:
-        scales, storage = scaling
-        steps = new_steps(value, heads * padded // tile.block_n, tile.block_n)
-        arguments = (value, bias, order, scales, steps, *targets, *scalars)
+        channel_scales, storage = scaling
+        scales = new_scales(value, heads * padded // tile.block_n, tile.block_n)
+        arguments = (value, bias, order, channel_scales, scales, *targets, *scalars)
         launch(pack_scaled_value_blocks, grid, arguments, {**sizes, **storage.constants()}, WARPS)
-        (means,), mean_steps = scale_values(packed.mean_values[None], None, None, storage, launch)
-        packed = packed._replace(mean_values=means, value_steps=(steps, mean_steps))
+        (means,), mean_scales = scale_values(packed.mean_values[None], None, None, storage, launch)
+        packed = packed._replace(mean_values=means, value_scales=(scales, mean_scales))
     else:
         layout = {**sizes, "TILED": tile.transposed_v, "BLOCK_N": tile.block_n}
         launch(pack_value_blocks, grid, (value, bias, order, *targets, *scalars), layout, WARPS)
-    key_targets = packed.rows, packed.steps, packed.summaries, packed.summary_steps, packed.distances
+    key_targets = packed.rows, packed.scales, packed.summaries, packed.summary_scales, packed.distances
     arguments = (key, packed.biases, order, statistics, *key_targets, *key.stride()[:2], count, padded_blocks)
     launch(pack_key_blocks, grid, arguments, {**shape, "BLOCK_N": tile.block_n}, WARPS)
     return packed

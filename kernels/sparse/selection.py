@@ -53,23 +53,23 @@ class Selection(NamedTuple):
 @entry_point
 def weigh_blocks(
     centres: tl.tensor,
-    centre_steps: tl.tensor,
+    centre_scales: tl.tensor,
     key_rows: tl.tensor,
-    key_steps: tl.tensor,
+    key_scales: tl.tensor,
     key_descriptor: tl.tensor,
     biases: tl.tensor,
     summaries: tl.tensor,
-    summary_steps: tl.tensor,
+    summary_scales: tl.tensor,
     kept: tl.tensor,
     excess: tl.tensor,
     group: tl.int32,
     query_blocks: tl.int32,
     key_blocks: tl.int32,
     first_program: tl.int32,
-    FORM: tl.constexpr,
+    SPEC: tl.constexpr,
 ) -> None:
     """For a block of centres and COLUMNS key blocks: by how much the true log-mass exceeds the score of the mean."""
-    TILES: tl.constexpr = BLOCK // FORM.block_n
+    TILES: tl.constexpr = BLOCK // SPEC.block_n
     width = table_width(key_blocks)
     program = first_program + tl.program_id(0)
     centre_block = program // (width // COLUMNS)
@@ -77,24 +77,24 @@ def weigh_blocks(
     if tl.load(kept + plane) < key_blocks:
         first = program % (width // COLUMNS) * COLUMNS
         columns = first + tl.arange(0, COLUMNS)
-        queries = Queries(*load_queries(centres, centre_steps, centre_block, FORM))
-        k_head, v_head, steps = locate_keys(key_rows, key_steps, key_rows, plane // group, key_blocks, FORM)
-        keys = Keys(k_head, v_head, steps, key_descriptor, None, 0, plane // group)
+        queries = Queries(*load_queries(centres, centre_scales, centre_block, SPEC))
+        k_head, v_head, scales = locate_keys(key_rows, key_scales, key_rows, plane // group, key_blocks, SPEC)
+        keys = Keys(k_head, v_head, scales, key_descriptor, None, 0, plane // group)
         biases += (plane // group).to(tl.int64) * key_blocks * BLOCK
         masses = tl.full([BLOCK, COLUMNS], DEAD, tl.float32)
         peak = tl.full([BLOCK], DEAD, tl.float32)
-        total = tl.zeros([BLOCK], tl.float32)
+        row_sum = tl.zeros([BLOCK], tl.float32)
         for index in range(first * TILES, tl.minimum(first + COLUMNS, key_blocks) * TILES):
             tile = tl.cast(index, tl.int32)
-            scores = scores_of(queries, keys, tile, FORM) + tl.load(biases + columns_of(tile, FORM))[None, :]
+            scores = scores_of(queries, keys, tile, SPEC) + tl.load(biases + columns_of(tile, SPEC))[None, :]
             starts_block = tile % TILES == 0
-            peak, total = add_mass(tl.where(starts_block, -3e38, peak), tl.where(starts_block, 0.0, total), scores)
-            masses = tl.where(columns[None, :] == tile // TILES, (peak + tl.log2(total))[:, None], masses)
+            peak, row_sum = add_mass(tl.where(starts_block, -3e38, peak), tl.where(starts_block, 0.0, row_sum), scores)
+            masses = tl.where(columns[None, :] == tile // TILES, (peak + tl.log2(row_sum))[:, None], masses)
 
-        means = Keys(*locate_means(summaries, summary_steps, summaries, plane // group, width, FORM))
-        k = load_parts(means.k_head, first, None, COLUMNS, FORM.k_size, FORM.k_main, FORM.k_tail, True)
-        products = multiply_parts(queries.parts, k, tl.zeros([BLOCK, COLUMNS], tl.int32), FORM).to(tl.float32)
-        masses -= products * tl.load(means.steps.per_key + columns)[None, :] * queries.scale[:, None]
+        means = Keys(*locate_means(summaries, summary_scales, summaries, plane // group, width, SPEC))
+        k = load_parts(means.k_head, first, None, COLUMNS, SPEC.k_size, SPEC.k_main, SPEC.k_tail, True)
+        products = multiply_parts(queries.parts, k, tl.zeros([BLOCK, COLUMNS], tl.int32), SPEC).to(tl.float32)
+        masses -= products * tl.load(means.scales.per_key + columns)[None, :] * queries.scale[:, None]
         rows = centre_block % tl.cdiv(query_blocks, BLOCK) * BLOCK + tl.arange(0, BLOCK)
         cells = (plane * query_blocks + rows).to(tl.int64)[:, None] * width + columns[None, :]
         tl.store(excess + cells, masses, mask=(rows < query_blocks)[:, None])
@@ -103,11 +103,11 @@ def weigh_blocks(
 @entry_point
 def rate_blocks(
     query_rows: tl.tensor,
-    query_steps: tl.tensor,
+    query_scales: tl.tensor,
     summaries: tl.tensor,
-    summary_steps: tl.tensor,
+    summary_scales: tl.tensor,
     key_rows: tl.tensor,
-    key_steps: tl.tensor,
+    key_scales: tl.tensor,
     odd_places: tl.tensor,
     odd_counts: tl.tensor,
     kept: tl.tensor,
@@ -118,10 +118,10 @@ def rate_blocks(
     query_blocks: tl.int32,
     key_blocks: tl.int32,
     exact_blocks: tl.int32,
-    stretches: tl.int32,
+    chunks: tl.int32,
     index_mask: tl.int32,
     first_program: tl.int32,
-    FORM: tl.constexpr,
+    SPEC: tl.constexpr,
 ) -> None:
     """A key block is worth the sum over the rows of its squared mass, relative to each row's heaviest block.
 
@@ -131,55 +131,55 @@ def rate_blocks(
     plane = program // query_blocks
     if tl.load(kept + plane) < key_blocks:
         width = table_width(key_blocks)
-        tiles = width // FORM.block_n
+        tiles = width // SPEC.block_n
         # The product is transposed here, so that the sum over the queries stays within each warp.
         first = program.to(tl.int64) * BLOCK
-        rows = Head(query_rows, FORM.k_size)
-        parts = load_parts(rows, first, None, BLOCK, FORM.k_size, FORM.k_main, FORM.k_tail, True)
-        queries = Queries(parts, tl.load(query_steps + first + tl.arange(0, BLOCK))[None, :])
-        means = Keys(*locate_means(summaries, summary_steps, summaries, plane // group, width, FORM))
+        rows = Head(query_rows, SPEC.k_size)
+        parts = load_parts(rows, first, None, BLOCK, SPEC.k_size, SPEC.k_main, SPEC.k_tail, True)
+        queries = Queries(parts, tl.load(query_scales + first + tl.arange(0, BLOCK))[None, :])
+        means = Keys(*locate_means(summaries, summary_scales, summaries, plane // group, width, SPEC))
         excess += program.to(tl.int64) * width
         worth += program.to(tl.int64) * width
-        peaks = tl.full([FORM.block_n, BLOCK], DEAD, tl.float32)
+        peaks = tl.full([SPEC.block_n, BLOCK], DEAD, tl.float32)
         for index in range(tiles):
             tile = tl.cast(index, tl.int32)
-            own_excess = tl.load(excess + columns_of(tile, FORM))
-            peaks = tl.maximum(peaks, turned_scores(means, tile, queries, FORM) + own_excess[:, None])
+            own_excess = tl.load(excess + columns_of(tile, SPEC))
+            peaks = tl.maximum(peaks, turned_scores(means, tile, queries, SPEC) + own_excess[:, None])
         peak = tl.max(peaks, 0, keep_dims=True)
         tl.store(row_peaks + first + tl.arange(0, BLOCK)[None, :], peak)
-        totals = tl.zeros([FORM.block_n, BLOCK], tl.float32)
+        row_sums = tl.zeros([SPEC.block_n, BLOCK], tl.float32)
         for index in range(tiles):
             tile = tl.cast(index, tl.int32)
-            columns = columns_of(tile, FORM)
+            columns = columns_of(tile, SPEC)
             own_excess = tl.load(excess + columns)
-            masses = turned_scores(means, tile, queries, FORM) + own_excess[:, None]
+            masses = turned_scores(means, tile, queries, SPEC) + own_excess[:, None]
             # A mean hides one odd key that a few rows depend on. The scout is that key, and its score is exact.
-            masses = tl.maximum(masses, turned_scores(means, tiles + tile, queries, FORM))
+            masses = tl.maximum(masses, turned_scores(means, tiles + tile, queries, SPEC))
             above = masses - peak
             shares = tl.exp2(tl.where(above > DECISIVE_BITS, DECISIVE_BITS, tl.minimum(above, 0.0)))
             is_live = own_excess > DEAD / 2
-            totals += tl.where(is_live[:, None], shares, 0.0)
+            row_sums += tl.where(is_live[:, None], shares, 0.0)
             bits = tl.where(is_live, rating_of(tl.sum(shares * shares, 1)), 0)
             bits = tl.where(columns < exact_blocks, ALWAYS, bits)
             tl.store(worth + columns, tl.where(columns < key_blocks, (bits | index_mask) - columns, -1))
 
-        bar = peak + tl.log2(tl.sum(totals, 0, keep_dims=True)) - NEEDED_BITS
-        k_head, _, steps = locate_keys(key_rows, key_steps, key_rows, plane // group, key_blocks, FORM)
-        lists = (plane // group).to(tl.int64) * stretches
+        bar = peak + tl.log2(tl.sum(row_sums, 0, keep_dims=True)) - NEEDED_BITS
+        k_head, _, scales = locate_keys(key_rows, key_scales, key_rows, plane // group, key_blocks, SPEC)
+        lists = (plane // group).to(tl.int64) * chunks
         tl.debug_barrier()  # Other threads wrote the worths that are about to be raised.
         mark_needed_blocks(
-            odd_places + lists * CAPACITY, odd_counts + lists, stretches,
-            queries, bar, k_head, steps.per_key, worth, index_mask, FORM,
+            odd_places + lists * CAPACITY, odd_counts + lists, chunks,
+            queries, bar, k_head, scales.per_key, worth, index_mask, SPEC,
         )  # fmt: skip
 
 
 @triton.jit
-def turned_scores(means: Keys, tile: tl.tensor, queries: Queries, FORM: tl.constexpr) -> tl.tensor:
+def turned_scores(means: Keys, tile: tl.tensor, queries: Queries, SPEC: tl.constexpr) -> tl.tensor:
     """[keys, queries]"""
-    k = load_parts(means.k_head, tile * FORM.block_n, None, FORM.block_n, FORM.k_size, FORM.k_main, FORM.k_tail)
-    sums = multiply_parts(k, queries.parts, tl.full([FORM.block_n, BLOCK], ORIGIN_BITS, tl.int32), FORM)
-    steps = tl.load(means.steps.per_key + columns_of(tile, FORM))[:, None]
-    return (sums.to(tl.float32, bitcast=True) * steps - ORIGIN * steps) * queries.scale
+    k = load_parts(means.k_head, tile * SPEC.block_n, None, SPEC.block_n, SPEC.k_size, SPEC.k_main, SPEC.k_tail)
+    sums = multiply_parts(k, queries.parts, tl.full([SPEC.block_n, BLOCK], ORIGIN_BITS, tl.int32), SPEC)
+    scales = tl.load(means.scales.per_key + columns_of(tile, SPEC))[:, None]
+    return (sums.to(tl.float32, bitcast=True) * scales - ORIGIN * scales) * queries.scale
 
 
 @entry_point
@@ -225,20 +225,20 @@ def rate(queries: PackedQueries, keys: PackedKeys, kept: torch.Tensor, exact_blo
     """Heads that keep all their blocks are not rated."""
     heads, query_blocks, width = len(queries.rows), queries.rows.shape[1] // BLOCK.value, keys.clear.shape[1]
     sizes = heads // len(keys.rows), query_blocks, keys.rows.shape[1] // BLOCK.value
-    excess, worth = (like.new_empty((heads, query_blocks, width)) for like in (queries.steps, kept))
+    excess, worth = (like.new_empty((heads, query_blocks, width)) for like in (queries.scales, kept))
     described = uses_descriptors(run.tile, run.gpu)
-    descriptors = describe_tiles(keys.rows[None], keys.values[None], run.form) if described else (None, None)
-    summaries, peaks = (keys.summaries, keys.summary_steps), torch.empty_like(queries.steps)
+    descriptors = describe_tiles(keys.rows[None], keys.values[None], run.spec) if described else (None, None)
+    summaries, peaks = (keys.summaries, keys.summary_scales), torch.empty_like(queries.scales)
     run(
         weigh_blocks,
         heads * queries.centres.shape[1] // BLOCK.value * width // COLUMNS.value,
         COLUMNS.value * BLOCK.value,
-        (queries.centres, queries.centre_steps, keys.rows, keys.steps, descriptors[0], keys.biases, *summaries,
+        (queries.centres, queries.centre_scales, keys.rows, keys.scales, descriptors[0], keys.biases, *summaries,
          kept, excess, *sizes),
     )  # fmt: skip
     odd = find_odd_keys(keys, exact_blocks, run.launch)
     arguments = (
-        queries.rows, queries.steps, *summaries, keys.rows, keys.steps, *odd, kept, excess, worth, peaks,
+        queries.rows, queries.scales, *summaries, keys.rows, keys.scales, *odd, kept, excess, worth, peaks,
         *sizes, exact_blocks, odd.counts.shape[1], triton.next_power_of_2(width) - 1,
     )  # fmt: skip
     run(rate_blocks, heads * query_blocks, 2 * width + odd.counts.shape[1] * CAPACITY.value, arguments)

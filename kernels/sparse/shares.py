@@ -10,12 +10,12 @@ from typing import NamedTuple
 import torch
 
 from ..common.keys import Keys
-from ..common.softmax import Queries, empty_sums, row_totals
-from ..common.tile_sums import add_tile, empty_tile_sums, settled, steps_of
+from ..common.softmax import Queries, empty_sums, reduce_row_sum
+from ..common.tile_sums import add_tile, empty_tile_sums, scales_of, settled
 from ..launcher.dialect import tl, triton
 from ..launcher.launch import entry_point
 from ..operands.addressing import Head
-from ..operands.quantize import locate_steps
+from ..operands.quantize import locate_scales
 from .grouping import BLOCK
 from .packing import DEAD
 from .selection import Rated
@@ -32,21 +32,21 @@ class Shares(NamedTuple):
 @entry_point
 def attend_share(
     query_rows: tl.tensor,
-    query_steps: tl.tensor,
+    query_scales: tl.tensor,
     picks: tl.tensor,
     cutoffs: tl.tensor,
     key_rows: tl.tensor,
-    key_steps: tl.tensor,
+    key_scales: tl.tensor,
     values: tl.tensor,
     key_descriptor: tl.tensor,
     value_descriptor: tl.tensor,
     biases: tl.tensor,
     clear: tl.tensor,
     summaries: tl.tensor,
-    summary_steps: tl.tensor,
+    summary_scales: tl.tensor,
     mean_values: tl.tensor,
-    value_steps: tl.tensor,
-    mean_steps: tl.tensor,
+    value_scales: tl.tensor,
+    mean_scales: tl.tensor,
     excess: tl.tensor,
     worth: tl.tensor,
     kept: tl.tensor,
@@ -61,9 +61,9 @@ def attend_share(
     shares: tl.int32,
     exact_where_kept: tl.int32,
     first_program: tl.int32,
-    FORM: tl.constexpr,
+    SPEC: tl.constexpr,
 ) -> None:
-    TILES: tl.constexpr = BLOCK // FORM.block_n
+    TILES: tl.constexpr = BLOCK // SPEC.block_n
     program = first_program + tl.program_id(0)
     pick_blocks = tl.cdiv(pick_count, BLOCK)
     plane = program // pick_blocks // shares
@@ -73,36 +73,38 @@ def attend_share(
         places = tl.minimum(program % pick_blocks * BLOCK + tl.arange(0, BLOCK), pick_count - 1)
         picked = tl.load(picks + places)
         start = plane.to(tl.int64) * stored_rows
-        parts = gather_parts(Head(query_rows + start * FORM.k_size, FORM.k_size), picked, FORM)
-        queries = Queries(parts, tl.load(query_steps + start + picked))
+        parts = gather_parts(Head(query_rows + start * SPEC.k_size, SPEC.k_size), picked, SPEC)
+        queries = Queries(parts, tl.load(query_scales + start + picked))
         cutoff = tl.load(cutoffs + plane * pick_count + places)
         table = plane.to(tl.int64) * query_blocks * width
         table_rows = picked // rows_per_block * width
-        sums = empty_sums(FORM)
+        sums = empty_sums(SPEC)
         if share < shares - 1:
-            k_head, v_head, steps = locate_keys(key_rows, key_steps, values, plane // group, key_blocks, FORM)
-            own_steps = (
-                locate_steps(value_steps, plane // group, key_blocks * TILES, FORM.block_n) if FORM.tile_sums else None
+            k_head, v_head, scales = locate_keys(key_rows, key_scales, values, plane // group, key_blocks, SPEC)
+            v_scales = (
+                locate_scales(value_scales, plane // group, key_blocks * TILES, SPEC.block_n)
+                if SPEC.tile_sums
+                else None
             )
-            keys = Keys(k_head, v_head, steps, key_descriptor, value_descriptor, 0, plane // group, own_steps)
+            keys = Keys(k_head, v_head, scales, key_descriptor, value_descriptor, 0, plane // group, v_scales)
             biases += (plane // group).to(tl.int64) * key_blocks * BLOCK
             clear += (plane // group).to(tl.int64) * width
             length = tl.cdiv(key_blocks, shares - 1) * TILES
             end = tl.minimum((share + 1) * length, key_blocks * TILES)
             unclear, failed = 0, False
-            clear_sums = empty_tile_sums(FORM) if FORM.tile_sums else sums
-            for index in tl.range(share * length, end, disable_licm=FORM.scarce_registers):
+            clear_sums = empty_tile_sums(SPEC) if SPEC.tile_sums else sums
+            for index in tl.range(share * length, end, disable_licm=SPEC.scarce_registers):
                 tile = tl.cast(index, tl.int32)
                 is_clear = tl.load(clear + tile // TILES)
                 is_kept = tl.load(worth + table + tile // TILES + table_rows) >= cutoff
                 seen = (is_kept == (exact_where_kept != 0)) & (is_clear != 0)
-                if FORM.tile_sums:
-                    clear_sums = add_tile(clear_sums, queries, keys, tile, steps_of(keys, tile), seen, FORM)
+                if SPEC.tile_sums:
+                    clear_sums = add_tile(clear_sums, queries, keys, tile, scales_of(keys, tile), seen, SPEC)
                 else:
-                    clear_sums = add_clear_tile(clear_sums, queries, keys, tile, seen, True, FORM)
+                    clear_sums = add_clear_tile(clear_sums, queries, keys, tile, seen, True, SPEC)
                 unclear += 1 - is_clear
-            if FORM.tile_sums:
-                sums, failed = settled(clear_sums, FORM)
+            if SPEC.tile_sums:
+                sums, failed = settled(clear_sums, SPEC)
             else:
                 sums = clear_sums
             end = tl.where((unclear > 0) | failed, end, 0)
@@ -111,30 +113,32 @@ def attend_share(
                 if (tl.load(clear + tile // TILES) == 0) | failed:
                     is_kept = tl.load(worth + table + tile // TILES + table_rows) >= cutoff
                     gate = tl.where(is_kept == (exact_where_kept != 0), 0.0, DEAD)
-                    bias = gate[:, None] + tl.load(biases + columns_of(tile, FORM))[None, :]
-                    sums = add_biased_tile(sums, queries, keys, tile, bias, FORM)
+                    bias = gate[:, None] + tl.load(biases + columns_of(tile, SPEC))[None, :]
+                    sums = add_biased_tile(sums, queries, keys, tile, bias, SPEC)
         else:
-            k_means, v_means, k_steps = locate_means(summaries, summary_steps, mean_values, plane // group, width, FORM)
-            v_steps = (
-                locate_steps(mean_steps, plane // group, width // FORM.block_n, FORM.block_n)
-                if FORM.tile_sums
+            k_means, v_means, k_scales = locate_means(
+                summaries, summary_scales, mean_values, plane // group, width, SPEC
+            )
+            v_mean_scales = (
+                locate_scales(mean_scales, plane // group, width // SPEC.block_n, SPEC.block_n)
+                if SPEC.tile_sums
                 else None
             )
-            means = Keys(k_means, v_means, k_steps, None, None, None, None, v_steps)
-            for index in tl.range(0, width // FORM.block_n, num_stages=1, disable_licm=True):
+            means = Keys(k_means, v_means, k_scales, None, None, None, None, v_mean_scales)
+            for index in tl.range(0, width // SPEC.block_n, num_stages=1, disable_licm=True):
                 tile = tl.cast(index, tl.int32)
-                cells = table_rows[:, None] + columns_of(tile, FORM)[None, :]
+                cells = table_rows[:, None] + columns_of(tile, SPEC)[None, :]
                 bias = tl.where(tl.load(worth + table + cells) < cutoff[:, None], tl.load(excess + table + cells), DEAD)
-                sums = add_biased_tile(sums, queries, means, tile, bias, FORM)
+                sums = add_biased_tile(sums, queries, means, tile, bias, SPEC)
 
-        acc, total, anchor = sums
-        total = tl.maximum(row_totals(total), 1e-30)
+        acc, row_sum, anchor = sums
+        row_sum = tl.maximum(reduce_row_sum(row_sum), 1e-30)
         slots = (plane * pick_count + places).to(tl.int64) * shares + share
-        tl.store(masses + slots, anchor + tl.log2(total))
+        tl.store(masses + slots, anchor + tl.log2(row_sum))
         for part in tl.static_range(len(acc)):
-            channels = (part * FORM.v_main + tl.arange(0, acc[part].shape[1]))[None, :]
-            result = acc[part] * (1.0 / total)[:, None]
-            tl.store(outputs + slots[:, None] * FORM.v_size + channels, result, mask=channels < FORM.v_size)
+            channels = (part * SPEC.v_main + tl.arange(0, acc[part].shape[1]))[None, :]
+            result = acc[part] * (1.0 / row_sum)[:, None]
+            tl.store(outputs + slots[:, None] * SPEC.v_size + channels, result, mask=channels < SPEC.v_size)
 
 
 @triton.jit
@@ -143,7 +147,7 @@ def join_shares(
     masses: tl.tensor,
     slots: tl.tensor,
     shares: tl.tensor,
-    value_scales: tl.tensor,
+    channel_scales: tl.tensor,
     key_plane: tl.tensor,
     MOST_SHARES: tl.constexpr,
     SIZE: tl.constexpr,
@@ -159,9 +163,11 @@ def join_shares(
     wanted = (numbers < shares)[:, :, None] & (channels < SIZE)[None, None, :]
     parts = tl.load(outputs + cells[:, :, None] * SIZE + channels[None, None, :], wanted, 0.0)
     joined = tl.sum(parts * weights[:, :, None], 1)
-    if value_scales is not None:
-        scales = value_scales + key_plane * (2 * SIZE) + channels
-        joined = joined * tl.load(scales, channels < SIZE, 0.0) + tl.load(scales + SIZE, channels < SIZE, 0.0)
+    if channel_scales is not None:
+        scale_pointers = channel_scales + key_plane * (2 * SIZE) + channels
+        joined = joined * tl.load(scale_pointers, channels < SIZE, 0.0) + tl.load(
+            scale_pointers + SIZE, channels < SIZE, 0.0
+        )
     return joined
 
 
@@ -171,13 +177,13 @@ def attend_shares(
     """Picked queries attend exactly to the blocks that their cutoffs keep; picked centres to those that they skip."""
     queries, keys = rated.queries, rated.keys
     heads, count = cutoffs.shape
-    rows, steps = (queries.centres, queries.centre_steps) if of_centres else (queries.rows, queries.steps)
+    rows, scales = (queries.centres, queries.centre_scales) if of_centres else (queries.rows, queries.scales)
     found = Shares(
-        steps.new_empty((heads, count, shares, keys.values.shape[2])), steps.new_empty((heads, count, shares))
+        scales.new_empty((heads, count, shares, keys.values.shape[2])), scales.new_empty((heads, count, shares))
     )
     arguments = (
-        rows, steps, picks, cutoffs, keys.rows, keys.steps, keys.values, *rated.descriptors, keys.biases, keys.clear,
-        keys.summaries, keys.summary_steps, keys.mean_values, *keys.value_steps, rated.excess, rated.worth, kept,
+        rows, scales, picks, cutoffs, keys.rows, keys.scales, keys.values, *rated.descriptors, keys.biases, keys.clear,
+        keys.summaries, keys.summary_scales, keys.mean_values, *keys.value_scales, rated.excess, rated.worth, kept,
         *found, rated.group, rows.shape[1], 1 if of_centres else BLOCK.value, count, rated.query_blocks,
         rated.key_blocks, shares, int(not of_centres),
     )  # fmt: skip

@@ -12,73 +12,73 @@ from ..common.softmax import (
     accumulate,
     add_weighted,
     raise_anchor,
+    softmax_weights,
     tile_products,
+    tile_scale,
     tile_scores,
-    tile_step,
-    weigh,
 )
-from ..common.specialization import Form, launch_options
+from ..common.specialization import Spec, launch_options
 from ..configs.tile import Tile
 from ..launcher.dialect import tl, triton
 from ..launcher.launch import Launch
 from ..launcher.watchdog import launch_shares
 from ..operands.addressing import Head, load_parts
-from ..operands.quantize import OwnSteps, locate_steps
+from ..operands.quantize import PerKeyScales, locate_scales
 from .grouping import BLOCK, gather_rows
 
 
 class Launcher(NamedTuple):
     """Starts kernels that take blocks of rows through some keys, in launches short enough for Windows."""
 
-    form: Form
+    spec: Spec
     tile: Tile
     gpu: Gpu
     launch: Launch
 
     def __call__(self, kernel: Any, programs: int, keys: int, arguments: tuple[Any, ...]) -> None:
-        flops = 2 * BLOCK.value * keys * (operator.index(self.form.k_size) + operator.index(self.form.v_size))
+        flops = 2 * BLOCK.value * keys * (operator.index(self.spec.k_size) + operator.index(self.spec.v_size))
         options = launch_options(self.tile, self.gpu)
         for first, count in launch_shares(programs, flops, self.gpu):
-            self.launch(kernel, (count, 1, 1), (*arguments, first), {"FORM": self.form}, options)
+            self.launch(kernel, (count, 1, 1), (*arguments, first), {"SPEC": self.spec}, options)
 
 
 @triton.jit
-def load_queries(rows: tl.tensor, steps: tl.tensor, block: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
+def load_queries(rows: tl.tensor, scales: tl.tensor, block: tl.tensor, SPEC: tl.constexpr) -> tl.tuple:
     """The first two fields of `Queries`. `block` counts through all heads."""
     first = block.to(tl.int64) * BLOCK
-    parts = load_parts(Head(rows, FORM.k_size), first, None, BLOCK, FORM.k_size, FORM.k_main, FORM.k_tail)
-    return parts, tl.load(steps + first + tl.arange(0, BLOCK))
+    parts = load_parts(Head(rows, SPEC.k_size), first, None, BLOCK, SPEC.k_size, SPEC.k_main, SPEC.k_tail)
+    return parts, tl.load(scales + first + tl.arange(0, BLOCK))
 
 
 @triton.jit
-def gather_parts(head: Head, picks: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
+def gather_parts(head: Head, picks: tl.tensor, SPEC: tl.constexpr) -> tl.tuple:
     """Some INT8 rows, in the parts that a product takes."""
     every = picks >= 0
-    parts: tl.tuple = (gather_rows(head, picks, every, FORM.k_size, FORM.k_main),)
-    if FORM.k_tail:
-        tail = Head(head.start + FORM.k_main, FORM.k_size)
-        parts += (gather_rows(tail, picks, every, FORM.k_size - FORM.k_main, FORM.k_tail),)
+    parts: tl.tuple = (gather_rows(head, picks, every, SPEC.k_size, SPEC.k_main),)
+    if SPEC.k_tail:
+        tail = Head(head.start + SPEC.k_main, SPEC.k_size)
+        parts += (gather_rows(tail, picks, every, SPEC.k_size - SPEC.k_main, SPEC.k_tail),)
     return parts
 
 
 @triton.jit
 def locate_keys(
-    rows: tl.tensor, steps: tl.tensor, values: tl.tensor, plane: tl.tensor, blocks: tl.tensor, FORM: tl.constexpr
+    rows: tl.tensor, scales: tl.tensor, values: tl.tensor, plane: tl.tensor, blocks: tl.tensor, SPEC: tl.constexpr
 ) -> tl.tuple:
     """The first three fields of `Keys`. Triton 3.6 cannot return a tuple that holds None."""
     first = plane.to(tl.int64) * blocks * BLOCK
-    k_head, v_head = Head(rows + first * FORM.k_size, FORM.k_size), Head(values + first * FORM.v_size, FORM.v_size)
-    return k_head, v_head, locate_steps(steps, plane, blocks * (BLOCK // FORM.block_n), FORM.block_n)
+    k_head, v_head = Head(rows + first * SPEC.k_size, SPEC.k_size), Head(values + first * SPEC.v_size, SPEC.v_size)
+    return k_head, v_head, locate_scales(scales, plane, blocks * (BLOCK // SPEC.block_n), SPEC.block_n)
 
 
 @triton.jit
 def locate_means(
-    summaries: tl.tensor, steps: tl.tensor, values: tl.tensor, plane: tl.tensor, width: tl.tensor, FORM: tl.constexpr
+    summaries: tl.tensor, scales: tl.tensor, values: tl.tensor, plane: tl.tensor, width: tl.tensor, SPEC: tl.constexpr
 ) -> tl.tuple:
     """The same for the blocks' means, as if they were keys. The scouts follow them, `width` rows on."""
     first = plane.to(tl.int64) * width
-    k_head = Head(summaries + 2 * first * FORM.k_size, FORM.k_size)
-    return k_head, Head(values + first * FORM.v_size, FORM.v_size), OwnSteps(steps + 2 * first)
+    k_head = Head(summaries + 2 * first * SPEC.k_size, SPEC.k_size)
+    return k_head, Head(values + first * SPEC.v_size, SPEC.v_size), PerKeyScales(scales + 2 * first)
 
 
 @triton.jit
@@ -87,29 +87,29 @@ def table_width(blocks: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def columns_of(tile: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
-    return tile * FORM.block_n + tl.arange(0, FORM.block_n)
+def columns_of(tile: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
+    return tile * SPEC.block_n + tl.arange(0, SPEC.block_n)
 
 
 @triton.jit
-def scores_of(queries: Queries, keys: Keys, tile: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
-    return tile_scores(queries, load_clear_keys(keys, tile, FORM), keys.steps, tile, FORM)
+def scores_of(queries: Queries, keys: Keys, tile: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
+    return tile_scores(queries, load_clear_keys(keys, tile, SPEC), keys.scales, tile, SPEC)
 
 
 @triton.jit
 def add_biased_tile(
-    sums: tl.tuple, queries: Queries, keys: Keys, tile: tl.tensor, bias: tl.tensor, FORM: tl.constexpr
+    sums: tl.tuple, queries: Queries, keys: Keys, tile: tl.tensor, bias: tl.tensor, SPEC: tl.constexpr
 ) -> tl.tuple:
-    acc, total, anchor = sums
-    k = load_clear_keys(keys, tile, FORM)
-    if not FORM.scarce_registers:  # as in the dense kernel, V must not reuse K's shared memory
-        v = load_clear_values(keys, tile, FORM)
-    scores = tile_scores(queries, k, keys.steps, tile, FORM) + bias
-    anchor, decay = raise_anchor(anchor, tl.max(scores, 1))
-    if FORM.scarce_registers:
-        v = load_clear_values(keys, tile, FORM)
-    weights, total = weigh(total, decay, scores - anchor[:, None], FORM)
-    return add_weighted(acc, decay, weights, v, keys, tile, FORM), total, anchor
+    acc, row_sum, anchor = sums
+    k = load_clear_keys(keys, tile, SPEC)
+    if not SPEC.scarce_registers:  # as in the dense kernel, V must not reuse K's shared memory
+        v = load_clear_values(keys, tile, SPEC)
+    scores = tile_scores(queries, k, keys.scales, tile, SPEC) + bias
+    anchor, rescale = raise_anchor(anchor, tl.max(scores, 1))
+    if SPEC.scarce_registers:
+        v = load_clear_values(keys, tile, SPEC)
+    weights, row_sum = softmax_weights(row_sum, rescale, scores - anchor[:, None], SPEC)
+    return add_weighted(acc, rescale, weights, v, keys, tile, SPEC), row_sum, anchor
 
 
 @triton.jit
@@ -120,26 +120,26 @@ def add_clear_tile(
     tile: tl.tensor,
     seen: tl.tensor,
     ONLINE: tl.constexpr,
-    FORM: tl.constexpr,
+    SPEC: tl.constexpr,
 ) -> tl.tuple:
     """A tile with no bias, for the rows that have `seen`; None is all. Only ONLINE moves the anchor."""
-    acc, total, anchor = sums
-    step = tile_step(keys.steps, tile)
-    raw, origin, factor = tile_products(queries, load_clear_keys(keys, tile, FORM), keys.steps, tile, step, FORM)
-    decay = None
+    acc, row_sum, anchor = sums
+    k_scale = tile_scale(keys.scales, tile)
+    raw, origin, factor = tile_products(queries, load_clear_keys(keys, tile, SPEC), keys.scales, tile, k_scale, SPEC)
+    rescale = None
     if ONLINE:
-        peak = (tl.max(raw, 1) - origin) * factor
-        anchor, decay = raise_anchor(anchor, peak if seen is None else tl.where(seen, peak, anchor))
+        row_max = (tl.max(raw, 1) - origin) * factor
+        anchor, rescale = raise_anchor(anchor, row_max if seen is None else tl.where(seen, row_max, anchor))
     shift = anchor + origin * factor
     if seen is not None:
         shift = tl.where(seen, shift, float("inf"))
-    v = load_clear_values(keys, tile, FORM)
-    weights, total = weigh(total, decay, raw * factor[:, None] - shift[:, None], FORM)
-    return accumulate(acc, decay, weights, v, FORM), total, anchor
+    v = load_clear_values(keys, tile, SPEC)
+    weights, row_sum = softmax_weights(row_sum, rescale, raw * factor[:, None] - shift[:, None], SPEC)
+    return accumulate(acc, rescale, weights, v, SPEC), row_sum, anchor
 
 
 @triton.jit
-def add_mass(peak: tl.tensor, total: tl.tensor, scores: tl.tensor) -> tl.tuple:
-    """The online softmax without values. The mass so far, in bits, is peak + log2(total)."""
-    peak, decay = raise_anchor(peak, tl.max(scores, 1))
-    return peak, total * decay + tl.sum(tl.exp2(scores - peak[:, None]), 1)
+def add_mass(row_max: tl.tensor, row_sum: tl.tensor, scores: tl.tensor) -> tl.tuple:
+    """The online softmax without values. The mass so far, in bits, is row_max + log2(row_sum)."""
+    row_max, rescale = raise_anchor(row_max, tl.max(scores, 1))
+    return row_max, row_sum * rescale + tl.sum(tl.exp2(scores - row_max[:, None]), 1)

@@ -19,11 +19,11 @@ from ..launcher.watchdog import flops_per_launch
 from .products import add_values, weigh_keys
 
 LONGEST_SIDE = 8192  # of a rectangle, whose weights then take 128 MiB
-SIDE_STEP = 256  # whole blocks of any tile, and whole spans
+SIDE_MULTIPLE = 256  # whole blocks of any tile, and whole spans
 ROW_STAGGER = 64  # Rows a power of two apart would all fall into one set of the caches.
 
 
-class WideForm(NamedTuple):
+class WideSpec(NamedTuple):
     block_m: int
     depth: int
     transposed_v: bool
@@ -34,7 +34,7 @@ def attend_wide(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    scale: float,
+    softmax_scale: float,
     tile: Tile,
     gpu: Gpu,
     as_fp16: bool,
@@ -46,8 +46,8 @@ def attend_wide(
     batches, heads, query_count, k_size = query.shape
     _, key_heads, key_count, v_size = value.shape
     out = query.new_empty(batches, query_count, heads, v_size).transpose(1, 2)
-    form = WideForm(tile.block_m, min(tile.block_n, SPAN), tile.transposed_v, has_no_matrix_unit(gpu))
-    constants = {"FORM": form if INTERPRETING else WideForm(*map(tl.constexpr, form))}
+    spec = WideSpec(tile.block_m, min(tile.block_n, SPAN), tile.transposed_v, has_no_matrix_unit(gpu))
+    constants = {"SPEC": spec if INTERPRETING else WideSpec(*map(tl.constexpr, spec))}
     options = launch_options(tile, gpu)
 
     side = _longest_side(max(k_size, v_size), gpu)
@@ -62,18 +62,18 @@ def attend_wide(
 
     for batch, head in itertools.product(range(batches), range(heads)):
         shared = head // (heads // key_heads)
-        q, k, v, steps = _operands(query[batch, head], key[batch, shared], value[batch, shared], as_fp16, tile)
+        q, k, v, scales = _operands(query[batch, head], key[batch, shared], value[batch, shared], as_fp16, tile)
         for row, column in itertools.product(range(0, query_count, height), range(0, key_count, width)):
             rows, columns = min(height, query_count - row), min(width, key_count - column)
             blocks = -(-rows // tile.block_m)
-            tensors = q[row:], k[column:], steps, weights, peaks
-            arguments = (*tensors, q.stride(0), k.stride(0), rows, columns, k_size, float(scale))
+            tensors = q[row:], k[column:], scales, weights, peaks
+            arguments = (*tensors, q.stride(0), k.stride(0), rows, columns, k_size, float(softmax_scale))
             launch(weigh_keys, (blocks * -(-columns // SPAN), 1, 1), arguments, constants, options)
 
             results = out[batch, head, row:], None if lse is None else lse[batch, head, row:], overflow
             strides = v.stride(1 if tile.transposed_v else 0), out.stride(2)
             stage = int(column > 0), int(column + columns == key_count)
-            sources = weights, peaks, v[column:], steps, carried, carried_peaks
+            sources = weights, peaks, v[column:], scales, carried, carried_peaks
             scalars = *strides, rows, columns, v_size, *stage
             launch(add_values, (blocks * v_size // SPAN, 1, 1), (*sources, *results, *scalars), constants, options)
         del q, k, v  # The next head's copies take their place.
@@ -82,12 +82,12 @@ def attend_wide(
 
 def _longest_side(head_size: int, gpu: Gpu) -> int:
     within_watchdog = math.isqrt(int(flops_per_launch(gpu)) // (2 * head_size))
-    return min(max(within_watchdog // SIDE_STEP, 1) * SIDE_STEP, LONGEST_SIDE)
+    return min(max(within_watchdog // SIDE_MULTIPLE, 1) * SIDE_MULTIPLE, LONGEST_SIDE)
 
 
 def _even_share(count: int, most: int) -> int:
     """A thin last rectangle would leave most of the GPU idle."""
-    return math.ceil(count / math.ceil(count / most) / SIDE_STEP) * SIDE_STEP
+    return math.ceil(count / math.ceil(count / most) / SIDE_MULTIPLE) * SIDE_MULTIPLE
 
 
 def _operands(q: Tensor, k: Tensor, v: Tensor, as_fp16: bool, tile: Tile) -> tuple[Any, ...]:
@@ -102,10 +102,10 @@ def _operands(q: Tensor, k: Tensor, v: Tensor, as_fp16: bool, tile: Tile) -> tup
             values[:key_count] = v
         return q, k, values, None
 
-    # Powers of two that bring each peak under 2^15, as `narrow.fp16_step` gives them.
+    # Powers of two that bring each peak under 2^15, as `narrow.fp16_scale` gives them.
     largest = torch.stack([torch.linalg.vector_norm(each, math.inf) for each in (q, k, v)]).float()
-    steps = (((largest.view(torch.int32) >> 23) - 14).clamp_(min=1) << 23).view(torch.float32)
+    scales = (((largest.view(torch.int32) >> 23) - 14).clamp_(min=1) << 23).view(torch.float32)
     queries, keys = q.new_empty(q.shape, dtype=dtype), k.new_empty(k.shape, dtype=dtype)
-    for source, step, target in zip((q, k, v), steps, (queries, keys, values[:key_count]), strict=True):
-        torch.div(source, step, out=target)
-    return queries, keys, values, steps
+    for source, divisor, target in zip((q, k, v), scales, (queries, keys, values[:key_count]), strict=True):
+        torch.div(source, divisor, out=target)
+    return queries, keys, values, scales

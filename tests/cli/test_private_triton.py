@@ -12,7 +12,7 @@ import torch
 import triton
 
 from attention_pack.cli import main
-from attention_pack.kernels.launcher.target import Compiler
+from attention_pack.kernels.launcher.compiler import Compiler
 from attention_pack.system import gpu, state, tritons
 from attention_pack.system.fingerprint import fingerprint
 from sandbox.locations import ROOT

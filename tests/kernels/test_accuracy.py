@@ -75,8 +75,8 @@ def test_fp8_rounding_averages_out_over_many_keys(device):
     v = normal(device, 1, keys, 16, heads=1, dtype=torch.bfloat16)[2]
     v = v if device.type == "cuda" else v.float()
     rounded, scales = narrow(v, None, torch.float8_e4m3fn, on_device, per_channel=True, stages=1)
-    step, mean = scales.view(2, 16)
-    error = rounded.float() * step + mean - v
+    scale, mean = scales.view(2, 16)
+    error = rounded.float() * scale + mean - v
     assert error.mean(2).square().mean().sqrt() < 1.6 * error.std() / keys**0.5
 
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from attention_pack.kernels.configs.tile import Tile
-from attention_pack.kernels.forward import SHORTEST_FP16_STRETCH as STRETCH
-from attention_pack.kernels.forward import stretch_of
+from attention_pack.kernels.forward import SHORTEST_FP16_INTERVAL as INTERVAL
+from attention_pack.kernels.forward import check_interval
 from attention_pack.kernels.launcher.launch import INTERPRETING
 from attention_pack.system.gpu import named
 from support.hard_inputs import reference, worst_row
@@ -16,11 +16,11 @@ from support.kernel_calls import normal, run
 
 pytestmark = pytest.mark.slow
 
-STRETCHES = 3
-KEYS = STRETCHES * STRETCH
+INTERVALS = 3
+KEYS = INTERVALS * INTERVAL
 TILE = Tile(64, 128, warps=4, stages=2)
 WORST_ROW = {torch.float16: 0.002, torch.bfloat16: 0.01}
-# The interpreter can also run AMD's hot loop.
+# The interpreter can also run AMD's mainloop.
 in_both_loops = pytest.mark.parametrize("gpu", [None, named("gfx1100")] if INTERPRETING else [None])
 
 
@@ -42,8 +42,8 @@ def with_peaks(device, dtype, peaks, queries=24):
 def test_every_row_is_right_wherever_its_peaks_are(device, gpu, dtype, masking, seed):
     chance = random.Random(seed)
     heights = (9, 12, 13, 14, 15, 17, 30) if dtype == torch.float16 else (40, 45, 68, 72, 75, 95, 300)
-    # No peak comes before the seed's stretch, so each stretch is once the first to overflow.
-    places = range(max(seed * STRETCH, TILE.block_n), KEYS)
+    # No peak comes before the seed's interval, so each interval is once the first to overflow.
+    places = range(max(seed * INTERVAL, TILE.block_n), KEYS)
     peaks = {row: [(chance.choice(places), chance.choice(heights)) for _ in range(row % 4)] for row in range(24)}
     q, k, v = with_peaks(device, dtype, peaks)
     bias = torch.zeros(1, 1, 1, KEYS, device=device, dtype=dtype)
@@ -60,9 +60,9 @@ def test_every_row_is_right_wherever_its_peaks_are(device, gpu, dtype, masking, 
 
 
 @pytest.mark.parametrize(("kernel", "lagged", "most"), [("fa2", True, 0.002), ("sage", False, 0.1)])
-def test_a_row_that_did_not_overflow_gets_its_stretch_once(device, kernel, lagged, most):
+def test_a_row_that_did_not_overflow_gets_its_interval_once(device, kernel, lagged, most):
     q, k, v = with_peaks(device, torch.float16, {3: [(2000, 20)]})
-    v[:, :, STRETCH : 2 * STRETCH] += 1
+    v[:, :, INTERVAL : 2 * INTERVAL] += 1
     out = run(kernel, q, k, v, tile=Tile(64, 64, 4, 3, lagged=lagged))
     assert worst_row(out, reference(q, k, v)) < most
 
@@ -85,12 +85,12 @@ def products_made(gpu, q, k, v):
 @pytest.mark.skipif(not INTERPRETING, reason="counts the interpreter's products")
 @pytest.mark.parametrize(("dtype", "nats"), [(torch.float16, 30), (torch.bfloat16, 100)])
 @in_both_loops
-def test_an_overflow_costs_one_stretch_and_a_peak_on_the_own_key_nothing(device, gpu, dtype, nats):
+def test_an_overflow_costs_one_interval_and_a_peak_on_the_own_key_nothing(device, gpu, dtype, nats):
     flat = products_made(gpu, *with_peaks(device, dtype, {}))
     everywhere = {row: [(200 + row * 180, nats)] for row in range(24)}
-    one_stretch = 2 * stretch_of(KEYS, TILE, dtype == torch.float16)
-    assert products_made(gpu, *with_peaks(device, dtype, everywhere)) == flat + one_stretch
-    assert products_made(gpu, *with_peaks(device, dtype, {5: [(KEYS - 1, nats)]})) == flat + one_stretch
+    one_interval = 2 * check_interval(KEYS, TILE, dtype == torch.float16)
+    assert products_made(gpu, *with_peaks(device, dtype, everywhere)) == flat + one_interval
+    assert products_made(gpu, *with_peaks(device, dtype, {5: [(KEYS - 1, nats)]})) == flat + one_interval
 
     q, k, v = normal(device, 320, 512, heads=1, dtype=dtype)
     flat = products_made(gpu, q, k, v)

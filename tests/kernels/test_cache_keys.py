@@ -7,8 +7,8 @@ from sandbox.locations import ROOT
 PRINT_KEYS = """
 import runpy, sys
 runpy.run_path(sys.argv[1])["load_package"]()
-from attention_pack.kernels import forward; from attention_pack.kernels.launcher import cache_keys
-cache_keys.settle()
+from attention_pack.kernels import forward; from attention_pack.kernels.launcher import cross_compile
+cross_compile.settle_cache_keys()
 modules = [module for name, module in sys.modules.items() if name.startswith("attention_pack.kernels.")]
 kernels = [each for module in modules for each in vars(module).values() if hasattr(each, "tensor_count")]
 print(len(kernels), sum(kernel.hash is not None for kernel in kernels))

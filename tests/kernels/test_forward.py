@@ -110,7 +110,7 @@ def test_tile_options(device, kernel, option):
     assert_right(kernel, run(kernel, *inputs, tile=Tile(64, 32, 4, 2, **{option: True}), gpu=gpu), *inputs)
 
 
-def test_a_lagged_sweep_ends_each_run_of_a_mask(device):
+def test_a_lagged_mainloop_ends_each_run_of_a_mask(device):
     inputs = normal(device, 20, 640, heads=1)
     keep = (torch.arange(640, device=device) // 64 % 3 != 1).view(1, 1, 1, -1)
     assert_right("fa2", run("fa2", *inputs, keep, tile=Tile(64, 64, 4, 3, lagged=True)), *inputs, attn_mask=keep)

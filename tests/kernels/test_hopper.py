@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from attention_pack.kernels.configs.tile import Tile
-from attention_pack.kernels.hopper import TEAM_COUNT
+from attention_pack.kernels.hopper import CONSUMER_COUNT
 from attention_pack.kernels.hopper.jobs import share_out
 from attention_pack.kernels.launcher import launch
 from attention_pack.system.errors import UserError
@@ -27,13 +27,13 @@ both_dtypes = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 
 
 @pytest.fixture
-def in_teams(device):
-    """`run`, which must end on the teams' kernel. With fewer `programs`, each gets several jobs."""
+def on_hopper(device):
+    """`run`, which must end on Hopper's own kernel. With fewer `programs`, each gets several jobs."""
     gpu = detect(device)
     if gpu.family != "hopper":
         pytest.skip("needs a Hopper GPU")
 
-    def run_in_teams(*call, programs=gpu.compute_units, **options):
+    def run_on_hopper(*call, programs=gpu.compute_units, **options):
         started = []
 
         def noting(function, *rest):
@@ -41,18 +41,18 @@ def in_teams(device):
             launch.on_device(function, *rest)
 
         out = run(*call, tile=TILE, gpu=dataclasses.replace(gpu, compute_units=programs), launch=noting, **options)
-        assert started[-1] == "attend_in_teams"
+        assert started[-1] == "attend_hopper"
         return out
 
-    return run_in_teams
+    return run_on_hopper
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_each_block_of_queries_goes_to_one_team(device, seed):
+def test_each_block_of_queries_goes_to_one_consumer(device, seed):
     chance = random.Random(seed)
     first, blocks, programs = chance.randrange(9), chance.randint(1, 30), chance.choice((1, 5, 12))
     jobs = share_out(first, blocks, programs)
-    notes = torch.full((jobs.count * TEAM_COUNT,), -1, dtype=torch.int32, device=device)
+    notes = torch.full((jobs.count * CONSUMER_COUNT,), -1, dtype=torch.int32, device=device)
     launch.on_device(note_jobs, (min(jobs.count, programs), 1, 1), (notes, *jobs), {}, {})
     wanted = [n // 3 * 1000 + n % 3 * 192 + row for n in range(first, first + blocks) for row in (0, 64, 128)]
     assert collections.Counter(notes[notes >= 0].tolist()) == collections.Counter(wanted)
@@ -86,8 +86,8 @@ def last_kernel(kernel="fa2", arch="sm90", size=128, dtype=torch.float16, view=l
     ],
     ids=lambda change: next(iter(change)),
 )
-def test_the_portable_kernel_makes_the_calls_that_the_teams_cannot(change):
-    assert last_kernel() == "attend_in_teams"
+def test_the_portable_kernel_makes_the_calls_that_hoppers_cannot(change):
+    assert last_kernel() == "attend_hopper"
     assert last_kernel(**change) == "attend"
 
 
@@ -95,8 +95,8 @@ def test_the_portable_kernel_makes_the_calls_that_the_teams_cannot(change):
 def test_no_other_kernel_depends_on_gluon():
     script = (
         "import runpy, sys; runpy.run_path(sys.argv[1])['load_package']()\n"
-        "from attention_pack.kernels import forward; from attention_pack.kernels.launcher import cache_keys\n"
-        "cache_keys.settle()\n"
+        "from attention_pack.kernels import forward; from attention_pack.kernels.launcher import cross_compile\n"
+        "cross_compile.settle_cache_keys()\n"
         "print(*(name for name in sys.modules if name.startswith('attention_pack.kernels.hopper')))"
     )
     clean = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
@@ -112,7 +112,7 @@ def test_a_tile_of_another_size_is_refused():
 @pytest.mark.gpu
 @both_kernels
 @pytest.mark.parametrize("size", [40, 128])
-def test_any_lengths_heads_and_number_of_programs(device, in_teams, kernel, size):
+def test_any_lengths_heads_and_number_of_programs(device, on_hopper, kernel, size):
     chance = random.Random(size)
     for seed in range(40):
         queries, keys = chance.choice([1, 64, 131, 192, 700]), chance.choice([1, 77, 128, 257, 1024])
@@ -120,33 +120,33 @@ def test_any_lengths_heads_and_number_of_programs(device, in_teams, kernel, size
         heads = {"batches": batches, "heads": key_heads * group, "key_heads": key_heads}
         inputs = normal(device, queries, keys, size, **heads, seed=seed)
         scale = chance.choice([None, 0.05, -0.1])
-        out = in_teams(kernel, *inputs, scale=scale, programs=chance.choice([1, 2, 5, 7, 132]))
+        out = on_hopper(kernel, *inputs, scale=scale, programs=chance.choice([1, 2, 5, 7, 132]))
         assert worst_row(out, reference(*inputs, scale=scale, enable_gqa=True)) < 4 * TOLERANCE[kernel]
 
 
 @pytest.mark.gpu
 @both_kernels
-def test_values_of_another_size_in_a_split_launch(device, in_teams, kernel, monkeypatch):
+def test_values_of_another_size_in_a_split_launch(device, on_hopper, kernel, monkeypatch):
     monkeypatch.setattr("attention_pack.kernels.launcher.watchdog.flops_per_launch", lambda gpu: 2e8)
     q, k, v = normal(device, 1000, 511, 96)
-    out = in_teams(kernel, q, k, v[..., :24], programs=2)
+    out = on_hopper(kernel, q, k, v[..., :24], programs=2)
     assert relative_error(out, reference(q, k, v[..., :24])) < TOLERANCE[kernel]
 
 
 @pytest.mark.gpu
 @both_kernels
 @pytest.mark.parametrize("name", HARD_INPUTS)
-def test_hard_inputs_lose_no_more_than_on_the_portable_kernel(device, in_teams, kernel, name):
+def test_hard_inputs_lose_no_more_than_on_the_portable_kernel(device, on_hopper, kernel, name):
     inputs = hard_input(name, device)
     expected = reference(*inputs)
     portable = relative_error(run(kernel, *inputs, tile=dataclasses.replace(TILE, teams=False)), expected)
-    assert relative_error(in_teams(kernel, *inputs), expected) < 1.2 * portable + 1e-4
+    assert relative_error(on_hopper(kernel, *inputs), expected) < 1.2 * portable + 1e-4
 
 
 @pytest.mark.gpu
 @both_kernels
 @pytest.mark.parametrize("hidden", [None, -torch.inf, torch.finfo(torch.float16).min])
-def test_key_masks_that_differ_by_batch_and_head(device, in_teams, kernel, hidden):
+def test_key_masks_that_differ_by_batch_and_head(device, on_hopper, kernel, hidden):
     chance = random.Random(0)
     for keys in (100, 640, 1500):
         q, k, v = normal(device, 400, keys, 104, batches=2, heads=4, key_heads=2)
@@ -161,64 +161,64 @@ def test_key_masks_that_differ_by_batch_and_head(device, in_teams, kernel, hidde
         dead = ~keep.unflatten(1, (2, 2)).any(2).mT
         k, v = k.masked_fill(dead, torch.nan), v.masked_fill(dead, torch.nan)
         lse = torch.empty_like(expected_lse)
-        out = in_teams(kernel, q, k, v, mask, lse=lse, programs=5)
+        out = on_hopper(kernel, q, k, v, mask, lse=lse, programs=5)
         assert worst_row(out, expected) < 4 * TOLERANCE[kernel]
         torch.testing.assert_close(lse, expected_lse, atol=0.05, rtol=0)
 
 
 @pytest.mark.gpu
 @both_kernels
-def test_rows_with_no_key_are_zero_and_rows_of_the_lowest_float_average(device, in_teams, kernel):
+def test_rows_with_no_key_are_zero_and_rows_of_the_lowest_float_average(device, on_hopper, kernel):
     q, k, v = normal(device, 70, 300, 128, batches=3, dtype=torch.bfloat16)
     mask = torch.tensor([-torch.inf, torch.finfo(q.dtype).min, 0]).to(q).view(3, 1, 1, 1).repeat(1, 1, 1, 300)
-    out = in_teams(kernel, q, k, v, mask, programs=1)
+    out = on_hopper(kernel, q, k, v, mask, programs=1)
     assert not out[0].any()
     assert relative_error(out[1], v[1].double().mean(1, keepdim=True).expand_as(out[1])) < TOLERANCE[kernel]
     assert relative_error(out[2], reference(q, k, v)[2]) < TOLERANCE[kernel]
-    assert not in_teams(kernel, q, k, v, mask == 0)[:2].any()
+    assert not on_hopper(kernel, q, k, v, mask == 0)[:2].any()
 
 
 @pytest.mark.gpu
 @both_dtypes
 @pytest.mark.parametrize("sharpness", [3, 30, 300])
-def test_warps_whose_anchors_rise_at_different_tiles(device, in_teams, dtype, sharpness):
+def test_warps_whose_anchors_rise_at_different_tiles(device, on_hopper, dtype, sharpness):
     q, k, v = normal(device, 600, 4000, 128, dtype=dtype)
     q[:, :, ::37] *= sharpness
-    assert worst_row(in_teams("fa2", q, k, v, programs=2), reference(q, k, v)) < 0.01
+    assert worst_row(on_hopper("fa2", q, k, v, programs=2), reference(q, k, v)) < 0.01
 
 
 @pytest.mark.gpu
 @both_dtypes
 @pytest.mark.parametrize("sign", [1, -1])
-def test_scores_too_large_for_a_fused_rounding(device, in_teams, dtype, sign):
+def test_scores_too_large_for_a_fused_rounding(device, on_hopper, dtype, sign):
     """Two far keys tie for the top, and only one channel counts, so that float32 holds each product exactly."""
     q, k, v = normal(device, 200, 1000, 128, dtype=dtype)
     q[..., 1:] = 0
     q[..., 0] = torch.logspace(1, 4.7, 200)
     k[..., 0] = sign * 40_000
     k[:, :, [300, 900], 0] += 4096
-    assert worst_row(in_teams("fa2", q, k, v), reference(q, k, v)) < 0.01
+    assert worst_row(on_hopper("fa2", q, k, v), reference(q, k, v)) < 0.01
 
 
 @pytest.mark.gpu
 @both_kernels
 @pytest.mark.parametrize("operand", range(3))
-def test_nan_in_an_input_raises_the_flag(device, in_teams, kernel, operand):
+def test_nan_in_an_input_raises_the_flag(device, on_hopper, kernel, operand):
     inputs = normal(device, 200, 400, 128)
     flag = torch.zeros(1, dtype=torch.int32, device=device)
-    in_teams(kernel, *inputs, overflow=flag)
+    on_hopper(kernel, *inputs, overflow=flag)
     assert flag.item() == 0
     inputs[operand][0, 1, 150, 3] = torch.nan
-    assert not in_teams(kernel, *inputs, overflow=flag).isfinite().all()
+    assert not on_hopper(kernel, *inputs, overflow=flag).isfinite().all()
     assert flag.item() == 1
 
 
 @pytest.mark.gpu
 @both_kernels
-def test_a_full_gpu_gives_the_same_bits_every_time(device, in_teams, kernel):
+def test_a_full_gpu_gives_the_same_bits_every_time(device, on_hopper, kernel):
     q, k, v = normal(device, 4608, 4600, 128, heads=24, dtype=torch.bfloat16)
     q[:, :, ::50] *= 8
     bias = torch.randn(1, 1, 1, 4600).to(q).masked_fill(torch.rand(4600, device=device) < 0.003, -torch.inf)
     for mask in (None, bias):
-        first = in_teams(kernel, q, k, v, mask)
+        first = on_hopper(kernel, q, k, v, mask)
         assert all(torch.equal(run(kernel, q, k, v, mask, tile=TILE), first) for _ in range(50))

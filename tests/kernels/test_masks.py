@@ -6,8 +6,7 @@ import torch
 
 from attention_pack.kernels.configs.tile import Tile
 from attention_pack.kernels.launcher.launch import on_device
-from attention_pack.kernels.masking import masks
-from attention_pack.kernels.masking.block_mask import survey
+from attention_pack.kernels.masking.block_mask import block_mask_of
 from attention_pack.system.gpu import detect, named
 from support.hard_inputs import reference, relative_error
 from support.kernel_calls import KERNELS, TOLERANCE, normal, run
@@ -89,7 +88,7 @@ def test_a_row_of_the_lowest_float_averages_the_values(device, kernel, dtype):
 @pytest.mark.quick
 def test_hidden_tiles_are_never_scheduled(device):
     keep = key_padding(device, 640, slice(64, 200), slice(512, 576))
-    schedule = survey(keep.to(torch.int8), 1, 640, Tile(64, 64, 4, 1), on_device).schedules.flatten().tolist()
+    schedule = block_mask_of(keep.to(torch.int8), 1, 640, Tile(64, 64, 4, 1), on_device).schedules.flatten().tolist()
     assert schedule[:5] == [3, 1, 1, 2, 8]
     assert schedule[-1] == 3
 
@@ -97,10 +96,10 @@ def test_hidden_tiles_are_never_scheduled(device):
 def test_a_mild_bias_per_key_leaves_its_tile_clear(device):
     bias = torch.linspace(-16_000, 16_000, 400, device=device).view(1, 1, 1, -1)
     bias[..., 70], bias[..., 128:192] = -17_000, -torch.inf
-    found = survey(bias, 1, 400, Tile(64, 64, 4, 1), on_device)
+    found = block_mask_of(bias, 1, 400, Tile(64, 64, 4, 1), on_device)
     assert found.schedules.flatten().tolist()[:6] == [4, 2, 0, 3, 4, 5]
     assert found.biases[0] > 0
-    assert survey(additive(bias > 0), 1, 400, Tile(64, 64, 4, 1), on_device).biases[0] == 0
+    assert block_mask_of(additive(bias > 0), 1, 400, Tile(64, 64, 4, 1), on_device).biases[0] == 0
 
 
 @every_kernel
@@ -117,27 +116,16 @@ def test_a_bias_per_key_that_differs_by_batch_and_head(device, kernel, dtype):
     torch.testing.assert_close(lse, (q.float() @ k.float().mT / 8 + bias).logsumexp(3), atol=0.05, rtol=0)
 
 
-@every_kernel
-@pytest.mark.parametrize("keys", [448, 420])
-def test_a_schedule_of_tiles_needs_no_mask(device, kernel, keys):
-    tile = Tile(64, 64, warps=4, stages=1)
-    inputs = normal(device, 100, keys)
-    seen = torch.tensor([[1, 1, 0, 1, 1, 0, 1], [0, 1, 0, 0, 0, 0, 0]], dtype=torch.bool, device=device)[None, None]
-    out = run(kernel, *inputs, tile=tile, schedules=masks.schedules_of(seen, keys, tile))
-    mask = seen.repeat_interleave(64, 2).repeat_interleave(64, 3)[:, :, :100, :keys]
-    assert relative_error(out, reference(*inputs, mask)) < TOLERANCE[kernel]
-
-
 @pytest.mark.parametrize("seed", range(8))
 def test_a_mask_of_pairs_is_sorted_by_every_row_of_a_block(device, seed):
     chance = random.Random(seed)
     tile = Tile(chance.choice((16, 32)), 16, 4, 1)
-    queries, keys = chance.randint(2, 70), chance.choice((40, 1027, 2200))  # past a strip's step, and a list's
+    queries, keys = chance.randint(2, 70), chance.choice((40, 1027, 2200))  # past STRIP_KEYS and LIST_TILES
     generator = torch.Generator().manual_seed(seed)
     coarse = torch.rand(2, 1, -(-queries // tile.block_m), -(-keys // 16), generator=generator) > 0.5
     keep = coarse.repeat_interleave(tile.block_m, 2).repeat_interleave(16, 3)[:, :, :queries, :keys]
     keep = keep ^ (torch.rand(keep.shape, generator=generator) < 0.002)
-    found = survey((additive(keep) if seed % 2 else keep.to(torch.int8)).to(device), 1, keys, tile, on_device)
+    found = block_mask_of((additive(keep) if seed % 2 else keep.to(torch.int8)).to(device), 1, keys, tile, on_device)
 
     assert torch.equal(found.live.cpu().bool(), keep.any(2))
     for plane, schedules in zip(keep[:, 0], found.schedules[:, 0].tolist(), strict=True):
@@ -179,5 +167,5 @@ def test_the_hot_loop_takes_a_block_whose_tiles_are_mostly_altered(device):
     bias[..., :128, :] = torch.randn(128, 640)
     bias[..., 70, :] = -1e9  # too low to be turned into bits
     bias[..., 130] = -torch.inf
-    schedules = survey(bias, 1, 640, PIPELINED, on_device, pair_loop=True).schedules[0, 0].tolist()
+    schedules = block_mask_of(bias, 1, 640, PIPELINED, on_device, pair_loop=True).schedules[0, 0].tolist()
     assert [(each[0], each[1], each[-1]) for each in schedules] == [(9, 1, 1), (0, 10, 0), (9, 1, 0)]

@@ -55,7 +55,7 @@ def test_a_mild_bias_per_key_takes_the_hot_loop(compiling, arch, most):
 
 
 @pytest.mark.parametrize("arch", ["gfx1100", "gfx1201"])
-def test_an_overflow_in_a_call_of_one_stretch_costs_one_more_pass(compiling, arch):
+def test_an_overflow_in_a_call_of_one_interval_costs_one_more_pass(compiling, arch):
     tile, generator = ladder(named(arch).family, "sage", 64)[0], torch.Generator().manual_seed(0)
     q, k, v = (torch.randn(1, 1, count, 64, generator=generator).half() for count in (tile.block_m, 1024, 1024))
     peaked = k.clone()

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from attention_pack.kernels.configs.config import ladder, pinned_32x16, short_tile
-from attention_pack.kernels.forward import SHORTEST_FP16_STRETCH, SHORTEST_STRETCH
+from attention_pack.kernels.forward import SHORTEST_FP16_INTERVAL, SHORTEST_INTERVAL
 from attention_pack.system.gpu import named
 from support import radeon
 from support.emulator.assembly import EmulationError
@@ -141,15 +141,15 @@ def test_a_late_key_that_overflows_the_fixed_anchor(attend, arch, dtype):
 
 
 @on_each_radeon
-def test_an_overflow_in_a_later_stretch(attend, arch):
-    q, k, v = normal(FP16, 16, queries=16, keys=2 * SHORTEST_FP16_STRETCH + 5)
+def test_an_overflow_in_a_later_interval(attend, arch):
+    q, k, v = normal(FP16, 16, queries=16, keys=2 * SHORTEST_FP16_INTERVAL + 5)
     k[:, :, 2000] = q[:, :, 0] * 8
     assert_right(attend(arch, "fa2", q, k, v), reference(q, k, v), "fa2", FP16)
 
 
 @on_each_radeon
 def test_biases_and_gaps_on_both_sides_of_an_overflow(attend, arch):
-    q, k, v = normal(BF16, 16, queries=16, keys=2 * SHORTEST_STRETCH + 5)
+    q, k, v = normal(BF16, 16, queries=16, keys=2 * SHORTEST_INTERVAL + 5)
     k[:, :, 500] = q[:, :, 0] * 40
     bias = torch.randn(1, 1, 1, k.shape[2], generator=torch.Generator().manual_seed(0)).to(BF16)
     bias[..., 200:300] = bias[..., 1100:1200] = -torch.inf
@@ -213,7 +213,7 @@ PLANTED_FAULTS = {
     "masked lanes that load": ("gfx1100", "transpose_rows", "0x7ffffffe", "0xffffffff"),
     "shared memory overrun": ("gfx1201", "attend", r"(ds_store_b128 [^o\n]*)\n", r"\1 offset:65000\n"),
     "rows that do not swap halves": ("gfx1100", "attend", "v_permlanex16", "v_permlane16"),
-    "steps that are never stored": ("gfx1201", "quantize_rows", r"\tbuffer_store_b32.*\n", ""),
+    "scales that are never stored": ("gfx1201", "quantize_rows", r"\tbuffer_store_b32.*\n", ""),
 }
 
 

@@ -9,7 +9,7 @@ from triton import knobs
 
 from attention_pack.kernels.configs.config import ladder
 from attention_pack.kernels.forward import forward
-from attention_pack.kernels.launcher.target import Compiler
+from attention_pack.kernels.launcher.compiler import Compiler
 from attention_pack.system.gpu import named
 from attention_pack.tools.benchmark.inputs import call_for
 from attention_pack.tools.benchmark.shapes import parse_shapes
@@ -22,7 +22,7 @@ def listing(arch, kernel, shape, stage, teams=False, **settings):
     tiles = ladder(gpu.family, kernel, workload.head_size, workload.keys)
     tile = next(each for each in tiles if vars(each).items() >= {**settings, "teams": teams}.items())
     forward(kernel, *call.tensors, call.mask, False, 1.0, tile, gpu, launch=compiler)
-    assert compiler.kernels[-1].name == ("attend_in_teams" if teams else "attend")
+    assert compiler.kernels[-1].name == ("attend_hopper" if teams else "attend")
     return disassembled(compiler.kernels[-1].asm["cubin"]) if stage == "sass" else compiler.kernels[-1].asm[stage]
 
 

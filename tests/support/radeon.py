@@ -12,7 +12,7 @@ import torch
 
 from attention_pack.kernels.configs.config import pinned_32x16
 from attention_pack.kernels.forward import forward
-from attention_pack.kernels.launcher.target import Compiler
+from attention_pack.kernels.launcher.compiler import Compiler
 from attention_pack.kernels.sparse import forward as sparse
 from attention_pack.system.gpu import named
 
@@ -109,18 +109,18 @@ def sageattention(arch, q, k, v, block_m=32, block_n=16):
 
     def quantized(tensor, rows, factor):
         blocks = (tensor.float() * factor).unflatten(2, (-1, rows))
-        steps = blocks.abs().amax((3, 4), keepdim=True) / 127
-        return (blocks / steps).round().to(torch.int8).flatten(2, 3), steps
+        scales = blocks.abs().amax((3, 4), keepdim=True) / 127
+        return (blocks / scales).round().to(torch.int8).flatten(2, 3), scales
 
     batches, heads, query_count, size = q.shape
-    (q8, q_steps), (k8, k_steps) = quantized(q, block_m, size**-0.5 * 1.44269504), quantized(k, block_n, 1)
+    (q8, q_scales), (k8, k_scales) = quantized(q, block_m, size**-0.5 * 1.44269504), quantized(k, block_n, 1)
     v, out, radeon = v.half(), torch.empty_like(q), Radeon(arch)
     strides = [stride for tensor in (q8, k8, v, out) for stride in tensor.stride()[:3]]
     tile = pinned_32x16(named(arch), size)[0]
     radeon(
         _attn_fwd,
         (query_count // block_m, heads, batches),
-        (q8, k8, v, q_steps, k_steps, out, *strides, query_count, k.shape[2], heads, 1),
+        (q8, k8, v, q_scales, k_scales, out, *strides, query_count, k.shape[2], heads, 1),
         {"HEAD_DIM": size, "BLOCK_M": block_m, "BLOCK_N": block_n, "STAGE": 1},
         {"num_warps": tile.warps, "num_stages": tile.stages, "waves_per_eu": tile.waves_per_eu},
     )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from attention_pack.kernels.hopper.jobs import TEAMS, Jobs, Sizes, end_of_jobs, locate_job
+from attention_pack.kernels.hopper.jobs import CONSUMERS, Jobs, Sizes, end_of_jobs, locate_job
 from attention_pack.kernels.launcher.dialect import tl, triton
 from attention_pack.kernels.launcher.launch import entry_point
 
@@ -72,9 +72,12 @@ def square(source: tl.tensor, out: tl.tensor) -> None:
 
 @entry_point
 def note_jobs(notes: tl.tensor, first: tl.int32, whole: tl.int32, count: tl.int32, parts: tl.int32):
-    """For two heads of 500 queries: each team's plane · 1000 + first query, in each job that it works on."""
+    """For two heads of 500 queries: each consumer's plane · 1000 + first query, in each job that it works on."""
     jobs = Jobs(first, whole, count, parts)
-    for team in tl.static_range(TEAMS):
-        for job in range(tl.program_id(0), end_of_jobs(team, jobs), tl.num_programs(0)):
+    for consumer in tl.static_range(CONSUMERS):
+        for job in range(tl.program_id(0), end_of_jobs(consumer, jobs), tl.num_programs(0)):
             place = locate_job(job, jobs, Sizes(2, 1, 500, 1))
-            tl.store(notes + job * TEAMS + team, (place.batch * 2 + place.head) * 1000 + place.first_query + team * 64)
+            tl.store(
+                notes + job * CONSUMERS + consumer,
+                (place.batch * 2 + place.head) * 1000 + place.first_query + consumer * 64,
+            )

@@ -90,9 +90,9 @@ def load() -> None:
     from ...system.rocm import prepare_triton
 
     prepare_triton()
-    from ...kernels.launcher import cache_keys
+    from ...kernels.launcher import cross_compile
 
-    cache_keys.settle()
+    cross_compile.settle_cache_keys()
 
 
 def compile_tile(workload: dict[str, Any], kernel: str, tile: dict[str, Any] | None, gpu: dict[str, Any]) -> str | None:
@@ -100,7 +100,7 @@ def compile_tile(workload: dict[str, Any], kernel: str, tile: dict[str, Any] | N
     import torch
 
     from ...kernels.forward import forward
-    from ...kernels.launcher.target import Compiler
+    from ...kernels.launcher.compiler import Compiler
     from ...kernels.sparse import forward as sparse
     from . import patched_sage
     from .inputs import call_for

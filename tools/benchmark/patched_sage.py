@@ -52,13 +52,13 @@ def compile_ahead(backend: str, call: Call, gpu: Gpu) -> None:
 
 @contextlib.contextmanager
 def _only_compiling(gpu: Gpu) -> Iterator[None]:
-    from ...kernels.launcher.cross_compile import pretending
+    from ...kernels.launcher.cross_compile import targeting
 
     kernel_class = importlib.import_module("triton").JITFunction
     run = kernel_class.run
     kernel_class.run = lambda *arguments, **options: run(*arguments, **{**options, "warmup": True})
     try:
-        with pretending(gpu):
+        with targeting(gpu):
             yield
     finally:
         kernel_class.run = run

@@ -61,7 +61,7 @@ def start(device: str | None, named: list[str], off: list[str]) -> dict[str, Any
     dispatch.CHECK_EVERY = sys.maxsize  # A model's calls never wait for that check, and outputs are judged here.
     rocm.prepare_triton()
     if BACKENDS["fa2_triton"].why_unavailable(_device) is None:
-        importlib.import_module("...kernels.launcher.cache_keys", __package__).settle()
+        importlib.import_module("...kernels.launcher.cross_compile", __package__).settle_cache_keys()
     return {
         "device": str(_device),
         "gpu": dataclasses.asdict(gpu.detect(_device)),

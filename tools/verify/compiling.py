@@ -91,7 +91,7 @@ def compile_case(arch: str, tile: dict[str, Any], **fields: Any) -> list[dict[st
     import torch
 
     from ...kernels.forward import forward
-    from ...kernels.launcher.target import Compiler
+    from ...kernels.launcher.compiler import Compiler
     from ...kernels.sparse import forward as sparse
     from ...kernels.sparse.attention import attend_sparse
 

@@ -58,7 +58,7 @@ def is_many_short(call: Call) -> bool:
     return config.is_short(call.query.shape[2], call.key.shape[2]) and math.prod(call.query.shape[:3]) >= MANY_QUERIES
 
 
-def fits_teams(kernel: str, call: Call) -> bool:
+def fits_hopper(kernel: str, call: Call) -> bool:
     return hopper.takes(kernel, call.tensors, call.mask, call.causal, call.softmax_scale, _gpu(call.query.device))
 
 
@@ -101,7 +101,7 @@ class Bundled(Backend):
             tiles = self.ladder(call.query.device, max(call.query.shape[3], call.value.shape[3]), keys)
         except config.Unsupported as error:
             raise Unsupported(str(error)) from None
-        if not fits_teams(self.kernel, call):
+        if not fits_hopper(self.kernel, call):
             tiles = tuple(tile for tile in tiles if not tile.teams) or tiles
         queries = call.query.shape[2] * call.query.shape[1] // max(call.key.shape[1], 1)
         tiles = config.suited(tiles, detect(call.query.device), queries, keys, has_pair_mask)
@@ -139,7 +139,7 @@ class Quantised(Bundled):
 def _why_faster_unquantised(call: Call, gpu: Gpu) -> str | None:
     if call.key.shape[2] <= FEW_KEYS_BY_FAMILY.get(gpu.family, FEW_KEYS) or is_many_short(call):
         return "so few keys"
-    if not fits_teams("fa2", call):
+    if not fits_hopper("fa2", call):
         return None
     if call.query.shape[3] <= NARROW_HEAD:
         return "such narrow heads"

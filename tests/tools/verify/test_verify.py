@@ -52,7 +52,7 @@ def test_every_kernel_of_the_call_is_reported(worker):
     case = dataclasses.replace(SMALL, kernel="sage", dtype="bf16", mask="padding")
     outcome = verify.check_case(worker, named("gfx1030"), case)
     names = [kernel.name for kernel in outcome.kernels]
-    assert {"survey_keys", "quantize_rows", "narrow_rows"} < set(names)
+    assert {"list_key_tiles", "quantize_rows", "narrow_rows"} < set(names)
     assert names[-1] == "attend"
     assert outcome.kernels[-1].matrix_instructions == ["v_dot2c_f32_f16", "v_dot4c_i32_i8"]
     assert outcome.faults == []

@@ -1,18 +1,24 @@
-"""Rings of slots in shared memory, which the loader fills and the teams take from.
+"""What passes from the producer to the consumers, through rings of slots in shared memory.
 
 Each side counts its own turns. A turn decides the slot, and which phase of the slot's barriers to wait for.
+
+A tile's addends are what a mask adds to its keys' scores, -inf for a hidden key. They arrive with its K, and need no
+barriers of their own. They may be read after K's slot is released, and so have twice as many slots.
 """
 
 from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from ..masking.masks import kept_finite
 from .dialect import gl, gluon, hopper, load_block
+from .jobs import JobCoords
+from .softmax import product_layout
 
 
 class Ring(NamedTuple):
     slots: Any
-    full: gl.shared_memory_descriptor  # a barrier per slot, which the loader's copy completes
+    full: gl.shared_memory_descriptor  # a barrier per slot, which the producer's copy completes
     free: Any  # and one that all its readers arrive at
 
 
@@ -84,3 +90,66 @@ def contents(ring: Ring, turn: gl.tensor) -> gl.shared_memory_descriptor:
 @gluon.jit
 def release(ring: Ring, turn: gl.tensor, when: gl.tensor = True) -> None:
     hopper.mbarrier.arrive(at(ring.free, turn), pred=when)
+
+
+class Operands(NamedTuple):
+    """Descriptors of B,H,N,D tensors."""
+
+    query: Any
+    key: Any
+    value: Any
+    out: Any
+
+
+class Shared(NamedTuple):
+    q: Ring  # a slot per consumer
+    k: Ring
+    v: Ring
+    addends: Any
+    results: Any  # a block per consumer, on its way out
+
+
+class Masking(NamedTuple):
+    """Each is a pointer, and then its strides. Without a mask, the pointers are None."""
+
+    mask: Any
+    schedules: Any
+    live: Any
+    key_rows: Any  # A descriptor cannot leave out dead keys, so K and V are here again.
+    value_rows: Any
+
+
+@gluon.jit
+def allocate_addends(BLOCK_N: gl.constexpr, STAGES: gl.constexpr) -> gl.shared_memory_descriptor:
+    PLAIN: gl.constexpr = gl.SwizzledSharedLayout(vec=1, per_phase=1, max_phase=1, order=[0])
+    return gl.allocate_shared_memory(gl.float32, [2 * STAGES, BLOCK_N], PLAIN)
+
+
+@gluon.jit
+def read_addends(
+    mask: gl.tuple,
+    coords: JobCoords,
+    first_key: gl.tensor,
+    key_count: gl.tensor,
+    unit: gl.tensor,
+    BLOCK_N: gl.constexpr,
+) -> gl.tensor:
+    """A tile's addends, from the mask or from none. Biases are multiplied by `unit`."""
+    keys = first_key + gl.arange(0, BLOCK_N, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+    seen = keys < key_count
+    addends = 0.0
+    if mask[0] is not None:
+        entries = gl.load(mask[0] + coords.batch * mask[1] + coords.head * mask[2] + keys * mask[3], seen, 0)
+        if entries.dtype.is_int():
+            seen &= entries != 0
+        else:
+            seen &= entries != float("-inf")
+            addends = kept_finite(kept_finite(entries.to(gl.float32)) * unit)
+    return gl.where(seen, addends, float("-inf"))
+
+
+@gluon.jit
+def load_addends(slot: gl.shared_memory_descriptor) -> gl.tensor:
+    """[1, keys], for a consumer."""
+    KEYS: gl.constexpr = slot.shape[0]
+    return slot.load(gl.SliceLayout(0, product_layout(KEYS)))[None, :]
