@@ -9,9 +9,10 @@ from typing import Any
 from torch import Tensor, float32, is_grad_enabled
 from torch.cuda import is_current_stream_capturing
 
-from . import checked_call, device_state
+from .auto import choice
 from .call import Call, LseSlot
-from .device_state import DeviceState
+from .guard import checked_call, device_state
+from .guard.device_state import DeviceState
 from .guard.reference import Reference
 from .guard.watch import current
 from .plan import Plan, Request
@@ -49,7 +50,7 @@ def attend(request: Request, call: Call, signature: Hashable = None) -> Tensor:
                 raise
             plan = checked_call.after_error(plan, call, error, watch)
         out = None  # The second launch needs its memory.
-    out = checked_call.attend(request, call, signature, watch, plan)
+    out = checked_call.attend(choice, request, call, signature, watch, plan)
     return attend(request, call) if out is None else out
 
 

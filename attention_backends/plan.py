@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..kernels.configs.tile import Tile
 from ..kernels.launcher.watchdog import flops_per_launch
+from ..system.errors import UserError
 from ..system.gpu import detect
 from .backend import Backend
 from .call import Call, LseSlot
@@ -24,6 +25,21 @@ class Request(NamedTuple):
     max_error: float | None = None  # these two are for `Backend.with_settings`
     density: float | None = None
     waits: bool = False  # outside a forward pass, for each output, so that none with NaN reaches the caller
+
+
+class Refused(UserError):
+    """With `strict`, the backend that was asked for cannot serve the call."""
+
+
+class Mishandled(Refused):
+    """With `strict`, the backend got this one call wrong. It is right on plain inputs, and has not been set aside."""
+
+    def __init__(self, backend: str, what: str) -> None:
+        super().__init__(
+            f"{backend} cannot run this call: it {what}, though it is right on plain inputs. "
+            "Choose another one, or turn strict off."
+        )
+        self.what = what
 
 
 @dataclass(eq=False, slots=True)

@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 
-from . import device_state, notices, outside, tuned_tiles
+from . import notices, outside
 from .auto import measurements
 from .backend import FULL, INT8
-from .guard import incidents, staleness
+from .guard import device_state, incidents, staleness
 from .names import AUTO, AUTO_QUANTIZED, check_name
 from .registry import BACKENDS
+from .state import stored, tuned_tiles
 
 CHOICES = {
     AUTO: ("The fastest full-precision backend for this GPU and shape", FULL),
@@ -76,5 +77,6 @@ def tuning_state(device: torch.device) -> dict[str, Any]:
 def forget() -> None:
     """Drop all that this process has learnt, as a restart would."""
     device_state.forget()
+    stored.forget()
     outside.forget()
     notices.log_once.cache_clear()

@@ -7,9 +7,9 @@ import signal
 
 from ..system.errors import UserError
 from ..tools.benchmark import tables
-from ..tools.benchmark.lineup import PATCHED_SAGE, parse_backends
 from ..tools.benchmark.measure import DEFAULT_SECONDS, DEFAULT_SHAPES, INTERRUPTED, measure
 from ..tools.benchmark.report import PRECISIONS
+from ..tools.harness.lineup import PATCHED_SAGE, parse_backends
 from . import EXIT_INTERRUPTED
 from .measuring import add_workload_arguments, on_interrupt, workloads
 from .progress import ProgressLine

@@ -8,9 +8,9 @@ import signal
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from ..tools.benchmark.compile_pool import MOST_JOBS
-from ..tools.benchmark.shapes import NAMED_SHAPES, SHAPE_SYNTAX, parse_shapes
-from ..tools.benchmark.workload import Workload
+from ..tools.harness.compile_pool import MOST_JOBS
+from ..tools.harness.shapes import NAMED_SHAPES, SHAPE_SYNTAX, parse_shapes
+from ..tools.harness.workload import Workload
 
 
 def add_workload_arguments(parser: argparse.ArgumentParser, default_shapes: str) -> None:
@@ -43,7 +43,7 @@ def add_workload_arguments(parser: argparse.ArgumentParser, default_shapes: str)
 def workloads(args: argparse.Namespace, default_shapes: str) -> list[Workload]:
     if not args.capture:
         return parse_shapes(args.shapes or [default_shapes])
-    from ..tools.benchmark import captures  # It needs torch, which takes seconds to load.
+    from ..tools.harness import captures  # It needs torch, which takes seconds to load.
 
     return [*parse_shapes(args.shapes or []), *(found for path in args.capture for found in captures.find(path))]
 

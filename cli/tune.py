@@ -7,11 +7,12 @@ import json
 from pathlib import Path
 from typing import Any
 
-from ..attention_backends import status, tuned_tiles
+from ..attention_backends import status
+from ..attention_backends.state import tuned_tiles
 from ..system.errors import UserError
 from ..system.gpu import every_device
-from ..tools.benchmark.machine import find_device
-from ..tools.benchmark.shapes import split_names
+from ..tools.harness.machine import find_device
+from ..tools.harness.shapes import split_names
 from ..tools.tuning import config_exchange
 from ..tools.tuning.report import CANCELLED
 from ..tools.tuning.searches import BACKEND_OF_KERNEL

@@ -19,13 +19,14 @@ from comfy_execution.graph_utils import ExecutionBlocker
 from ..attention_backends import status
 from ..attention_backends.names import BACKEND_NAMES
 from ..system.errors import UserError
-from ..tools.benchmark import captures, tables
-from ..tools.benchmark.lineup import parse_backends
+from ..tools.benchmark import tables
 from ..tools.benchmark.measure import DEFAULT_SECONDS, DEFAULT_SHAPES, MOST_SECONDS, measure
 from ..tools.benchmark.remarks import remarks
 from ..tools.benchmark.report import PRECISIONS, Report
-from ..tools.benchmark.shapes import NAMED_SHAPES, SHAPE_SYNTAX, parse_shapes
-from ..tools.benchmark.workload import Workload
+from ..tools.harness import captures
+from ..tools.harness.lineup import parse_backends
+from ..tools.harness.shapes import NAMED_SHAPES, SHAPE_SYNTAX, parse_shapes
+from ..tools.harness.workload import Workload
 from .benchmarking.benchmark_model import Sampling, measure_model
 from .output import capture_files, embedded_workflow, events
 from .schema import CATEGORY

@@ -39,7 +39,7 @@ def main() -> None:
 
 
 def measure(built: Any, cfg: float, args: argparse.Namespace) -> Iterator[str]:
-    from attention_pack.attention_backends.timer import synchronize
+    from attention_pack.attention_backends.calls.timer import synchronize
     from attention_pack.nodes.patching.forward_pass import baseline, clock
     from attention_pack.nodes.patching.forward_pass.selection import Selection
     from attention_pack.nodes.patching.forward_pass.swaps import swapped

@@ -164,8 +164,8 @@ def with_and_without_guard(built: Any, row: Row, full: Any) -> dict[str, list[fl
 
 def unguarded(model: Any, backend: str) -> Any:
     """The same kernels behind a bare override, which only splits the heads as ComfyUI does."""
-    from attention_pack.attention_backends import unguarded
     from attention_pack.attention_backends.call import Call
+    from attention_pack.attention_backends.function import unguarded
     from attention_pack.nodes.patching.forward_pass.calls import HOOK, split_heads
 
     plans = {}

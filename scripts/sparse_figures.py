@@ -27,19 +27,20 @@ load_pack()
 import torch
 
 import sandbox.comfyui  # noqa: F401
-from attention_pack.attention_backends import attention, sparse_memory
+from attention_pack.attention_backends import attention
 from attention_pack.attention_backends.adapters.sparse_triton import dense_name
 from attention_pack.attention_backends.call import Call
 from attention_pack.attention_backends.dispatch import attend
 from attention_pack.attention_backends.names import DEFAULT_MAX_ERROR
 from attention_pack.attention_backends.plan import Request
 from attention_pack.attention_backends.registry import BACKENDS
+from attention_pack.attention_backends.state import sparse_memory
 from attention_pack.kernels.sparse import forward as kernels
 from attention_pack.nodes.patching.forward_pass.selection import Selection
 from attention_pack.nodes.patching.forward_pass.sparse.latent_tiles import LatentTiles
 from attention_pack.nodes.patching.forward_pass.sparse.sparsity import LONGEST_PERIOD
 from attention_pack.nodes.patching.models.patch import observe, patch_model
-from attention_pack.tools.benchmark import lineup, sparse_peers
+from attention_pack.tools.harness import lineup, sparse_peers
 from sandbox.full_models import FULL_MODELS
 from sandbox.random_models import build, sample
 from support.true_errors import TrueErrors, in_tiles, in_windows
@@ -239,7 +240,7 @@ def call_costs(name: str, call: Call) -> list[str]:
 
 def remembering(request: Request, call: Call, memory: sparse_memory.Memory, steps: Any) -> None:
     step = next(steps)
-    place = sparse_memory.Place(call, memory=memory, steps=range(step, step + LONGEST_PERIOD))
+    place = sparse_memory.CallSite(call, memory=memory, steps=range(step, step + LONGEST_PERIOD))
     with sparse_memory.standing_at(place):
         attend(request, call)
     memory.adopt(place.lessons)

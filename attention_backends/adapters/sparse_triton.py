@@ -12,10 +12,10 @@ from ...kernels.configs import config
 from ...kernels.configs.tile import Tile
 from ...kernels.launcher.watchdog import flops_per_launch
 from ...system.gpu import detect
-from .. import sparse_memory
 from ..backend import INT8, SPARSE, TOLERANCES, Backend, Tolerance
 from ..call import Call
 from ..names import DEFAULT_MAX_ERROR, INT8_NAME, SAGE_NAME
+from ..state import sparse_memory
 from .bases.bundled import Bundled
 from .sage_triton_int8 import BACKEND as BOTH_INT8
 

@@ -6,11 +6,10 @@ import torch
 from torch import Tensor
 
 from ...kernels.configs.tile import Tile
-from .. import turned_off
 from ..call import Call
 from ..calls.operands import aligned
-from ..outside import load, on_device_of
-from .bases.outside_module import OutsideModule
+from ..outside import OutsideModule, load, on_device_of
+from .bases import turned_off
 
 # Those that it picks among on NVIDIA, and the one on AMD. Each is a forward kernel and a backward one.
 OPERATORS = (

@@ -13,24 +13,9 @@ from ..calls.bucket import Bucket
 from ..guard import incidents
 from ..names import AUTO_NAMES, AUTO_QUANTIZED, LAST_RESORT, check_name
 from ..outside import Outside
-from ..plan import Plan, Request
+from ..plan import Plan, Refused, Request
 from . import measurements, race
 from .ladder import completed, plan_for
-
-
-class Refused(UserError):
-    """With `strict`, the backend that was asked for cannot serve the call."""
-
-
-class Mishandled(Refused):
-    """With `strict`, the backend got this one call wrong. It is right on plain inputs, and has not been set aside."""
-
-    def __init__(self, backend: str, what: str) -> None:
-        super().__init__(
-            f"{backend} cannot run this call: it {what}, though it is right on plain inputs. "
-            "Choose another one, or turn strict off."
-        )
-        self.what = what
 
 
 def choose(request: Request, call: Call, may_race: bool = True) -> Plan:

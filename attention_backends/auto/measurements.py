@@ -14,10 +14,10 @@ import torch
 from ...system.gpu import detect
 from ...system.state import DAMAGE, Store
 from ...system.text import read_text
-from .. import device_state
 from ..calls.bucket import Bucket
 from ..names import ADAPTER_NAMES
 from ..notices import log_once
+from ..state import stored
 from .ranking import fastest_first
 
 SHIPPED_FOLDER = Path(__file__).resolve().parent / "measured"
@@ -44,11 +44,11 @@ def save_tuned(device: torch.device, bucket: Bucket, seconds: Mapping[str, float
 
 
 def tuned(device: torch.device) -> Store[Timing]:
-    return device_state.of(device).store("tuned", _parse)
+    return stored.of(device).store("tuned", _parse)
 
 
 def raced(device: torch.device) -> Store[Timing]:
-    return device_state.of(device).store("raced", _parse)
+    return stored.of(device).store("raced", _parse)
 
 
 def shipped(device: torch.device) -> tuple[Timing, ...]:
@@ -92,8 +92,8 @@ def _read_shipped(path: Path) -> tuple[Timing, ...]:
         return ()
 
 
-def _parse(stored: Any) -> Timing:
-    bucket = Bucket(**stored["bucket"])
+def _parse(saved: Any) -> Timing:
+    bucket = Bucket(**saved["bucket"])
     if [type(field) for field in bucket] != [str, int, str, int, int, int]:
         raise ValueError("a shape has a field of the wrong type")
-    return Timing(bucket, {name: float(seconds) for name, seconds in stored["seconds"].items()}, str(stored["when"]))
+    return Timing(bucket, {name: float(seconds) for name, seconds in saved["seconds"].items()}, str(saved["when"]))

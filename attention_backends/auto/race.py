@@ -7,15 +7,15 @@ import functools
 from collections.abc import Iterable, Sequence
 
 from ...system import activity, state
-from .. import device_state, timer
 from ..backend import Backend, Unsupported
 from ..call import Call
-from ..calls import pieces
+from ..calls import pieces, timer
 from ..calls.bucket import Bucket
 from ..guard import checked_launch
 from ..notices import log_once
 from ..outside import describe_error
 from ..plan import Plan, pairs_per_launch
+from ..state import stored
 from . import measurements
 from .ladder import plan_for
 
@@ -62,7 +62,7 @@ def _raced(entrants: list[Backend], bucket: Bucket, sample: Call) -> list[str]:
 
 def _key(bucket: Bucket, backends: Iterable[Backend]) -> str:
     """A backend that is installed, updated or brought back makes a new key, and so a new race."""
-    return f"{bucket} {device_state.digest([(backend.name, backend.build()) for backend in backends])}"
+    return f"{bucket} {stored.digest([(backend.name, backend.build()) for backend in backends])}"
 
 
 def takes(backend: Backend, call: Call) -> bool:

@@ -11,7 +11,7 @@ from ..call import Call
 from .operands import with_causal_mask
 
 FEWEST_ROWS = 16
-Place = tuple[slice, slice, slice]  # batches, query heads, query rows
+Slices = tuple[slice, slice, slice]  # batches, query heads, query rows
 
 
 def run_in_pieces(run: Callable[[Call], Tensor], call: Call, max_pairs: int, takes_masks: bool) -> Tensor:
@@ -38,8 +38,8 @@ def run_in_pieces_with_lse(
     return out, lse
 
 
-def places(call: Call, max_pairs: int, cut_rows: bool = True) -> Iterator[Place]:
-    """Places that cover the call once. Each holds at most `max_pairs` scores, where a few rows of one head do."""
+def places(call: Call, max_pairs: int, cut_rows: bool = True) -> Iterator[Slices]:
+    """Slicess that cover the call once. Each holds at most `max_pairs` scores, where a few rows of one head do."""
     batches, heads, queries, _ = call.query.shape
     keys, group = call.key.shape[2], heads // call.key.shape[1]
     planes = max_pairs // (queries * keys)
@@ -52,7 +52,7 @@ def places(call: Call, max_pairs: int, cut_rows: bool = True) -> Iterator[Place]
                 yield slice(batch, batch + batch_step), slice(head, head + head_step), slice(row, row + row_step)
 
 
-def piece(call: Call, place: Place) -> Call:
+def piece(call: Call, place: Slices) -> Call:
     batches, heads, rows = place
     group = call.query.shape[1] // call.key.shape[1]
     shared = batches, slice(heads.start // group, -(-heads.stop // group))

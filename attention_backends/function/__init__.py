@@ -1,1 +1,1 @@
-"""The public function, also under torch.compile."""
+"""The ways in from Python: the public function, also under torch.compile, and the tools' unguarded launch."""

@@ -12,13 +12,12 @@ from torch.compiler import is_compiling
 from torch.nn.functional import scaled_dot_product_attention
 
 from ...system.errors import UserError
-from ..auto.choice import Refused
 from ..call import Call, LseSlot
 from ..calls.input_errors import check_call
 from ..dispatch import attend
 from ..names import AUTO_NAMES, BACKEND_NAMES, SPARSE_NAME, check_name, check_sparsity
 from ..notices import log_once
-from ..plan import Request
+from ..plan import Refused, Request
 from . import graph_op
 from .shapes import as_four_dimensional
 

@@ -10,15 +10,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .. import device_state, timer
 from ..call import Call
+from ..calls import timer
 from ..calls.bucket import Bucket
-from ..incident import CRASHED, RAISED, Incident
 from ..names import LAST_RESORT
 from ..notices import logger
 from ..outside import describe_error
 from ..plan import Plan, plan_with
-from . import incidents, plain_inputs
+from . import device_state, incidents, plain_inputs
+from .incident import CRASHED, RAISED, Incident
 from .verdict import MISSHAPEN, Verdict, judge
 
 DIED = "was starting when the process ended, twice, which looks like a crash"

@@ -10,12 +10,11 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from .. import device_state
 from ..backend import FLOAT_DTYPES
 from ..call import Call
-from ..flag import Reading
 from ..notices import logger
-from . import late_reading, messages, staleness
+from . import device_state, late_reading, messages, staleness
+from .flag import Reading
 from .stack_room import with_stack_room
 from .watch import Spot, Watch, current
 

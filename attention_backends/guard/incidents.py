@@ -13,19 +13,19 @@ from ...kernels.configs.tile import Tile
 from ...system import tritons
 from ...system.gpu import detect
 from ...system.state import DAMAGE, Store
-from .. import device_state
 from ..call import Call
-from ..incident import Incident
 from ..registry import BACKENDS
-from . import markers
+from ..state import stored
+from . import device_state, markers
+from .incident import Incident
 
 
 def standing(device: torch.device) -> list[Incident]:
     state = device_state.of(device)
     with state.mutex:
         crashes = _current(_crashes(markers.crashes(marker_folder(device))))
-        stored = _current(list(store(device).entries().values()))
-        return list({**crashes, **stored, **state.passing_incidents}.values())
+        on_disk = _current(list(store(device).entries().values()))
+        return list({**crashes, **on_disk, **state.passing_incidents}.values())
 
 
 def against(backend: str, tile: Tile | None, call: Call) -> Incident | None:
@@ -80,18 +80,18 @@ def clear(device: torch.device, backend: str | None) -> int:
 
 
 def store(device: torch.device) -> Store[Incident]:
-    return device_state.of(device).store("set_aside", _parse)
+    return stored.of(device).store("set_aside", _parse)
 
 
 def marker_folder(device: torch.device) -> Path:
-    return device_state.of(device).folder / "launching"
+    return stored.of(device).folder / "launching"
 
 
 def _store_crashes(device: torch.device) -> None:
     notes = markers.crashes(marker_folder(device))
-    stored = _current(list(store(device).entries().values()))
+    on_disk = _current(list(store(device).entries().values()))
     for key, crash in _current(_crashes(notes)).items():
-        if key not in stored:
+        if key not in on_disk:
             record(device, crash)
     if notes and store(device).is_saved:
         markers.discard(marker_folder(device), notes)

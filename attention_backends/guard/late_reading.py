@@ -7,9 +7,9 @@ from collections.abc import Callable
 from time import monotonic
 from typing import NamedTuple, TypeVar
 
-from ..flag import Reading
 from ..notices import logger
 from .checked_launch import is_interrupt
+from .flag import Reading
 from .watch import Spot, Watch
 
 Result = TypeVar("Result")

@@ -13,7 +13,7 @@ from ..call import Call
 from ..calls import pieces
 from ..calls.lse import scores_of
 from ..calls.operands import compact
-from ..incident import OVERFLOW, WRONG
+from .incident import OVERFLOW, WRONG
 from .reference import ROWS, SWAMPING_BIAS, Reference
 
 LARGEST_SCORE = 1e37

@@ -11,10 +11,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .. import device_state
 from ..call import Call
-from ..flag import Flag, Reading
 from ..plan import Plan
+from . import device_state
+from .flag import Flag, Reading
 from .reference import Reference
 
 SPOT_STRIDE = 1009  # a prime, so that neighbouring passes look at layers far apart

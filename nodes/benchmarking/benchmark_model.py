@@ -25,12 +25,13 @@ from ...attention_backends.guard import incidents
 from ...attention_backends.names import AUTO_NAMES, HOST, SPARSE_NAME
 from ...attention_backends.outside import describe_error
 from ...system.errors import UserError
-from ...tools.benchmark import machine, sparse_peers
 from ...tools.benchmark.contact_sheet import contact_sheet
-from ...tools.benchmark.lineup import PATCHED_SAGE, SPARSE_PEERS, asked_for, entrant, precision_of
-from ...tools.benchmark.rejections import as_rejection, rejection_for
-from ...tools.benchmark.report import BASELINE, FAILED, UNSUPPORTED, WRONG, Case, Report, Row
-from ...tools.benchmark.session import Rejected
+from ...tools.benchmark.report import Case, Report
+from ...tools.harness import machine, sparse_peers
+from ...tools.harness.lineup import PATCHED_SAGE, SPARSE_PEERS, asked_for, entrant, precision_of
+from ...tools.harness.rejections import as_rejection, rejection_for
+from ...tools.harness.row import BASELINE, FAILED, UNSUPPORTED, WRONG, Row
+from ...tools.harness.session import Rejected
 from ..patching.forward_pass.calls import ObservedCall, host_for
 from ..patching.forward_pass.selection import Selection
 from ..patching.forward_pass.sparse.sparsity import dense_steps_of

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...attention_backends.timer import synchronize
+from ...attention_backends.calls.timer import synchronize
 from ..patching.forward_pass.calls import ObservedCall
 
 

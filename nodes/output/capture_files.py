@@ -13,7 +13,7 @@ import folder_paths
 
 from ...attention_backends.call import Call
 from ...system.errors import UserError
-from ...tools.benchmark import captures
+from ...tools.harness import captures
 
 SUBFOLDER = "attention_pack/captures"
 MEGABYTE = 2**20

@@ -7,7 +7,7 @@ from typing import Any
 
 from ...attention_backends.names import check_name, check_sparsity
 from ...system.errors import UserError
-from ...tools.benchmark.lineup import parse_backends
+from ...tools.harness.lineup import parse_backends
 from .. import benchmark, capture, encoder_selectors, selector
 from ..output import capture_files
 from ..patching.forward_pass.selection import Selection

@@ -8,13 +8,13 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from attention_pack import attention
-from attention_pack.attention_backends import checked_call, device_state, dispatch, status
-from attention_pack.attention_backends.auto.choice import Refused
+from attention_pack.attention_backends import dispatch, status
 from attention_pack.attention_backends.auto.host import Host
 from attention_pack.attention_backends.backend import Tolerance
 from attention_pack.attention_backends.dispatch import attend
+from attention_pack.attention_backends.guard import checked_call, device_state
 from attention_pack.attention_backends.guard.guarded_run import GuardedRun
-from attention_pack.attention_backends.plan import Request
+from attention_pack.attention_backends.plan import Refused, Request
 from attention_pack.attention_backends.registry import BACKENDS
 from support.calls import noise, normal_call, one_nan, right_output, zeros
 from support.hard_inputs import relative_error

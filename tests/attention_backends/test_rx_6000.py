@@ -8,9 +8,9 @@ from attention_pack.attention_backends import backend, registry, status
 from attention_pack.attention_backends.guard import incidents, markers
 from attention_pack.attention_backends.registry import BACKENDS
 from attention_pack.system import gpu, tritons
-from attention_pack.tools.benchmark.lineup import parse_backends
 from attention_pack.tools.benchmark.measure import measure
-from attention_pack.tools.benchmark.shapes import parse_shapes
+from attention_pack.tools.harness.lineup import parse_backends
+from attention_pack.tools.harness.shapes import parse_shapes
 from attention_pack.tools.tuning.tuner import Options, Tuner
 from support.calls import normal_call
 from support.deaths import dying_in

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from attention_pack import attention
-from attention_pack.attention_backends import tuned_tiles
+from attention_pack.attention_backends.state import tuned_tiles
 from attention_pack.kernels.configs.tile import Tile
 
 pytestmark = pytest.mark.slow

@@ -4,16 +4,17 @@ import signal
 import pytest
 import torch
 
-from attention_pack.attention_backends import status, tuned_tiles
+from attention_pack.attention_backends import status
 from attention_pack.attention_backends.call import Call
 from attention_pack.attention_backends.guard import incidents
-from attention_pack.attention_backends.incident import WRONG, Incident
+from attention_pack.attention_backends.guard.incident import WRONG, Incident
 from attention_pack.attention_backends.registry import BACKENDS
+from attention_pack.attention_backends.state import tuned_tiles
 from attention_pack.cli import main
 from attention_pack.cli.progress import ProgressLine
 from attention_pack.kernels.configs import config
 from attention_pack.kernels.configs.tile import Tile
-from attention_pack.tools.benchmark import captures
+from attention_pack.tools.harness import captures
 from support.full_disk import files_in, full_disk
 
 CPU = torch.device("cpu")

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import attention_pack
-from attention_pack.attention_backends import tuned_tiles
+from attention_pack.attention_backends.state import tuned_tiles
 from attention_pack.kernels.configs import config
 from attention_pack.kernels.configs.tile import Tile
 from attention_pack.kernels.launcher import launch

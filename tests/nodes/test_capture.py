@@ -13,7 +13,7 @@ from attention_pack.nodes.patching.forward_pass.selection import Selection
 from attention_pack.nodes.patching.models import always_on
 from attention_pack.nodes.patching.models.patch import observe, patch_model
 from attention_pack.system.errors import UserError
-from attention_pack.tools.benchmark import captures
+from attention_pack.tools.harness import captures
 from sandbox.comfy_server import PromptError
 from sandbox.faults import misbehaving
 from sandbox.locations import ROOT

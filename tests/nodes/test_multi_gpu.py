@@ -8,9 +8,10 @@ from unittest import mock
 import pytest
 import torch
 
-from attention_pack.attention_backends import device_state, status
+from attention_pack.attention_backends import status
 from attention_pack.attention_backends.guard import incidents
-from attention_pack.attention_backends.incident import WRONG, Incident
+from attention_pack.attention_backends.guard.incident import WRONG, Incident
+from attention_pack.attention_backends.state import stored
 from attention_pack.nodes.patching.models import always_on
 from attention_pack.nodes.server import routes
 from attention_pack.system import gpu
@@ -90,7 +91,7 @@ def cards(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(gpu, "_detect_index", CARDS.__getitem__)
     monkeypatch.setattr(status, "availability", lambda device: [])
-    for module in (routes, device_state):
+    for module in (routes, stored):
         monkeypatch.setattr(module, "fingerprint", lambda device: {"arch": gpu.detect(device).arch})
     devices = [torch.device("cuda", index) for index in range(len(CARDS))]
     monkeypatch.setattr(comfy.model_management, "get_torch_device", lambda: devices[0])

@@ -2,9 +2,10 @@ import subprocess
 import sys
 from xml.etree import ElementTree
 
-from attention_pack.tools.benchmark.lineup import precision_of
-from attention_pack.tools.benchmark.report import Case, Report, Row
-from attention_pack.tools.benchmark.shapes import parse_shapes
+from attention_pack.tools.benchmark.report import Case, Report
+from attention_pack.tools.harness.lineup import precision_of
+from attention_pack.tools.harness.row import Row
+from attention_pack.tools.harness.shapes import parse_shapes
 from sandbox.locations import ROOT
 
 

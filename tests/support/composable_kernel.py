@@ -17,14 +17,15 @@ from unittest import mock
 import torch
 
 import attention_pack
-from attention_pack.attention_backends import registry, status, unguarded
+from attention_pack.attention_backends import registry, status
 from attention_pack.attention_backends.auto import race
+from attention_pack.attention_backends.function import unguarded
 from attention_pack.kernels.composable import code_objects, forward
 from attention_pack.system import gpu
-from attention_pack.tools.benchmark import machine, stage
-from attention_pack.tools.benchmark.workload import Workload
 from attention_pack.tools.doctor import backend_check
 from attention_pack.tools.flash_build.kernels import check
+from attention_pack.tools.harness import machine, stage
+from attention_pack.tools.harness.workload import Workload
 from sandbox.locations import ROOT
 
 from .calls import normal_call

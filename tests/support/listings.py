@@ -11,8 +11,8 @@ from attention_pack.kernels.configs.config import ladder
 from attention_pack.kernels.forward import forward
 from attention_pack.kernels.launcher.compiler import Compiler
 from attention_pack.system.gpu import named
-from attention_pack.tools.benchmark.inputs import call_for
-from attention_pack.tools.benchmark.shapes import parse_shapes
+from attention_pack.tools.harness.inputs import call_for
+from attention_pack.tools.harness.shapes import parse_shapes
 
 
 def listing(arch, kernel, shape, stage, teams=False, **settings):

@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
-from .report import BASELINE, Case, Row
-from .tables import format_seconds
+from ..harness.formatting import format_seconds
+from ..harness.row import BASELINE, Row
+from .report import Case
 
 CELL = 384  # pixels, for the longer side of an image
 COLUMNS = 4

@@ -7,12 +7,13 @@ from concurrent.futures import FIRST_COMPLETED, wait
 from typing import Any
 
 from ...system.errors import UserError
-from .compile_pool import CompilePool, can_compile_for, default_jobs
-from .lineup import PATCHED_SAGE, asked_for, entrant, for_random_inputs
-from .report import Case, Report, Row
-from .session import NO_GPU_NOTE, POLL_SECONDS, Checkpoint, Contender, Session
-from .timing import race
-from .workload import Workload
+from ..harness.compile_pool import CompilePool, can_compile_for, default_jobs
+from ..harness.lineup import PATCHED_SAGE, asked_for, entrant, for_random_inputs
+from ..harness.row import Row
+from ..harness.session import NO_GPU_NOTE, POLL_SECONDS, Checkpoint, Contender, Session
+from ..harness.timing import race
+from ..harness.workload import Workload
+from .report import Case, Report
 
 DEFAULT_SHAPES = "sd15, sdxl, flux"
 DEFAULT_SECONDS, MOST_SECONDS = 0.3, 60.0

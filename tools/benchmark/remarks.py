@@ -5,7 +5,8 @@ from __future__ import annotations
 import statistics
 
 from ...attention_backends.names import AUTO_NAMES, BACKEND_NAMES, HOST
-from .report import PRECISIONS, TIE, Report, Row
+from ..harness.row import Row
+from .report import PRECISIONS, TIE, Report
 
 
 def remarks(report: Report) -> list[str]:

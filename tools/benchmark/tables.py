@@ -5,24 +5,15 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 
-from ...system.privacy import shareable
+from ..harness.formatting import format_bytes, format_seconds, printable
+from ..harness.row import BASELINE, OK, Row
 from .remarks import remarks
-from .report import BASELINE, OK, Case, Report, Row
+from .report import Case, Report
 
 _METHODS = {
     "shapes": "Times are per call, end to end. Error is relative to float32. Memory includes the output.",
     "model": f"Times are per step, after warm-up. Difference is relative to the latent that {BASELINE} gives.",
 }
-
-
-def format_seconds(seconds: float) -> str:
-    if seconds >= 0.9995:
-        return f"{seconds:.2f} s"
-    return f"{seconds * 1e3:.3g} ms" if seconds >= 0.9995e-3 else f"{seconds * 1e6:.0f} us"
-
-
-def format_bytes(size: float) -> str:
-    return f"{size / 2**30:,.2f} GB" if size >= 2**30 else f"{size / 2**20:.1f} MB"
 
 
 def _two_decimals(value: float) -> str:
@@ -108,11 +99,6 @@ def _note(row: Row) -> str:
         return f"{row.status.upper() if row.status in ('wrong', 'failed') else row.status}: {row.detail}"
     ran = f"ran {', '.join(row.ran)}" if row.ran and row.ran != [row.backend] else ""
     return "; ".join(filter(None, [ran or row.tile, row.detail]))
-
-
-def printable(text: str) -> str:
-    """Every line of a report passes through here."""
-    return "".join(character if character.isprintable() else " " for character in shareable(text))
 
 
 def _escape(text: str) -> str:

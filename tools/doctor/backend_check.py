@@ -8,12 +8,14 @@ from collections.abc import Sequence
 
 import torch
 
-from ...attention_backends import status, turned_off, unguarded
+from ...attention_backends import status
+from ...attention_backends.adapters.bases import turned_off
 from ...attention_backends.backend import FULL, Unsupported, require_support
 from ...attention_backends.call import Call
+from ...attention_backends.function import unguarded
 from ...attention_backends.guard import checked_launch, incidents, markers
+from ...attention_backends.guard.incident import CRASHED
 from ...attention_backends.guard.verdict import judge
-from ...attention_backends.incident import CRASHED
 from ...attention_backends.names import ADAPTER_NAMES
 from ...attention_backends.outside import describe_error
 from ...attention_backends.plan import Plan

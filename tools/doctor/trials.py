@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ...attention_backends import turned_off
+from ...attention_backends.adapters.bases import turned_off
 from ...attention_backends.guard import markers
 from ...system.child import ChildError, Worker
 from ...system.gpu import Gpu, unlike_places

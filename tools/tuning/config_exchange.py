@@ -11,9 +11,9 @@ from pathlib import Path
 
 import torch
 
-from ...attention_backends import tuned_tiles
 from ...attention_backends.adapters.bases.bundled import config_family
 from ...attention_backends.auto import measurements
+from ...attention_backends.state import tuned_tiles
 from ...kernels.configs import config
 from ...kernels.configs.config import Config, Row
 from ...system.command import pack_command

@@ -11,7 +11,7 @@ import torch
 from ...system.errors import UserError
 from ...system.gpu import detect, unlike_places
 from ...system.privacy import shareable
-from ..benchmark.shapes import parse_shapes
+from ..harness.shapes import parse_shapes
 from .report import CANCELLED, DONE, FAILED, RUNNING
 from .tuner import DEFAULT_SHAPES, Options, Tuner
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...attention_backends import device_state
 from ...attention_backends.guard import markers
+from ...attention_backends.state import stored
 from ...kernels.configs.tile import Tile
 from ...system.state import DAMAGE
 from .report import BackendWinner, TileWinner
@@ -30,8 +30,8 @@ class Entry(NamedTuple):
 
 class Journal:
     def __init__(self, device: torch.device) -> None:
-        self.store = device_state.of(device).store("tuner_journal", _parse)
-        self._markers = device_state.of(device).folder / "tuning"
+        self.store = stored.of(device).store("tuner_journal", _parse)
+        self._markers = stored.of(device).folder / "tuning"
 
     def trials(self, topic: str) -> dict[Tile, Entry]:
         entries = list(self.store.entries().values())
@@ -74,9 +74,9 @@ class Journal:
         markers.discard(self._markers)
 
 
-def _parse(stored: Any) -> Entry:
-    tile = Tile(**stored["tile"]) if "tile" in stored else None
-    seconds = None if stored.get("seconds") is None else float(stored["seconds"])
-    if "winner" in stored.get("result", {}):
-        (TileWinner if "trials" in stored["result"] else BackendWinner)(**stored["result"]["winner"])
-    return Entry(str(stored["topic"]), tile, seconds, str(stored.get("fault", "")), dict(stored.get("result", {})))
+def _parse(saved: Any) -> Entry:
+    tile = Tile(**saved["tile"]) if "tile" in saved else None
+    seconds = None if saved.get("seconds") is None else float(saved["seconds"])
+    if "winner" in saved.get("result", {}):
+        (TileWinner if "trials" in saved["result"] else BackendWinner)(**saved["result"]["winner"])
+    return Entry(str(saved["topic"]), tile, seconds, str(saved.get("fault", "")), dict(saved.get("result", {})))

@@ -8,7 +8,7 @@ from typing import Any
 
 from ...system.command import pack_command
 from ...system.privacy import shareable_data
-from ..benchmark.tables import format_seconds, printable
+from ..harness.formatting import format_seconds, printable
 
 FORMAT = "attention-pack-tuning"
 FORMAT_VERSION = 1

@@ -8,15 +8,15 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from ...attention_backends import tuned_tiles
 from ...attention_backends.adapters import sparse_triton
 from ...attention_backends.adapters.bases.bundled import config_family
+from ...attention_backends.state import tuned_tiles
 from ...kernels.configs import config
 from ...kernels.configs.tile import Tile
 from ...kernels.launcher.watchdog import flops_per_launch
 from ...system.gpu import Gpu
-from ..benchmark.session import Machine
-from ..benchmark.workload import Workload
+from ..harness.session import Machine
+from ..harness.workload import Workload
 
 BACKEND_OF_KERNEL = {
     "fa2": "fa2_triton",

@@ -12,23 +12,24 @@ from time import monotonic
 
 import torch
 
-from ...attention_backends import device_state, registry, tuned_tiles
+from ...attention_backends import registry
 from ...attention_backends.auto import measurements, ranking
 from ...attention_backends.calls.bucket import Bucket
 from ...attention_backends.guard import incidents
-from ...attention_backends.incident import CRASHED
+from ...attention_backends.guard.incident import CRASHED
+from ...attention_backends.state import stored, tuned_tiles
 from ...kernels.configs import config
 from ...kernels.configs.tile import Tile
 from ...system import tritons
 from ...system.errors import UserError
 from ...system.gpu import detect
 from ...system.state import HOME_VARIABLE, locked
-from ..benchmark.compile_pool import CompilePool, can_compile_for, default_jobs
-from ..benchmark.machine import ONLY_BY_NAME, find_device
-from ..benchmark.report import OK, UNSUPPORTED, Row
-from ..benchmark.session import NO_GPU_NOTE, POLL_SECONDS, Contender, Session
-from ..benchmark.timing import race
-from ..benchmark.workload import Workload
+from ..harness.compile_pool import CompilePool, can_compile_for, default_jobs
+from ..harness.machine import ONLY_BY_NAME, find_device
+from ..harness.row import OK, UNSUPPORTED, Row
+from ..harness.session import NO_GPU_NOTE, POLL_SECONDS, Contender, Session
+from ..harness.timing import race
+from ..harness.workload import Workload
 from . import tile_search
 from .journal import Journal
 from .report import CANCELLED, DONE, OUT_OF_TIME, STARTING, BackendWinner, TileWinner, TuningReport
@@ -249,9 +250,7 @@ class Tuner:
         """For `auto` and `auto_quantized`. `workload` is the part of `asked` that is run."""
         machine = self._session.machine
         field = [each for each in registry.contenders(self._device, True) if each.name not in machine.unavailable]
-        grounds = device_state.digest(
-            [[(each.name, each.build()) for each in field], str(tuned_tiles.saved(self._device))]
-        )
+        grounds = stored.digest([[(each.name, each.build()) for each in field], str(tuned_tiles.saved(self._device))])
         topic = f"backends | {asked.describe()}"
         earlier = self._journal.conclusion(topic)
         if earlier.get("grounds") == grounds:
@@ -288,7 +287,7 @@ class Tuner:
 
 @contextlib.contextmanager
 def _alone(device: torch.device) -> Iterator[None]:
-    folder = device_state.of(device).folder
+    folder = stored.of(device).folder
     with contextlib.ExitStack() as held:
         try:
             held.enter_context(locked(folder / "tuner.lock", timeout=0))

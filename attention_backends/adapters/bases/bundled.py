@@ -17,10 +17,10 @@ from ....system import tritons
 from ....system.command import pack_command
 from ....system.errors import UserError
 from ....system.gpu import Gpu, detect
-from ... import tuned_tiles
 from ...backend import HALF_DTYPES, Backend, Limits, Unsupported
 from ...call import Call
 from ...outside import describe_error
+from ...state import tuned_tiles
 
 # The interpreter runs any tile and FP8 too, and takes its time per step, so it gets a config with large tiles.
 INTERPRETER_FAMILY = "ada"

@@ -7,8 +7,7 @@ from torch import Tensor
 from ....kernels.configs.tile import Tile
 from ...call import Call
 from ...calls.operands import ALIGNMENT, aligned
-from ...outside import on_device_of
-from .outside_module import OutsideModule
+from ...outside import OutsideModule, on_device_of
 
 
 class LaterFlash(OutsideModule):

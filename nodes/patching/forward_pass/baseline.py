@@ -8,13 +8,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ....attention_backends import timer
 from ....attention_backends.adapters.bases import torch_sdpa
 from ....attention_backends.auto import race
 from ....attention_backends.auto.ladder import plan_for
 from ....attention_backends.backend import Backend
 from ....attention_backends.call import Call
-from ....attention_backends.calls import pieces
+from ....attention_backends.calls import pieces, timer
 from ....attention_backends.notices import logger
 from ....attention_backends.registry import BACKENDS
 from .calls import AttentionFunction, host_for

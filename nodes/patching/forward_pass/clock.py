@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ....attention_backends import timer
 from ....attention_backends.call import Call
+from ....attention_backends.calls import timer
 from ....system import activity
 from .baseline import Sketch, sketch_of
 from .calls import AttentionFunction

@@ -15,13 +15,13 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from ....attention_backends import sparse_memory
 from ....attention_backends.adapters.bases import torch_sdpa
 from ....attention_backends.adapters.sparse_triton import dense_name
 from ....attention_backends.call import Call
 from ....attention_backends.dispatch import attend, planned
 from ....attention_backends.names import HOST, SPARSE_NAME
 from ....attention_backends.plan import Request
+from ....attention_backends.state import sparse_memory
 from ....system.errors import UserError
 from . import allocation_graph, head_groups
 from .calls import HOOK, AttentionFunction, ObservedCall, Observer, host_for, run_on

@@ -11,12 +11,13 @@ from torch import Tensor
 
 from comfy.patcher_extension import WrappersMP
 
-from ....attention_backends import dispatch, sparse_memory
+from ....attention_backends import dispatch
 from ....attention_backends.adapters.sparse_triton import dense_name
 from ....attention_backends.call import Call
 from ....attention_backends.names import SPARSE_NAME
 from ....attention_backends.notices import logger
 from ....attention_backends.plan import Request
+from ....attention_backends.state import sparse_memory
 from ....integrations import raylight
 from ..forward_pass.selection import Selection
 from ..forward_pass.sparse.sparsity import SparsePass, SparseRun

@@ -16,7 +16,7 @@ from attention_pack.attention_backends.adapters import flash_attn_3, flash_attn_
 from attention_pack.attention_backends.registry import BACKENDS
 from attention_pack.system import gpu
 from attention_pack.system.errors import UserError
-from attention_pack.tools.benchmark.machine import unavailable
+from attention_pack.tools.harness.machine import unavailable
 from support.calls import normal_call, right_output
 from support.hard_inputs import relative_error
 from support.machines import distribution, lay_out

@@ -11,10 +11,11 @@ import pytest
 import torch
 
 from attention_pack import attention
-from attention_pack.attention_backends import status, unguarded
+from attention_pack.attention_backends import status
 from attention_pack.attention_backends.adapters import flash_attn
 from attention_pack.attention_backends.backend import Unsupported
 from attention_pack.attention_backends.call import Call
+from attention_pack.attention_backends.function import unguarded
 from attention_pack.attention_backends.registry import BACKENDS
 from attention_pack.system import gpu
 from support.calls import normal_call, right_output

@@ -9,20 +9,23 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from attention_pack.attention_backends import dispatch, status, timer, tuned_tiles
+from attention_pack.attention_backends import dispatch, status
 from attention_pack.attention_backends.adapters.bases import bundled
 from attention_pack.attention_backends.auto import measurements, race
 from attention_pack.attention_backends.auto.host import Host
+from attention_pack.attention_backends.calls import timer
 from attention_pack.attention_backends.calls.bucket import Bucket
 from attention_pack.attention_backends.dispatch import attend
 from attention_pack.attention_backends.guard.guarded_run import GuardedRun
 from attention_pack.attention_backends.plan import Request
 from attention_pack.attention_backends.registry import BACKENDS, contenders
+from attention_pack.attention_backends.state import tuned_tiles
 from attention_pack.kernels.configs import config
 from attention_pack.kernels.configs.tile import Tile
 from attention_pack.system import gpu, state
-from attention_pack.tools.benchmark.report import Case, Report, Row
-from attention_pack.tools.benchmark.workload import Workload
+from attention_pack.tools.benchmark.report import Case, Report
+from attention_pack.tools.harness.row import Row
+from attention_pack.tools.harness.workload import Workload
 from sandbox.locations import ROOT
 from support.calls import noise, normal_call, raises, right_output
 from support.hard_inputs import relative_error

@@ -10,13 +10,12 @@ import pytest
 import torch
 
 from attention_pack import attention
-from attention_pack.attention_backends import checked_call, dispatch, flag, plan, status
-from attention_pack.attention_backends.auto.choice import Refused
+from attention_pack.attention_backends import dispatch, plan, status
 from attention_pack.attention_backends.auto.host import Host
 from attention_pack.attention_backends.dispatch import attend
-from attention_pack.attention_backends.guard import checked_launch, watch
+from attention_pack.attention_backends.guard import checked_call, checked_launch, flag, watch
 from attention_pack.attention_backends.guard.guarded_run import NO_CULPRIT, GuardedRun
-from attention_pack.attention_backends.plan import Request
+from attention_pack.attention_backends.plan import Refused, Request
 from attention_pack.attention_backends.registry import BACKENDS
 from attention_pack.kernels.configs.tile import Tile
 from attention_pack.kernels.launcher import replay
@@ -125,7 +124,7 @@ def test_a_healthy_run_checks_once_and_redoes_nothing(backend, device, tap, monk
     launches, sampling = tap(backend), Sampling(Request(backend), device)
     assert sampling.step() < 0.002
     monkeypatch.setattr(checked_launch, "attempt", None)
-    monkeypatch.setattr(checked_call.choice, "choose", None)
+    monkeypatch.setattr(dispatch.choice, "choose", None)
     assert sampling.step() < 0.002
     assert (sampling.passes, len(launches.calls), sampling.messages) == (2, 2 * LAYERS, [])
     assert sampling.run.calls == {backend: 2 * LAYERS}

@@ -9,12 +9,13 @@ import pytest
 import torch
 
 from attention_pack import attention, kernels
-from attention_pack.attention_backends import device_state, dispatch, status, tuned_tiles
+from attention_pack.attention_backends import dispatch, status
 from attention_pack.attention_backends.auto import measurements
 from attention_pack.attention_backends.guard import incidents
 from attention_pack.attention_backends.guard.guarded_run import GuardedRun
 from attention_pack.attention_backends.plan import Request
 from attention_pack.attention_backends.registry import BACKENDS
+from attention_pack.attention_backends.state import stored, tuned_tiles
 from attention_pack.kernels.configs.tile import Tile
 from attention_pack.system import fingerprint
 from attention_pack.system.errors import UserError
@@ -176,7 +177,7 @@ def test_a_folder_that_cannot_be_written_costs_only_the_caching(tap, tmp_path, m
 
 
 def test_version_1_files_still_read(logged):
-    shutil.copytree(Path(__file__).with_name("state_v1"), device_state.of(CPU).folder)
+    shutil.copytree(Path(__file__).with_name("state_v1"), stored.of(CPU).folder)
     _, [message] = ran("sdpa_efficient")
     assert "sdpa_efficient was starting" in message
     assert {row["backend"] for row in status.set_aside(CPU)} == {"sdpa_flash", "sdpa_efficient"}
@@ -188,5 +189,5 @@ def test_version_1_files_still_read(logged):
 
 @pytest.mark.parametrize(("arch", "version"), [("gfx1100", 1), ("sm89", 2), ("sm90", 2)])
 def test_only_families_whose_kernels_changed_leave_what_the_first_release_learnt(monkeypatch, arch, version):
-    monkeypatch.setattr(device_state, "detect", lambda device: named(arch))
-    assert device_state.DeviceState(CPU).about["kernels"] == version
+    monkeypatch.setattr(stored, "detect", lambda device: named(arch))
+    assert stored.StoredState(CPU).about["kernels"] == version

@@ -5,9 +5,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from attention_pack.attention_backends import unguarded
 from attention_pack.attention_backends.backend import TOLERANCES
 from attention_pack.attention_backends.call import Call
+from attention_pack.attention_backends.function import unguarded
 from attention_pack.attention_backends.guard import reference as reference_module
 from attention_pack.attention_backends.guard.reference import Reference
 from attention_pack.attention_backends.registry import BACKENDS

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import sandbox.comfyui  # noqa: F401
-from attention_pack.attention_backends.sparse_memory import Exact
+from attention_pack.attention_backends.state.sparse_memory import Exact
 from attention_pack.nodes.patching.forward_pass.evaluation import current
 from attention_pack.nodes.patching.forward_pass.sparse.exact_tokens import exact_tokens, hints_from
 from attention_pack.nodes.patching.models.patch import observe

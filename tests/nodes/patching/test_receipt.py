@@ -5,7 +5,7 @@ import types
 import pytest
 import torch
 
-from attention_pack.attention_backends import timer
+from attention_pack.attention_backends.calls import timer
 from attention_pack.attention_backends.registry import BACKENDS
 from attention_pack.nodes.patching.forward_pass import baseline, clock
 from attention_pack.nodes.patching.models import always_on, receipt

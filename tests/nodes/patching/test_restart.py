@@ -5,8 +5,7 @@ import math
 import pytest
 import torch
 
-from attention_pack.attention_backends import flag
-from attention_pack.attention_backends.guard import late_reading, watch
+from attention_pack.attention_backends.guard import flag, late_reading, watch
 from sandbox.prompts import relative_error
 from sandbox.tiny_models import CALLS_PER_EVALUATION, controlled_unet, tiny
 from support.calls import Tap, one_nan, zeros

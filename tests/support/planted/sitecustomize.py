@@ -52,7 +52,7 @@ def plant(backend):
 
 def import_module(name, package=None, real=importlib.import_module):
     module = real(name, package)
-    if name == "attention_pack.tools.benchmark.stage":
+    if name == "attention_pack.tools.harness.stage":
         importlib.import_module = real
         if os.environ.get("PLANTED_RX_6000"):
             tritons = sys.modules["attention_pack.system.tritons"]

@@ -9,8 +9,8 @@ from safetensors.torch import save_file
 
 from attention_pack.attention_backends.call import Call
 from attention_pack.system.errors import UserError
-from attention_pack.tools.benchmark import captures
-from attention_pack.tools.benchmark.inputs import call_for
+from attention_pack.tools.harness import captures
+from attention_pack.tools.harness.inputs import call_for
 from support.memory import peak_bytes
 
 SAMPLE = Path(__file__).with_name("samples") / "capture-v1.safetensors"

@@ -6,9 +6,9 @@ import pytest
 
 from attention_pack.kernels.configs.tile import Tile
 from attention_pack.system.gpu import named
-from attention_pack.tools.benchmark.compile_pool import CompilePool
-from attention_pack.tools.benchmark.session import Contender, Session
-from attention_pack.tools.benchmark.shapes import NAMED_SHAPES
+from attention_pack.tools.harness.compile_pool import CompilePool
+from attention_pack.tools.harness.session import Contender, Session
+from attention_pack.tools.harness.shapes import NAMED_SHAPES
 
 pytestmark = pytest.mark.slow
 

@@ -1,7 +1,8 @@
 import torch
 
 from attention_pack.tools.benchmark.contact_sheet import CELL, GAP, LINE, contact_sheet
-from attention_pack.tools.benchmark.report import Case, Row
+from attention_pack.tools.benchmark.report import Case
+from attention_pack.tools.harness.row import Row
 
 
 def test_each_card_has_its_label_its_image_and_a_map_of_where_it_differs():

@@ -8,11 +8,11 @@ import torch
 from attention_pack.attention_backends.call import Call
 from attention_pack.system.errors import UserError
 from attention_pack.system.gpu import named
-from attention_pack.tools.benchmark import captures
-from attention_pack.tools.benchmark.lineup import parse_backends
 from attention_pack.tools.benchmark.measure import measure
-from attention_pack.tools.benchmark.session import NO_GPU_NOTE, Contender, Machine, Session
-from attention_pack.tools.benchmark.shapes import NAMED_SHAPES, parse_shapes
+from attention_pack.tools.harness import captures
+from attention_pack.tools.harness.lineup import parse_backends
+from attention_pack.tools.harness.session import NO_GPU_NOTE, Contender, Machine, Session
+from attention_pack.tools.harness.shapes import NAMED_SHAPES, parse_shapes
 from support.planted_faults import plant_fixture  # noqa: F401
 
 SMALL = "1x2x24x40x64"

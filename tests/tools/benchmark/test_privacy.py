@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 from attention_pack.attention_backends.outside import describe_error
 from attention_pack.tools.benchmark import tables
-from attention_pack.tools.benchmark.report import FAILED, Case, Report, Row
+from attention_pack.tools.benchmark.report import Case, Report
+from attention_pack.tools.harness.row import FAILED, Row
 from attention_pack.tools.tuning.report import TuningReport
 
 SECRETS = [r"C:\Users\Qzxvjkwq\venv\x.py", "/home/qzxvjkwq/venv/x.so", "https://me:qzxvjkwq@example.org/simple"]

@@ -4,9 +4,10 @@ from pathlib import Path
 import pytest
 
 from attention_pack.tools.benchmark import tables
-from attention_pack.tools.benchmark.lineup import precision_of
 from attention_pack.tools.benchmark.remarks import remarks
-from attention_pack.tools.benchmark.report import Case, Report, Row
+from attention_pack.tools.benchmark.report import Case, Report
+from attention_pack.tools.harness.lineup import precision_of
+from attention_pack.tools.harness.row import Row
 
 SAMPLE = Path(__file__).with_name("samples") / "report-v1.json"
 

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from attention_pack.attention_backends.calls.bucket import masking_by_content
 from attention_pack.attention_backends.names import BACKEND_NAMES
 from attention_pack.system.errors import UserError
-from attention_pack.tools.benchmark.inputs import call_for
-from attention_pack.tools.benchmark.lineup import entrant, for_random_inputs, parse_backends
-from attention_pack.tools.benchmark.shapes import NAMED_SHAPES, parse_shapes
-from attention_pack.tools.benchmark.workload import MASKS, MOST_FLOPS
+from attention_pack.tools.harness.inputs import call_for
+from attention_pack.tools.harness.lineup import entrant, for_random_inputs, parse_backends
+from attention_pack.tools.harness.shapes import NAMED_SHAPES, parse_shapes
+from attention_pack.tools.harness.workload import MASKS, MOST_FLOPS
 
 
 @pytest.mark.parametrize("text", ["1x24x4608x4608x128:bf16", " 1 × 24 × 4608 × 4608 × 128:BFloat16,", "'FLUX'\r\n"])

@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from attention_pack.attention_backends import backend, turned_off
+from attention_pack.attention_backends import backend
+from attention_pack.attention_backends.adapters.bases import turned_off
 from attention_pack.attention_backends.guard import incidents
 from attention_pack.attention_backends.registry import BACKENDS
 from attention_pack.system import tritons

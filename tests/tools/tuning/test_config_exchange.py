@@ -3,9 +3,9 @@ import random
 import pytest
 import torch
 
-from attention_pack.attention_backends import tuned_tiles
 from attention_pack.attention_backends.adapters.bases.bundled import INTERPRETER_FAMILY
 from attention_pack.attention_backends.registry import BACKENDS
+from attention_pack.attention_backends.state import tuned_tiles
 from attention_pack.kernels.configs import config
 from attention_pack.kernels.configs.tile import Tile
 from attention_pack.system.errors import UserError

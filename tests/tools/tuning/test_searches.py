@@ -1,7 +1,7 @@
 from types import SimpleNamespace
 
 from attention_pack.system.gpu import named
-from attention_pack.tools.benchmark.shapes import parse_shapes
+from attention_pack.tools.harness.shapes import parse_shapes
 from attention_pack.tools.tuning.searches import plan_searches
 
 

@@ -7,17 +7,17 @@ import psutil
 import pytest
 import torch
 
-from attention_pack.attention_backends import device_state, tuned_tiles
 from attention_pack.attention_backends.adapters import sparse_triton
 from attention_pack.attention_backends.auto import measurements
 from attention_pack.attention_backends.registry import BACKENDS
+from attention_pack.attention_backends.state import stored, tuned_tiles
 from attention_pack.kernels.configs import config
 from attention_pack.kernels.configs.tile import Tile
 from attention_pack.system.errors import UserError
 from attention_pack.system.gpu import named
-from attention_pack.tools.benchmark.compile_pool import CompilePool
-from attention_pack.tools.benchmark.inputs import call_for
-from attention_pack.tools.benchmark.shapes import NAMED_SHAPES, parse_shapes
+from attention_pack.tools.harness.compile_pool import CompilePool
+from attention_pack.tools.harness.inputs import call_for
+from attention_pack.tools.harness.shapes import NAMED_SHAPES, parse_shapes
 from attention_pack.tools.tuning import tile_search
 from attention_pack.tools.tuning import tuner as tuner_module
 from attention_pack.tools.tuning.journal import DIED, Journal
@@ -145,7 +145,7 @@ def test_two_tuners_do_not_share_a_gpu():
 
 def test_a_tile_is_barred_once_it_has_twice_taken_the_machine_down():
     for deaths in (1, 2):
-        with dying_in(device_state.of(CPU).folder / "tuning") as die, Journal(CPU).trying(TOPIC, FIRST):
+        with dying_in(stored.of(CPU).folder / "tuning") as die, Journal(CPU).trying(TOPIC, FIRST):
             assert not Journal(CPU).trials(TOPIC)
             die()
         assert [entry.fault for entry in Journal(CPU).trials(TOPIC).values()] == [DIED] * (deaths - 1)
@@ -158,14 +158,12 @@ def test_a_child_that_is_told_to_end_blames_no_tile(plant):
     with pytest.raises(UserError, match="stopped from outside"):
         tuner().run()
     assert not Journal(CPU).trials(TOPIC)
-    assert not list((device_state.of(CPU).folder / "tuning").iterdir())
+    assert not list((stored.of(CPU).folder / "tuning").iterdir())
 
 
 def test_a_version_1_journal_still_reads():
-    device_state.of(CPU).folder.mkdir()
-    shutil.copy(
-        Path(__file__).with_name("samples") / "journal-v1.json", device_state.of(CPU).folder / "tuner_journal.json"
-    )
+    stored.of(CPU).folder.mkdir()
+    shutil.copy(Path(__file__).with_name("samples") / "journal-v1.json", stored.of(CPU).folder / "tuner_journal.json")
     trials = Journal(CPU).trials(TOPIC)
     assert (trials[FIRST].seconds, trials[SECOND].fault) == (0.002, "wrong: it returned NaN or inf for finite inputs")
     assert Journal(CPU).conclusion(TOPIC)["winner"]["tile"] == str(FIRST)

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .....attention_backends.sparse_memory import Exact
+from .....attention_backends.state.sparse_memory import Exact
 from .....kernels.sparse import Spans
 from ..redo import caches_prefix
 

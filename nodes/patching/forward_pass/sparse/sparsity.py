@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from .....attention_backends.call import Call
-from .....attention_backends.sparse_memory import Lesson, Memory, Place, Summary
+from .....attention_backends.state.sparse_memory import CallSite, Lesson, Memory, Summary
 from ..selection import Selection
 from .exact_tokens import QWEN_IMAGE, TOLD, exact_tokens, hints_from, is_a
 from .latent_tiles import LatentTiles
@@ -118,9 +118,9 @@ class SparsePass:
         self.hints.update({name: options[name] for name in TOLD if name in options})
         return options
 
-    def place(self, call: Call, position: Hashable, lessons: dict[Hashable, Lesson]) -> Place:
+    def place(self, call: Call, position: Hashable, lessons: dict[Hashable, Lesson]) -> CallSite:
         options = self.take_hints(call)
         exact = exact_tokens(self.hints, call.query.shape[2], call.key.shape[2])
         shapes = call.query.shape, call.key.shape
         key = self.identity, position, options.get("block_index"), shapes, call.query.device, exact
-        return Place(call, exact, self.run.memory, key, self.steps, lessons)
+        return CallSite(call, exact, self.run.memory, key, self.steps, lessons)

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from ...attention_backends import unguarded
-from ...attention_backends.auto.choice import Mishandled, Refused
 from ...attention_backends.backend import Unsupported
 from ...attention_backends.call import Call
+from ...attention_backends.function import unguarded
 from ...attention_backends.guard import checked_launch, incidents
-from ...attention_backends.incident import OVERFLOW, Incident
-from ...attention_backends.incident import WRONG as WRONG_VALUES
+from ...attention_backends.guard.incident import OVERFLOW, Incident
+from ...attention_backends.guard.incident import WRONG as WRONG_VALUES
 from ...attention_backends.outside import describe_error
+from ...attention_backends.plan import Mishandled, Refused
 from .lineup import entrant
-from .report import FAILED, OUT_OF_MEMORY, UNSUPPORTED, WRONG
+from .row import FAILED, OUT_OF_MEMORY, UNSUPPORTED, WRONG
 from .session import Rejected
 
 

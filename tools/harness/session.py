@@ -7,16 +7,16 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from ...attention_backends import turned_off
+from ...attention_backends.adapters.bases import turned_off
 from ...attention_backends.guard import markers
 from ...kernels.configs.tile import Tile
 from ...system.child import ChildError, Worker
 from ...system.command import pack_command
 from ...system.errors import UserError
 from ...system.gpu import Gpu
-from .report import FAILED
+from .formatting import format_bytes
+from .row import FAILED
 from .shapes import is_named
-from .tables import format_bytes
 from .workload import CPU_MOST_SCORES, Workload
 
 START_SECONDS = 300  # Importing torch from a cold disk, under a virus scanner.
@@ -101,7 +101,7 @@ class Session:
     def first_tiles(self, workload: Workload, backends: Sequence[str]) -> list[tuple[str, Tile]]:
         """The kernels and tiles that the bundled ones among these backends would start with."""
         arguments = {"head_size": workload.head_size, "keys": workload.keys, "backends": list(backends)}
-        found = self._call("tools.benchmark.stage:first_tiles", START_SECONDS, **arguments)
+        found = self._call("tools.harness.stage:first_tiles", START_SECONDS, **arguments)
         return [(kernel, Tile(**tile)) for kernel, tile in found]
 
     def _trial(self, name: str, workload: Workload, contender: Contender, limit: float, **more: Any) -> dict[str, Any]:
@@ -109,7 +109,7 @@ class Session:
             self._start()
         try:
             result = self._call(
-                f"tools.benchmark.stage:{name}", limit, workload=asdict(workload), **asdict(contender), **more
+                f"tools.harness.stage:{name}", limit, workload=asdict(workload), **asdict(contender), **more
             )
         except ChildError as error:
             stop_if_told_to_end(error)
@@ -124,7 +124,7 @@ class Session:
 
     def _start(self) -> Machine:
         try:
-            found = self._call("tools.benchmark.stage:start", START_SECONDS, **self._settings)
+            found = self._call("tools.harness.stage:start", START_SECONDS, **self._settings)
         except ChildError as error:
             raise UserError(f"The measuring process did not start: {error}. Run `{pack_command('doctor')}`.") from None
         if "refusal" in found:

@@ -15,9 +15,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..kernels.sparse import Pattern, Spans
-from . import timer
-from .call import Call
+from ...kernels.sparse import Pattern, Spans
+from ..call import Call
+from ..calls import timer
 
 MOST_BYTES = 4 << 30  # Calls past this are grouped anew at every step.
 SHEET = 1 << 16  # findings that share one pinned allocation, since each new one is slow
@@ -113,7 +113,7 @@ class Memory:
 
 
 @dataclass
-class Place:
+class CallSite:
     """Where in a run one call stands. The default is a call on its own, which keeps nothing."""
 
     call: Call
@@ -140,14 +140,14 @@ class Place:
 
 
 class _Current(threading.local):
-    place: Place | None = None
+    place: CallSite | None = None
 
 
 _current = _Current()
 
 
 @contextlib.contextmanager
-def standing_at(place: Place) -> Iterator[None]:
+def standing_at(place: CallSite) -> Iterator[None]:
     outer, _current.place = _current.place, place
     try:
         yield
@@ -155,9 +155,9 @@ def standing_at(place: Place) -> Iterator[None]:
         _current.place = outer
 
 
-def place_of(call: Call) -> Place:
+def place_of(call: Call) -> CallSite:
     """The guard's own inputs, and a few heads of a call that ran out of memory, must not use the call's patterns."""
     place = _current.place
     if place is None or place.call.query.shape[2] != call.query.shape[2]:
-        return Place(call)
-    return place if place.call.query is call.query else Place(call, place.exact)
+        return CallSite(call)
+    return place if place.call.query is call.query else CallSite(call, place.exact)

@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Container, Hashable
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from . import device_state
-from .adapters.bases import torch_sdpa
-from .auto import choice
-from .call import Call, LseSlot
-from .calls.input_errors import check_call
-from .calls.lse import exact_lse
-from .guard import checked_launch, incidents, staleness
-from .guard.checked_launch import Caught, OddInput, Outcome
-from .guard.messages import MODEL_ADVICE, NOT_THE_CAUSE
-from .guard.watch import Watch
+from ..adapters.bases import torch_sdpa
+from ..call import Call, LseSlot
+from ..calls.input_errors import check_call
+from ..calls.lse import exact_lse
+from ..notices import log_once
+from ..plan import Mishandled, Plan, Refused, Request
+from . import checked_launch, device_state, incidents, staleness
+from .checked_launch import Caught, OddInput, Outcome
 from .incident import RAISED, Incident
-from .notices import log_once
-from .plan import Plan, Request
+from .messages import MODEL_ADVICE, NOT_THE_CAUSE
+from .watch import Watch
 
 MAX_PLANS = 1024
 CALLS_AFTER_ODD_INPUT = 256  # are each checked: more than a model makes before it comes to that layer again
@@ -27,7 +26,17 @@ ODD_STREAK = 8  # After so many odd inputs in a row, a forward pass offers the b
 BAD_INPUTS = f"Attention was given NaN or inf, {NOT_THE_CAUSE} {MODEL_ADVICE}"
 
 
-def attend(request: Request, call: Call, signature: Hashable, watch: Watch | None, plan: Plan | None) -> Tensor | None:
+class Chooser(Protocol):
+    """Says which backend to try. `auto` asks the guard what is set aside, so the guard cannot import it."""
+
+    def choose(self, request: Request, call: Call, may_race: bool = True) -> Plan: ...
+
+    def stand_in(self, call: Call, passed_over: Container[str]) -> Plan: ...
+
+
+def attend(
+    chooser: Chooser, request: Request, call: Call, signature: Hashable, watch: Watch | None, plan: Plan | None
+) -> Tensor | None:
     """Check `plan` again, or find one that passes. None: a plan that needs no check is now in the cache."""
     check_call(call)
     if not all(tensor.numel() for tensor in call.tensors):
@@ -35,7 +44,7 @@ def attend(request: Request, call: Call, signature: Hashable, watch: Watch | Non
             call.extras["lse"] = exact_lse(call)
         return torch_sdpa.run_empty(call)
     if call.query.is_cuda and torch.cuda.is_current_stream_capturing():  # A graph cannot wait for a check.
-        plan = plan or choice.choose(request, call, may_race=False)
+        plan = plan or chooser.choose(request, call, may_race=False)
         if watch:
             watch.count(plan, call)
         return plan.launch(call)
@@ -44,7 +53,7 @@ def attend(request: Request, call: Call, signature: Hashable, watch: Watch | Non
         device_state.of(call.query.device).make_flag()
     known = plan
     if plan is None:
-        plan = _choose(request, call)
+        plan = _choose(chooser, request, call)
         if checked_launch.is_proved(plan, call):
             _adopt(plan, call, signature, watch)
             return None
@@ -52,13 +61,13 @@ def attend(request: Request, call: Call, signature: Hashable, watch: Watch | Non
     served, outcome = plan, None
     if watch and plan.odd_streak > ODD_STREAK and plan.odd_streak % ODD_STREAK and not request.strict:
         plan.odd_streak += 1
-        served, outcome = _on_stand_in(plan, call, turn, watch)
+        served, outcome = _on_stand_in(chooser, plan, call, turn, watch)
     while outcome is None:
         try:
             served, outcome = plan, _within_memory(plan, call, turn)
         except Caught as caught:
             _after_catch(caught.incident, call, watch)
-            plan = _choose(request, call)
+            plan = _choose(chooser, request, call)
             continue
         except OddInput as odd:
             _after_odd_input(request, plan, call, odd, watch)
@@ -66,7 +75,7 @@ def attend(request: Request, call: Call, signature: Hashable, watch: Watch | Non
             plan.doubts, plan.odd_streak = max(plan.doubts - 1, 0), 0
             plan.out_dtype = outcome.out.dtype
             break
-        served, outcome = _on_stand_in(plan, call, turn, watch)
+        served, outcome = _on_stand_in(chooser, plan, call, turn, watch)
 
     if plan is not known:
         _adopt(plan, call, signature, watch)
@@ -118,14 +127,14 @@ def _after_odd_input(request: Request, plan: Plan, call: Call, odd: OddInput, wa
         watch.caught_one = True
         watch.caught(call, name, odd.verdict.cause)
     if request.strict and request.backend == name:
-        raise choice.Mishandled(name, odd.verdict.what) from None
+        raise Mishandled(name, odd.verdict.what) from None
 
 
-def _on_stand_in(plan: Plan, call: Call, turn: int, watch: Watch | None) -> tuple[Plan, Outcome]:
+def _on_stand_in(chooser: Chooser, plan: Plan, call: Call, turn: int, watch: Watch | None) -> tuple[Plan, Outcome]:
     """This one call goes to a full-precision backend."""
     passed_over = {plan.backend.name}
     while True:
-        other = choice.stand_in(call, passed_over)
+        other = chooser.stand_in(call, passed_over)
         other.fell_back = True
         other.note = (
             f"{plan.backend.name} gets some of these calls wrong, though it is right on plain inputs. "
@@ -142,10 +151,10 @@ def _on_stand_in(plan: Plan, call: Call, turn: int, watch: Watch | None) -> tupl
             return other, outcome
 
 
-def _choose(request: Request, call: Call) -> Plan:
+def _choose(chooser: Chooser, request: Request, call: Call) -> Plan:
     try:
-        return choice.choose(request, call)
-    except choice.Refused:
+        return chooser.choose(request, call)
+    except Refused:
         incidents.take_untold(call.query.device, request.backend)  # The error tells them.
         raise
 

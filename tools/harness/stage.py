@@ -15,12 +15,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...attention_backends import attention, dispatch, status, timer, turned_off, unguarded
+from ...attention_backends import attention, dispatch, status
+from ...attention_backends.adapters.bases import turned_off
 from ...attention_backends.adapters.bases.bundled import Bundled
 from ...attention_backends.backend import TOLERANCES, Tolerance
+from ...attention_backends.calls import timer
+from ...attention_backends.function import unguarded
 from ...attention_backends.guard import checked_launch, incidents, markers, staleness
+from ...attention_backends.guard.incident import RAISED, Incident
 from ...attention_backends.guard.verdict import judge
-from ...attention_backends.incident import RAISED, Incident
 from ...attention_backends.names import BACKEND_NAMES, DEFAULT_MAX_ERROR, SPARSE_NAME
 from ...attention_backends.plan import Plan, Request
 from ...attention_backends.registry import BACKENDS
@@ -34,7 +37,7 @@ from .inputs import call_for
 from .lineup import PATCHED_SAGE, SPARSE_PEERS, entrant, precision_of
 from .machine import find_device, machine_details, unavailable
 from .rejections import as_rejection
-from .report import UNSUPPORTED, WRONG
+from .row import UNSUPPORTED, WRONG
 from .session import Rejected
 from .workload import Workload
 

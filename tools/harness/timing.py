@@ -6,7 +6,7 @@ import math
 import random
 from collections.abc import Callable, Mapping
 
-from .report import OK, Row
+from .row import OK, Row
 from .session import Contender, Rejected, Session
 from .workload import Workload
 

@@ -77,7 +77,7 @@ class CompilePool:
         limit = COMPILE_SECONDS if worker in self._warm else START_SECONDS
         self._warm.add(worker)
         try:
-            return worker.call(f"tools.benchmark.compile_pool:{function}", limit, **arguments)
+            return worker.call(f"tools.harness.compile_pool:{function}", limit, **arguments)
         except ChildError as error:
             stop_if_told_to_end(error)
             if error.kind != "raised":

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from ..kernels.configs.tile import Tile
-from .backend import Unsupported, require_support
-from .call import Call
-from .names import AUTO_NAMES, check_name
-from .plan import Plan, plan_with
-from .registry import BACKENDS
+from ...kernels.configs.tile import Tile
+from ..backend import Unsupported, require_support
+from ..call import Call
+from ..names import AUTO_NAMES, check_name
+from ..plan import Plan, plan_with
+from ..registry import BACKENDS
 
 
 def prepare(name: str, call: Call, tile: Tile | None = None, density: float | None = None) -> Plan:

@@ -16,7 +16,7 @@ from ...attention_backends.names import (
     check_sparsity,
 )
 from ...system.errors import UserError
-from .report import BASELINE
+from .row import BASELINE
 from .shapes import split_names
 
 # These are only for comparison: no selector runs them, so they cannot win.

@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..kernels import is_wide
-from ..kernels.configs import config
-from ..kernels.configs.tile import Tile
-from ..system import state
-from ..system.gpu import detect
-from . import device_state
+from ...kernels import is_wide
+from ...kernels.configs import config
+from ...kernels.configs.tile import Tile
+from ...system import state
+from ...system.gpu import detect
+from . import stored
 
 
 class TunedTile(NamedTuple):
@@ -34,7 +34,7 @@ class TunedTile(NamedTuple):
 
 
 def store(device: torch.device) -> state.Store[TunedTile]:
-    return device_state.of(device).store("tiles", _parse)
+    return stored.of(device).store("tiles", _parse)
 
 
 def save(device: torch.device, kernel: str, max_head_size: int, tile: Tile, max_keys: int | None = None) -> None:

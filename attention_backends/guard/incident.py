@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ..system.command import pack_command
-from .names import HOST, LAST_RESORT
+from ...system.command import pack_command
+from ..names import HOST, LAST_RESORT
 
 RAISED, WRONG, OVERFLOW, CRASHED = "raised", "wrong", "overflow", "crashed"
 
