@@ -13,7 +13,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from ..kernels import MAX_WIDE_HEAD_SIZE
-from ..kernels.configs import config
+from ..kernels.configs import config, config_file
 from ..system import gpu, tritons
 from ..system.command import pack_command
 from ..system.errors import UserError
@@ -58,7 +58,7 @@ def run(args: argparse.Namespace) -> int:
         raise UserError(f"--jobs must be from 1 to {MOST_JOBS}, not {jobs}.")
     if wrong := [size for size in args.head_size or () if not 1 <= size <= MAX_WIDE_HEAD_SIZE]:
         raise UserError(f"--head-size must be from 1 to {MAX_WIDE_HEAD_SIZE}, not {wrong[0]}.")
-    own_config = config.read(args.config) if args.config else None
+    own_config = config_file.read(args.config) if args.config else None
     names = [name.strip().lower() for words in args.arch or () for name in words.split(",")]
     gpus = _named_gpus(names or ([own_config.family] if own_config else _local_targets()))
     if not tritons.present():
@@ -106,7 +106,7 @@ def _triton_version(target: gpu.Gpu) -> str:
 
 
 def _plan(target: gpu.Gpu, own_config: config.Config | None, args: argparse.Namespace) -> Target:
-    chosen = own_config or config.load(target.family)
+    chosen = own_config or config_file.load(target.family)
     if chosen.family != target.family:
         raise UserError(
             f"{args.config}: family: the file is for {chosen.family}, but {target.arch} is {target.family}. "
@@ -122,7 +122,7 @@ def _why_foreign(target: gpu.Gpu) -> str | None:
     """A mistyped name fails every compile alike, so one plain call is enough to tell."""
     if target.family != gpu.UNKNOWN or target.arch in verify.TARGETS[gpu.UNKNOWN]:
         return None
-    plainest = plan_cases(target, config.load(gpu.UNKNOWN), ["fa2"])[0]
+    plainest = plan_cases(target, config_file.load(gpu.UNKNOWN), ["fa2"])[0]
     (outcome,) = verify.check([(target, plainest)], jobs=1)
     if outcome.kernels:
         return None

@@ -15,7 +15,7 @@ load_pack()
 
 import torch
 
-from attention_pack.kernels.configs import config
+from attention_pack.kernels.configs import config, tile_choice
 from attention_pack.kernels.launcher.compiler import Compiler
 from attention_pack.system.gpu import named
 from support import ceilings, listings, radeon
@@ -39,8 +39,8 @@ def main() -> None:
 def geforce_loops(arch: str, head_size: int) -> Iterator[tuple[str, ceilings.Loop]]:
     """Each kernel's first tile with either kind of sums, and sageattention 1.0.6, whose speed is reported."""
     for kernel in config.DENSE_KERNELS:
-        with contextlib.suppress(config.Unsupported):
-            tiles = config.ladder(named(arch).family, kernel, head_size)
+        with contextlib.suppress(config.NoTiles):
+            tiles = tile_choice.ladder(named(arch).family, kernel, head_size)
             for tile in {each.fp16_sums: each for each in reversed(tiles)}.values():
                 sass = listings.listing(arch, kernel, SHAPES[head_size], "sass", **dataclasses.asdict(tile))
                 yield f"{kernel} ({tile})", ceilings.geforce_loop(sass)
@@ -63,8 +63,8 @@ def sageattention_listing(arch: str, head_size: int) -> str:
 
 def radeon_loops(arch: str, head_size: int) -> Iterator[tuple[str, ceilings.Loop]]:
     for kernel, int8_share in INT8_SHARES.items():
-        with contextlib.suppress(config.Unsupported):
-            tile = config.ladder(named(arch).family, kernel, head_size)[0]
+        with contextlib.suppress(config.NoTiles):
+            tile = tile_choice.ladder(named(arch).family, kernel, head_size)[0]
             cost = radeon.loop_cost(arch, kernel, tile, head_size, torch.bfloat16)
             yield f"{kernel} ({tile})", ceilings.radeon_loop(arch, cost, int8_share)
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from ...kernels import MAX_HEAD_SIZE, MAX_WIDE_HEAD_SIZE, is_wide
-from ...kernels.configs import config
+from ...kernels.configs import tile_choice
 from ...kernels.configs.tile import Tile
 from ...system.gpu import detect
 from ..call import Call
@@ -25,7 +25,7 @@ class Fa2Triton(Bundled):
         tiles, head_size = super().tiles(call, hand_set), max(call.query.shape[3], call.value.shape[3])
         if hand_set or is_wide(head_size) or not is_many_short(call):
             return tiles
-        return tuple(dict.fromkeys((config.short_tile(detect(call.query.device), head_size), *tiles)))
+        return tuple(dict.fromkeys((tile_choice.short_tile(detect(call.query.device), head_size), *tiles)))
 
 
 BACKEND = Fa2Triton()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from ...kernels.configs import config
+from ...kernels.configs import tile_choice
 from ...kernels.configs.tile import Tile
 from ...system.gpu import detect
 from ..backend import INT8
@@ -19,7 +19,7 @@ class SageTriton32x16(Bundled):
     kernel = "sage"
 
     def ladder(self, device: torch.device, head_size: int, keys: int | None = None) -> tuple[Tile, ...]:
-        return config.pinned_32x16(detect(device), head_size)
+        return tile_choice.pinned_32x16(detect(device), head_size)
 
     def tiles(self, call: Call, hand_set: Tile | None = None) -> tuple[Tile, ...]:
         return super().tiles(call)

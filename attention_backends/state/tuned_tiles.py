@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ...kernels import is_wide
-from ...kernels.configs import config
+from ...kernels.configs import config, config_file
 from ...kernels.configs.tile import Tile
 from ...system import state
 from ...system.gpu import detect
@@ -78,13 +78,13 @@ def ladder(device: torch.device, kernel: str, head_size: int, keys: int | None) 
     try:
         own = own_config(device)
         return (*tuned, *own.ladder(kernel, head_size, keys)) if own else tuned
-    except config.Unsupported:
+    except config.NoTiles:
         return tuned
 
 
 @functools.lru_cache(maxsize=8)
 def _read_config(path: Path, *_stamp: int) -> config.Config:
-    return config.read(path)
+    return config_file.read(path)
 
 
 def _parse(entry: Any) -> TunedTile:

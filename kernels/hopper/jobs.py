@@ -17,7 +17,7 @@ ROWS = tl.constexpr(64)  # of one consumer
 
 
 class Jobs(NamedTuple):
-    first_block: tl.tensor  # A block is TEAMS × ROWS queries of one head.
+    first_block: tl.tensor  # A block is CONSUMERS × ROWS queries of one head.
     whole: tl.tensor  # So many jobs are one block each.
     count: tl.tensor
     parts: tl.tensor  # Each later block is so many jobs.

@@ -12,7 +12,7 @@ from attention_pack.attention_backends.registry import BACKENDS
 from attention_pack.attention_backends.state import tuned_tiles
 from attention_pack.cli import main
 from attention_pack.cli.progress import ProgressLine
-from attention_pack.kernels.configs import config
+from attention_pack.kernels.configs import config_file
 from attention_pack.kernels.configs.tile import Tile
 from attention_pack.tools.harness import captures
 from support.full_disk import files_in, full_disk
@@ -62,7 +62,7 @@ def test_restore_brings_back_one_backend_or_all(capsys):
 @pytest.mark.parametrize("verb", ["--import", "--export", "--reset", "--restore"])
 @pytest.mark.slow
 def test_on_a_full_disk_a_command_fails_loses_nothing_and_can_be_retried(verb, pack_home, capsys):
-    shipped = config.CONFIG_FOLDER / "unknown.toml"
+    shipped = config_file.CONFIG_FOLDER / "unknown.toml"
     tune(capsys, "--import", shipped)
     tuned_tiles.save(CPU, "fa2", 64, Tile(16, 16, 1, 1))
     incidents.record(CPU, Incident("sdpa", WRONG, "returned zeros"))

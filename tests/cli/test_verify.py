@@ -6,7 +6,7 @@ import torch
 import triton
 
 from attention_pack.cli import main
-from attention_pack.kernels.configs import config
+from attention_pack.kernels.configs import config, config_file
 from attention_pack.kernels.configs.tile import Tile
 from sandbox.locations import ROOT
 
@@ -26,8 +26,8 @@ def test_a_shipped_config_is_compiled_with_no_gpu(capsys):
 @pytest.mark.slow
 def test_a_fault_in_a_users_config_fails_the_command(tmp_path, capsys):
     path = tmp_path / "my card.toml"
-    rows = {**config.load("rdna4").kernels, "fa2": (config.Row(256, (Tile(256, 16, 16, 1),)),)}
-    path.write_text(config.dumps(config.Config("rdna4", "A guess", rows)), "utf-16")
+    rows = {**config_file.load("rdna4").kernels, "fa2": (config.Row(256, (Tile(256, 16, 16, 1),)),)}
+    path.write_text(config_file.dumps(config.Config("rdna4", "A guess", rows)), "utf-16")
     assert main(["verify", "--config", str(path), "--kernel", "fa2", "--quick", "--json"]) == 1
     report = json.loads(capsys.readouterr().out)
     (target,) = report["targets"]

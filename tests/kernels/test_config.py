@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from attention_pack.kernels import MAX_HEAD_SIZE
-from attention_pack.kernels.configs import config
+from attention_pack.kernels.configs import config, config_file, tile_choice
 from attention_pack.kernels.configs.tile import CHOICES, Tile
 from attention_pack.system.errors import UserError
 from attention_pack.system.gpu import FAMILIES, RADEON_FAMILIES, named
@@ -18,12 +18,12 @@ WITH_INT8_VALUES = {"rdna4", "ampere", "ada", "hopper", "rtx50"}
 
 
 def test_there_is_one_file_for_each_family():
-    assert {path.stem for path in config.CONFIG_FOLDER.glob("*.toml")} == set(FAMILIES)
+    assert {path.stem for path in config_file.CONFIG_FOLDER.glob("*.toml")} == set(FAMILIES)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_head_size_has_tiles_or_a_reason(family):
-    shipped = config.load(family)
+    shipped = config_file.load(family)
     assert any(word in shipped.evidence.lower() for word in ("measured", "emulated", "compile-checked"))
     assert shipped.row("fa2", MAX_HEAD_SIZE).max_head_size == MAX_HEAD_SIZE
     assert shipped.ladder("fa2", 1024)
@@ -35,28 +35,28 @@ def test_each_head_size_has_tiles_or_a_reason(family):
 
 @pytest.mark.parametrize("family", RADEON_FAMILIES)
 def test_32x16_is_on_every_radeon_ladder(family):
-    shipped = config.load(family)
+    shipped = config_file.load(family)
     for row in (row for kernel in config.DENSE_KERNELS for row in shipped.kernels[kernel] if row.tiles):
         last = row.tiles[-1]
         assert (last.block_m, last.block_n, last.warps, last.stages) == (32, 16, 2, 1)
     gpu = named(next(iter(FAMILIES[family])))
     for head_size, hints in ((64, [4, 3]), (128, [3, 4])):
-        pinned = config.pinned_32x16(gpu, head_size)
+        pinned = tile_choice.pinned_32x16(gpu, head_size)
         assert pinned[0] == shipped.ladder("sage", head_size)[-1]
         assert [tile.waves_per_eu for tile in pinned] == hints
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_with_int8_has_sparse_tiles(family):
-    has = [any(row.tiles for row in config.load(family).kernels[kernel]) for kernel in ("sage", "sparse")]
+    has = [any(row.tiles for row in config_file.load(family).kernels[kernel]) for kernel in ("sage", "sparse")]
     assert has[0] == has[1]
 
 
 def test_a_sparse_tile_must_hold_one_block_of_queries(tmp_path):
-    text = (config.CONFIG_FOLDER / "cdna.toml").read_text()
+    text = (config_file.CONFIG_FOLDER / "cdna.toml").read_text()
     (path := tmp_path / "own.toml").write_text("block_m = 128".join(text.rsplit("block_m = 64", 1)))
     with pytest.raises(UserError, match=r"sparse\[1\].tiles: block_m must be 64"):
-        config.read(path)
+        config_file.read(path)
 
 
 @pytest.mark.parametrize(
@@ -75,24 +75,24 @@ def test_a_sparse_tile_must_hold_one_block_of_queries(tmp_path):
 @pytest.mark.parametrize("kernel", ["fa2", "sage"])
 def test_only_a_geforce_sums_in_fp16_and_only_where_the_copy_of_v_pays(kernel, arch, name, call, in_fp16):
     gpu = dataclasses.replace(named(arch), name=name)
-    assert config.suited(config.ladder(gpu.family, kernel, 128), gpu, *call)[0].fp16_sums == in_fp16
+    assert tile_choice.suited(tile_choice.ladder(gpu.family, kernel, 128), gpu, *call)[0].fp16_sums == in_fp16
 
 
 def test_32x16_on_nvidia():
-    assert config.pinned_32x16(named("sm89"), 128) == (Tile(32, 16, 2, 1, max_registers=128),)
-    assert config.pinned_32x16(named("sm89"), 160) == (Tile(32, 16, 2, 1),)
-    with pytest.raises(config.Unsupported, match="Turing"):
-        config.pinned_32x16(named("sm75"), 64)
+    assert tile_choice.pinned_32x16(named("sm89"), 128) == (Tile(32, 16, 2, 1, max_registers=128),)
+    assert tile_choice.pinned_32x16(named("sm89"), 160) == (Tile(32, 16, 2, 1),)
+    with pytest.raises(config.NoTiles, match="Turing"):
+        tile_choice.pinned_32x16(named("sm75"), 64)
 
 
 def test_the_narrowest_row_serves():
-    sample = config.read(SAMPLE)
+    sample = config_file.read(SAMPLE)
     assert sample.ladder("fa2", 40, keys=256) == (Tile(16, 16, 1, 1),)
     longer = (Tile(64, 16, 4, 1, transposed_v=True), Tile(32, 16, 2, 1, waves_per_eu=4))
     assert sample.ladder("fa2", 64, keys=257) == sample.ladder("fa2", 64) == longer
-    with pytest.raises(config.Unsupported, match="too slow there"):
+    with pytest.raises(config.NoTiles, match="too slow there"):
         sample.ladder("fa2", 65, keys=77)
-    with pytest.raises(config.Unsupported, match="no sage tiles for head size 128"):
+    with pytest.raises(config.NoTiles, match="no sage tiles for head size 128"):
         sample.ladder("sage", 128)
 
 
@@ -102,7 +102,7 @@ def test_the_narrowest_row_serves():
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, line_end):
     path = tmp_path / "meine Karte ü.toml"
     path.write_bytes(TEXT.replace("\n", line_end).encode(encoding))
-    assert config.read(path) == config.read(SAMPLE)
+    assert config_file.read(path) == config_file.read(SAMPLE)
 
 
 @pytest.mark.parametrize(
@@ -122,6 +122,8 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, line_end
         ("max_keys = 256", "max_keys = 0", "fa2[1].max_keys: must be at least 1"),
         ("max_head_size = 128", "max_head_size = 2048", "fa2[3].max_head_size: must be from 1 to 1024"),
         ('"too slow there"', '" "', "fa2[3].tiles: give either at least one tile"),
+        ("tiles = [", "tiles = [3, ", "fa2[1].tiles[1]: must be a table with the keys block_m, block_n"),
+        ("max_keys", "max_key", "fa2[1].max_key: unknown key. Did you mean 'max_keys'?"),
         ("[[sage]]", "[sage]", "sage: must be rows headed [[sage]]"),
         ("[[sage]]", "[[sgae]]", "sgae: unknown key. Did you mean 'sage'?"),
         ('"rdna3"', '"RDNA 3"', "family: 'RDNA 3' is not a GPU family. Did you mean 'rdna3'?"),
@@ -136,16 +138,16 @@ def test_a_mistake_names_the_file_and_the_key(tmp_path, old, new, message):
     path = tmp_path / "mine.toml"
     path.write_text(TEXT.replace(old, new, 1), "utf-8")
     with pytest.raises(UserError) as caught:
-        config.read(path)
+        config_file.read(path)
     assert str(caught.value).startswith(f"{path}: ")
     assert message in str(caught.value)
 
 
 def test_an_oversized_file_is_refused(tmp_path):
     path = tmp_path / "model.toml"
-    path.write_text(TEXT + "#" * config.MAX_FILE_BYTES, "utf-8")
+    path.write_text(TEXT + "#" * config_file.MAX_FILE_BYTES, "utf-8")
     with pytest.raises(UserError, match=r"model\.toml"):
-        config.read(path)
+        config_file.read(path)
 
 
 tiles = st.builds(Tile, **{name: st.sampled_from(choices) for name, choices in CHOICES.items() if name != "teams"})
@@ -168,8 +170,8 @@ rows = st.lists(row | refusal, min_size=1, max_size=3, unique_by=lambda row: row
 )
 def test_what_is_written_reads_back(tmp_path_factory, written):
     path = tmp_path_factory.getbasetemp() / "written.toml"
-    path.write_text(config.dumps(written), "utf-8")
-    assert config.read(path) == written
+    path.write_text(config_file.dumps(written), "utf-8")
+    assert config_file.read(path) == written
 
 
 def test_every_field_of_a_tile_has_its_choices():

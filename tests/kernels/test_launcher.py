@@ -28,7 +28,7 @@ import importlib, pkgutil, torch
 sys.modules.update({"triton": None} if sys.argv[2] == "absent" else {})
 from attention_pack import kernels
 from attention_pack.kernels import forward
-from attention_pack.kernels.configs import config
+from attention_pack.kernels.configs import config, config_file, tile_choice
 from attention_pack.kernels.launcher import dialect
 from attention_pack.kernels.launcher.request import describe
 from attention_pack.kernels.sparse import forward as sparse
@@ -43,7 +43,7 @@ for arch, kernel in [("sm90", "fa2"), ("sm90", "sage_fp8"), ("gfx1030", "fa2"), 
     gpu = named(arch)
     def launch(function, grid, arguments, constants, options):
         print(grid, arguments[function.tensor_count:], describe(function, arguments, constants, options, gpu))
-    tile = config.ladder(gpu.family, kernel, 72)[0]
+    tile = tile_choice.ladder(gpu.family, kernel, 72)[0]
     forward.forward(kernel, q, q, q, q.new_empty(1, 1, 1, 300), False, 1.0, tile, gpu, None, launch)
     long = q.new_empty(1, 2, 5000, 64)
     sparse.forward(long, long, long, None, 1.0, sparse.Settings(0.1), Tile(64, 64, 4, 1), gpu, launch=launch)

@@ -6,7 +6,7 @@ import torch
 
 import attention_pack
 from attention_pack.attention_backends.state import tuned_tiles
-from attention_pack.kernels.configs import config
+from attention_pack.kernels.configs import tile_choice
 from attention_pack.kernels.configs.tile import Tile
 from attention_pack.kernels.launcher import launch
 from attention_pack.kernels.wide import forward as wide
@@ -90,7 +90,7 @@ def test_scratch_and_launches_stay_bounded_at_any_length(tokens, compute_units):
             scratch.add(sum(arguments[index].nbytes for index in (0, 1, 4, 5)))
             pairs.append(arguments[11] * arguments[12])
 
-    run("fa2", x, x, x, tile=config.ladder("hopper", "fa2", 1024)[0], gpu=gpu, launch=note)
+    run("fa2", x, x, x, tile=tile_choice.ladder("hopper", "fa2", 1024)[0], gpu=gpu, launch=note)
     assert sum(pairs) == tokens**2
     assert max(scratch) < 168 << 20
     assert max(pairs) * 2 * 1024 <= wide.flops_per_launch(gpu)

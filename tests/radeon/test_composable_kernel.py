@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from attention_pack.kernels.configs.config import ladder
+from attention_pack.kernels.configs.tile_choice import ladder
 from attention_pack.tools.flash_build.kernels.check import WrongKernel
 from support import composable_kernel as ck
 from support import radeon

@@ -5,8 +5,8 @@ import torch
 import triton
 
 from attention_pack.attention_backends.plan import Request
-from attention_pack.kernels.configs.config import ladder
 from attention_pack.kernels.configs.tile import Tile
+from attention_pack.kernels.configs.tile_choice import ladder
 from attention_pack.kernels.launcher.compiler import CompileError
 from attention_pack.system import packages
 from support import radeon, radeon_driver

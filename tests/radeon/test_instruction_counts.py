@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from attention_pack.kernels.configs.config import ladder, pinned_32x16
+from attention_pack.kernels.configs.tile_choice import ladder, pinned_32x16
 from attention_pack.system.gpu import named
 from support.ceilings import radeon_loop
 from support.radeon import PAIRS, attention, loop_cost

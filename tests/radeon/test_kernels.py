@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from attention_pack.kernels.configs.config import ladder, pinned_32x16, short_tile
+from attention_pack.kernels.configs.tile_choice import ladder, pinned_32x16, short_tile
 from attention_pack.kernels.forward import SHORTEST_FP16_INTERVAL, SHORTEST_INTERVAL
 from attention_pack.system.gpu import named
 from support import radeon

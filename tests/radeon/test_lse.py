@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from attention_pack.kernels.configs.config import ladder
+from attention_pack.kernels.configs.tile_choice import ladder
 from attention_pack.system.gpu import named
 from support.calls import normal_call
 from support.radeon_lse import log_sum_exp

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from attention_pack.kernels.configs.config import ladder
+from attention_pack.kernels.configs.tile_choice import ladder
 from attention_pack.system.gpu import named
 from support import radeon
 from support.hard_inputs import reference, relative_error

@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 import torch
 
-from attention_pack.kernels.configs import config
+from attention_pack.kernels.configs import config, tile_choice
 from attention_pack.kernels.configs.tile import Tile
 from attention_pack.kernels.forward import forward
 from attention_pack.system.gpu import detect
@@ -25,8 +25,8 @@ def normal(device, queries, keys, size=64, *, batches=1, heads=2, key_heads=None
 
 def ladder_here(device, kernel, size, keys=None):
     try:
-        return config.ladder(detect(device).family, kernel, size, keys)
-    except config.Unsupported as reason:
+        return tile_choice.ladder(detect(device).family, kernel, size, keys)
+    except config.NoTiles as reason:
         pytest.skip(str(reason))
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from triton import knobs
 
-from attention_pack.kernels.configs.config import ladder
+from attention_pack.kernels.configs.tile_choice import ladder
 from attention_pack.kernels.forward import forward
 from attention_pack.kernels.launcher.compiler import Compiler
 from attention_pack.system.gpu import named

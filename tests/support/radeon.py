@@ -10,7 +10,7 @@ from unittest import mock
 
 import torch
 
-from attention_pack.kernels.configs.config import pinned_32x16
+from attention_pack.kernels.configs.tile_choice import pinned_32x16
 from attention_pack.kernels.forward import forward
 from attention_pack.kernels.launcher.compiler import Compiler
 from attention_pack.kernels.sparse import forward as sparse

@@ -16,7 +16,7 @@ from attention_pack.attention_backends.dispatch import attend
 from attention_pack.attention_backends.guard.guarded_run import GuardedRun
 from attention_pack.attention_backends.registry import BACKENDS
 from attention_pack.kernels import forward
-from attention_pack.kernels.configs import config
+from attention_pack.kernels.configs import tile_choice
 from attention_pack.kernels.launcher import compiler, replay
 from attention_pack.kernels.launcher.launch import on_device
 from attention_pack.system import gpu
@@ -68,7 +68,7 @@ def make_calls(kernel, calls, key_storage_bytes=(), card=RDNA4):
     found, made = gpu.detect(torch.device("cuda")), []
     for number, call in enumerate(calls):
         query, key, value, mask, causal, scale = call[:6]
-        tile = config.ladder(found.family, kernel, query.shape[3])[0]
+        tile = tile_choice.ladder(found.family, kernel, query.shape[3])[0]
         with (
             emulated_machine() as runtime,
             _spy(forward, "aligned") as prepare,

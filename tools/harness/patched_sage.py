@@ -12,8 +12,8 @@ import torch
 
 from ...attention_backends.backend import Unsupported
 from ...attention_backends.call import Call
-from ...kernels.configs.config import pinned_32x16
 from ...kernels.configs.tile import Tile
+from ...kernels.configs.tile_choice import pinned_32x16
 from ...system import packages
 from ...system.gpu import Gpu
 from .lineup import PATCHED_SAGE

@@ -80,7 +80,7 @@ def first_tiles(head_size: int, keys: int, backends: list[str]) -> list[tuple[st
     found = []
     for backend in map(BACKENDS.get, backends):
         if isinstance(backend, Bundled) and backend.kernel in config.DENSE_KERNELS:
-            with contextlib.suppress(config.Unsupported):
+            with contextlib.suppress(config.NoTiles):
                 found.append((backend.kernel, dataclasses.asdict(backend.ladder(_device, head_size, keys)[0])))
     return found
 

@@ -14,7 +14,7 @@ import torch
 from ...attention_backends.adapters.bases.bundled import config_family
 from ...attention_backends.auto import measurements
 from ...attention_backends.state import tuned_tiles
-from ...kernels.configs import config
+from ...kernels.configs import config, config_file
 from ...kernels.configs.config import Config, Row
 from ...system.command import pack_command
 from ...system.errors import UserError
@@ -33,7 +33,7 @@ def export_config(device: torch.device, path: Path) -> None:
     gpu, found = detect(device), fingerprint(device)
     software = f"driver {found['driver']}, torch {found['torch']}, Triton {found['triton']}"
     evidence = f"First tiles measured by the tuner on {found['gpu']} ({software}); the rest as shipped."
-    text = config.dumps(Config(gpu.family, evidence, {kernel: _rows(device, kernel) for kernel in config.KERNELS}))
+    text = config_file.dumps(Config(gpu.family, evidence, {kernel: _rows(device, kernel) for kernel in config.KERNELS}))
     try:
         write_atomically(path, text)
     except OSError as error:
@@ -42,14 +42,14 @@ def export_config(device: torch.device, path: Path) -> None:
 
 def import_config(device: torch.device, path: Path) -> Path:
     """Returns where it now is. A config that was there is kept beside it."""
-    imported, gpu = config.read(path), detect(device)
+    imported, gpu = config_file.read(path), detect(device)
     if imported.family not in (gpu.family, config.EARLIER_FAMILIES.get(gpu.family)):
         raise UserError(f"{path} is for the {imported.family} family of GPUs, and {gpu.name} is of {gpu.family}.")
     target = tuned_tiles.config_path(gpu.family)
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with _copy_kept(target):
-            write_atomically(target, config.dumps(imported))
+            write_atomically(target, config_file.dumps(imported))
     except OSError as error:
         raise UserError(f"Cannot write {target}: {error.strerror}.") from None
     return target
@@ -91,7 +91,7 @@ def _aside(path: Path) -> Path:
 
 def _rows(device: torch.device, kernel: str) -> tuple[Row, ...]:
     """One row for each cell between the limits that any source draws, less those that a wider row repeats."""
-    shipped, own = config.load(config_family(detect(device))), tuned_tiles.own_config(device)
+    shipped, own = config_file.load(config_family(detect(device))), tuned_tiles.own_config(device)
     tuned = [row for row in tuned_tiles.saved(device).values() if row.kernel == kernel]
     limits: list[Row | tuned_tiles.TunedTile] = [
         *shipped.kernels.get(kernel, ()),
@@ -105,7 +105,7 @@ def _rows(device: torch.device, kernel: str) -> tuple[Row, ...]:
         tiles, why = tuned_tiles.ladder(device, kernel, head_size, keys), ""
         try:
             tiles += shipped.ladder(kernel, head_size, keys)
-        except config.Unsupported as reason:
+        except config.NoTiles as reason:
             why = "" if tiles else str(reason)
         return Row(head_size, tuple(dict.fromkeys(tiles)), keys, why)
 

@@ -11,7 +11,7 @@ import torch
 from ...attention_backends.adapters import sparse_triton
 from ...attention_backends.adapters.bases.bundled import config_family
 from ...attention_backends.state import tuned_tiles
-from ...kernels.configs import config
+from ...kernels.configs import config, tile_choice
 from ...kernels.configs.tile import Tile
 from ...kernels.launcher.watchdog import flops_per_launch
 from ...system.gpu import Gpu
@@ -54,7 +54,7 @@ def plan_searches(
     """The first workload of each class stands for it."""
     chosen: dict[tuple[int, int | None], Workload] = {}
     for workload in workloads:
-        is_short = config.is_short(workload.queries, workload.keys)  # Such calls have a tile of their own.
+        is_short = tile_choice.is_short(workload.queries, workload.keys)  # Such calls have a tile of their own.
         if not (workload.dtype == "fp32" or is_short) or not machine.has_gpu:
             chosen.setdefault((workload.head_size, _max_keys(workload)), workload)
     searches = []
@@ -69,7 +69,7 @@ def plan_searches(
             if ladder := (*own, *_shipped(config_family(machine.gpu), kernel, *sizes)):
                 start = _shipped(start_from, kernel, *sizes) if start_from else ladder
                 call = machine.gpu, workload.queries, workload.keys, workload.masking in ("pair bias", "full mask")
-                start, ladder = config.suited(start, *call), config.suited(ladder, *call)
+                start, ladder = tile_choice.suited(start, *call), tile_choice.suited(ladder, *call)
                 searches.append(Search(kernel, workload, start, ladder[0], start_from))
     return searches
 
@@ -86,8 +86,8 @@ def _may_run_sparse(workload: Workload) -> bool:
 
 
 def _shipped(family: str, kernel: str, head_size: int, keys: int) -> tuple[Tile, ...]:
-    with contextlib.suppress(config.Unsupported):
-        return config.ladder(family, kernel, head_size, keys)
+    with contextlib.suppress(config.NoTiles):
+        return tile_choice.ladder(family, kernel, head_size, keys)
     return ()
 
 

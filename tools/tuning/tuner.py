@@ -18,7 +18,7 @@ from ...attention_backends.calls.bucket import Bucket
 from ...attention_backends.guard import incidents
 from ...attention_backends.guard.incident import CRASHED
 from ...attention_backends.state import stored, tuned_tiles
-from ...kernels.configs import config
+from ...kernels.configs import config, config_file
 from ...kernels.configs.tile import Tile
 from ...system import tritons
 from ...system.errors import UserError
@@ -64,7 +64,7 @@ class Options:
         if not 0 < self.budget <= MOST_BUDGET:
             raise UserError(f"The budget is in seconds, above 0 and at most {MOST_BUDGET:.0f}; not {self.budget}.")
         if self.start_from is not None:
-            config.load(self.start_from)
+            config_file.load(self.start_from)
 
 
 class _Ended(Exception):

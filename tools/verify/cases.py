@@ -7,18 +7,10 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
 from ...kernels import is_wide
-from ...kernels.configs.config import (
-    KERNELS,
-    SHORT_SEQUENCE,
-    SPARSE,
-    Config,
-    Row,
-    Unsupported,
-    load,
-    pinned_32x16,
-    short_tile,
-)
+from ...kernels.configs.config import KERNELS, SPARSE, Config, NoTiles, Row
+from ...kernels.configs.config_file import load
 from ...kernels.configs.tile import Tile
+from ...kernels.configs.tile_choice import SHORT_SEQUENCE, pinned_32x16, short_tile
 from ...system.gpu import RADEON_FAMILIES, Gpu
 
 DTYPES = ("fp16", "bf16")
@@ -118,5 +110,5 @@ def _tiles(
 def _serves(config: Config, kernel: str, row: Row, head_size: int) -> bool:
     try:
         return config.row(kernel, head_size, row.max_keys) is row
-    except Unsupported:
+    except NoTiles:
         return False

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .... import __version__
 from ....kernels import MAX_HEAD_SIZE, hopper
-from ....kernels.configs import config
+from ....kernels.configs import config, tile_choice
 from ....kernels.configs.tile import Tile
 from ....system import tritons
 from ....system.command import pack_command
@@ -55,7 +55,9 @@ def config_family(gpu: Gpu) -> str:
 
 
 def is_many_short(call: Call) -> bool:
-    return config.is_short(call.query.shape[2], call.key.shape[2]) and math.prod(call.query.shape[:3]) >= MANY_QUERIES
+    return (
+        tile_choice.is_short(call.query.shape[2], call.key.shape[2]) and math.prod(call.query.shape[:3]) >= MANY_QUERIES
+    )
 
 
 def fits_hopper(kernel: str, call: Call) -> bool:
@@ -76,7 +78,7 @@ class Bundled(Backend):
             return "it needs an NVIDIA or AMD GPU (TRITON_INTERPRET=1 runs it on the CPU, very slowly)"
         try:
             self.ladder(device, head_size=64)
-        except (config.Unsupported, UserError) as error:
+        except (config.NoTiles, UserError) as error:
             return str(error).rstrip(".")
         return None
 
@@ -87,8 +89,8 @@ class Bundled(Backend):
     def ladder(self, device: torch.device, head_size: int, keys: int | None = None) -> tuple[Tile, ...]:
         own = tuned_tiles.ladder(device, self.kernel, head_size, keys)
         try:
-            return (*own, *config.ladder(config_family(detect(device)), self.kernel, head_size, keys))
-        except config.Unsupported:
+            return (*own, *tile_choice.ladder(config_family(detect(device)), self.kernel, head_size, keys))
+        except config.NoTiles:
             if own:
                 return own
             raise
@@ -99,12 +101,12 @@ class Bundled(Backend):
             keys = min(keys, BIASED_KEYS)
         try:
             tiles = self.ladder(call.query.device, max(call.query.shape[3], call.value.shape[3]), keys)
-        except config.Unsupported as error:
+        except config.NoTiles as error:
             raise Unsupported(str(error)) from None
         if not fits_hopper(self.kernel, call):
             tiles = tuple(tile for tile in tiles if not tile.teams) or tiles
         queries = call.query.shape[2] * call.query.shape[1] // max(call.key.shape[1], 1)
-        tiles = config.suited(tiles, detect(call.query.device), queries, keys, has_pair_mask)
+        tiles = tile_choice.suited(tiles, detect(call.query.device), queries, keys, has_pair_mask)
         return tuple(dict.fromkeys((hand_set, *tiles) if hand_set else tiles))
 
     def run(self, call: Call, tile: Tile | None, overflow: Tensor | None) -> Tensor:

@@ -20,7 +20,7 @@ from attention_pack.attention_backends.guard.guarded_run import GuardedRun
 from attention_pack.attention_backends.plan import Request
 from attention_pack.attention_backends.registry import BACKENDS, contenders
 from attention_pack.attention_backends.state import tuned_tiles
-from attention_pack.kernels.configs import config
+from attention_pack.kernels.configs import config, config_file
 from attention_pack.kernels.configs.tile import Tile
 from attention_pack.system import gpu, state
 from attention_pack.tools.benchmark.report import Case, Report
@@ -245,7 +245,7 @@ def test_tuned_tiles_then_the_users_config_go_ahead_of_the_shipped_ladder(device
     rows = dict.fromkeys(config.DENSE_KERNELS, (config.Row(256, (own,)),))
     path = tuned_tiles.config_path(family)
     path.parent.mkdir()
-    path.write_text(config.dumps(config.Config(family, "measured", rows)), "utf-8-sig", newline="\r\n")
+    path.write_text(config_file.dumps(config.Config(family, "measured", rows)), "utf-8-sig", newline="\r\n")
     tuned_tiles.save(device, "fa2", 64, tuned)
     tuned_tiles.save(device, "fa2", 64, short, max_keys=32)
     tuned_tiles.save(device, "fa2", 128, Tile(32, 64, 1, 1))

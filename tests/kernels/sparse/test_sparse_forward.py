@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from attention_pack.kernels.configs import config
+from attention_pack.kernels.configs import tile_choice
 from attention_pack.kernels.configs.tile import Tile
 from attention_pack.kernels.sparse import forward as sparse
 from attention_pack.kernels.sparse import measuring
@@ -20,7 +20,7 @@ with_either_values = pytest.mark.parametrize(
 
 @pytest.fixture
 def run(request, device):
-    tile = config.ladder(detect(device).family, "sparse", 128)[0] if device.type == "cuda" else TILE
+    tile = tile_choice.ladder(detect(device).family, "sparse", 128)[0] if device.type == "cuda" else TILE
     tile = getattr(request, "param", None) or tile
     return lambda *inputs, **options: run_sparse(*inputs, **{"tile": tile, **options})
 

@@ -6,7 +6,7 @@ import torch
 from attention_pack.attention_backends.adapters.bases.bundled import INTERPRETER_FAMILY
 from attention_pack.attention_backends.registry import BACKENDS
 from attention_pack.attention_backends.state import tuned_tiles
-from attention_pack.kernels.configs import config
+from attention_pack.kernels.configs import config, config_file, tile_choice
 from attention_pack.kernels.configs.tile import Tile
 from attention_pack.system.errors import UserError
 from attention_pack.system.gpu import named
@@ -24,7 +24,7 @@ CALLS = [
 
 
 def ladders():
-    both = (tuned_tiles.ladder(CPU, *call) + config.ladder(INTERPRETER_FAMILY, *call) for call in CALLS)
+    both = (tuned_tiles.ladder(CPU, *call) + tile_choice.ladder(INTERPRETER_FAMILY, *call) for call in CALLS)
     return [tuple(dict.fromkeys(ladder)) for ladder in both]
 
 
@@ -47,7 +47,7 @@ def test_another_user_gets_the_same_ladder_for_every_call(seed, tmp_path, monkey
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_that_notepad_saved_imports_and_the_earlier_one_is_kept(tmp_path, encoding):
-    earlier = import_config(CPU, config.CONFIG_FOLDER / "unknown.toml").read_text()
+    earlier = import_config(CPU, config_file.CONFIG_FOLDER / "unknown.toml").read_text()
     tuned_tiles.save(CPU, "fa2", 64, TILE)
     export_config(CPU, path := tmp_path / "a.toml")
     tuned_tiles.clear(CPU)
@@ -71,7 +71,7 @@ def test_refusals_change_nothing(tmp_path):
     with pytest.raises(UserError, match=r"a\.toml: famly"):
         import_config(CPU, path)
     with pytest.raises(UserError, match="for the rdna3 family"):
-        import_config(CPU, config.CONFIG_FOLDER / "rdna3.toml")
+        import_config(CPU, config_file.CONFIG_FOLDER / "rdna3.toml")
     assert tuned_tiles.own_config(CPU) is None
 
 
@@ -79,13 +79,13 @@ def test_a_config_borrows_the_shipped_rows_of_kernels_that_it_lacks(tmp_path):
     (path := tmp_path / "a.toml").write_text(FIRST_RELEASES.replace('"rdna3"', '"unknown"'), "utf-8")
     import_config(CPU, path)
     assert BACKENDS["fa2_triton"].ladder(CPU, 40, 256)[0] == Tile(16, 16, 1, 1)
-    assert BACKENDS["sage_triton_int8"].ladder(CPU, 128) == config.ladder(INTERPRETER_FAMILY, "sage_int8", 128)
+    assert BACKENDS["sage_triton_int8"].ladder(CPU, 128) == tile_choice.ladder(INTERPRETER_FAMILY, "sage_int8", 128)
 
 
 def test_a_tuned_sparse_tile_is_exported(tmp_path):
     tuned_tiles.save(CPU, "sparse", 128, tile := Tile(64, 32, 8, 3, int8_values=True))
     export_config(CPU, path := tmp_path / "a.toml")
-    assert config.read(path).ladder("sparse", 128)[0] == tile
+    assert config_file.read(path).ladder("sparse", 128)[0] == tile
 
 
 def test_an_rtx_50_keeps_the_config_that_it_had_as_a_blackwell(monkeypatch):

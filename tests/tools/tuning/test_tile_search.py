@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from attention_pack.kernels.configs import config
+from attention_pack.kernels.configs import config, tile_choice
 from attention_pack.kernels.configs.tile import Tile
 from attention_pack.system.gpu import named
 from attention_pack.tools.tuning.tile_search import candidates
@@ -12,7 +12,7 @@ from attention_pack.tools.tuning.tile_search import candidates
 def search(arch, seconds_of):
     """Every tile that gets tried from the unknown GPU's config, with its time; None where it does not work."""
     tried = {}
-    ladder = config.ladder("unknown", "fa2", 128)
+    ladder = tile_choice.ladder("unknown", "fa2", 128)
     while tiles := candidates(ladder, {tile: time for tile, time in tried.items() if time}, tried, named(arch), 128):
         tried[tiles[0]] = seconds_of(tiles[0])
     return tried
@@ -68,7 +68,7 @@ def test_the_search_goes_on_among_portable_tiles_when_the_teams_lead():
 
 
 def test_the_sparse_search_keeps_its_block_and_tries_both_precisions():
-    ladder = config.ladder("ada", "sparse", 128)
+    ladder = tile_choice.ladder("ada", "sparse", 128)
     tiles = candidates(ladder, {ladder[0]: 1.0}, ladder, named("sm89"), 128, "sparse")
     assert all(map(config.fits_sparse, tiles))
     assert {tile.int8_values for tile in tiles} == {False, True}

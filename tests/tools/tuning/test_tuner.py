@@ -11,7 +11,7 @@ from attention_pack.attention_backends.adapters import sparse_triton
 from attention_pack.attention_backends.auto import measurements
 from attention_pack.attention_backends.registry import BACKENDS
 from attention_pack.attention_backends.state import stored, tuned_tiles
-from attention_pack.kernels.configs import config
+from attention_pack.kernels.configs import tile_choice
 from attention_pack.kernels.configs.tile import Tile
 from attention_pack.system.errors import UserError
 from attention_pack.system.gpu import named
@@ -29,7 +29,7 @@ from support.planted_faults import plant_fixture  # noqa: F401
 CPU = torch.device("cpu")
 (SHAPE,) = parse_shapes(["1x1x16x16x32"])
 TOPIC = f"fa2 | {SHAPE.describe()}"
-IN_USE = next(tile for tile in config.ladder("ada", "fa2", 32, 16) if not tile.fp16_sums)  # as the interpreter
+IN_USE = next(tile for tile in tile_choice.ladder("ada", "fa2", 32, 16) if not tile.fp16_sums)  # as the interpreter
 FIRST, SECOND, THIRD = Tile(64, 32, 4, 2), Tile(128, 128, 8, 2), Tile(64, 16, 4, 2)  # of the opening spread
 
 
@@ -104,7 +104,7 @@ def test_starting_from_another_family_hides_this_ones_config(plant):
     launches = plant({})
     blind = tuner(lambda *_: blind.report.tried and blind.cancel(), start_from="unknown")
     blind.run()
-    assert launches()[0].tile == str(config.ladder("unknown", "fa2", 32, 16)[0]) != str(IN_USE)
+    assert launches()[0].tile == str(tile_choice.ladder("unknown", "fa2", 32, 16)[0]) != str(IN_USE)
 
 
 def test_only_tiles_that_compile_and_fit_are_launched(plant, monkeypatch):

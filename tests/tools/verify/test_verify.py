@@ -4,7 +4,7 @@ import itertools
 import pytest
 import torch
 
-from attention_pack.kernels.configs import config
+from attention_pack.kernels.configs import config, config_file, tile_choice
 from attention_pack.kernels.configs.tile import Tile
 from attention_pack.kernels.forward import forward
 from attention_pack.kernels.launcher.launch import on_device
@@ -25,7 +25,7 @@ def worker():
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_plan_leaves_out_no_shipped_tile(family):
-    shipped = config.load(family)
+    shipped = config_file.load(family)
     rungs = {
         (kernel, row.max_head_size, tile)
         for kernel, rows in shipped.kernels.items()
@@ -75,7 +75,7 @@ def test_too_much_shared_memory_is_a_fault(worker):
 @pytest.mark.parametrize("kernel", ["fa2", "sage"])
 def test_the_unknown_config_fits_the_least_that_nvidia_gives(worker, kernel):
     least = dataclasses.replace(named("sm86"), shared_memory=48 * 1024)
-    case = Case(kernel, 256, 4096, config.ladder("unknown", kernel, 256)[0], True, mask="additive")
+    case = Case(kernel, 256, 4096, tile_choice.ladder("unknown", kernel, 256)[0], True, mask="additive")
     outcome = verify.check_case(worker, least, case)
     assert outcome.faults == []
     assert outcome.kernels[-1].shared_memory <= least.shared_memory
@@ -112,7 +112,7 @@ def test_a_product_on_plain_instructions_is_a_fault(arch, operand, layout, instr
 @pytest.mark.gpu
 def test_the_check_compiles_the_very_kernels_that_a_launch_runs(device, worker):
     gpu = detect(device)
-    case = Case("fa2", 64, 4096, config.ladder(gpu.family, "fa2", 64)[0], first_choice=True, mask="padding")
+    case = Case("fa2", 64, 4096, tile_choice.ladder(gpu.family, "fa2", 64)[0], first_choice=True, mask="padding")
     tokens = torch.randn(2, 300, 3, 64, device=device, dtype=torch.float16).transpose(1, 2)
     mask = torch.ones(2, 1, 1, 300, dtype=torch.bool, device=device)
     started = []
