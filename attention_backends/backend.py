@@ -81,7 +81,7 @@ class Backend:
     precision = FULL
     limits = Limits()
     kernel: str | None = None  # A bundled kernel takes tiles, splits its own launches and raises the overflow flag.
-    gives_lse = False  # It has `run_with_lse`.
+    gives_lse = False  # Its `run` fills `call.lse`.
     trusted = False  # Its output is watched for NaN, but not compared with the reference.
 
     def why_unavailable(self, device: torch.device) -> str | None:
@@ -105,7 +105,10 @@ class Backend:
         return (None,)
 
     def run(self, call: Call, tile: Tile | None, overflow: Tensor | None) -> Tensor:
-        """Returns B, H, N, D in any layout, and leaves the inputs as they are."""
+        """Returns B, H, N, D in any layout, and leaves the inputs as they are.
+
+        Where `call.lse` is a tensor, fills it: in natural units, and -inf for a row without a key.
+        """
         raise NotImplementedError
 
     def lse_refusals(self, call: Call) -> list[str]:
@@ -113,10 +116,6 @@ class Backend:
         if not self.gives_lse:
             return ["it gives no log-sum-exp"]
         return ["its log-sum-exp goes with neither dropout nor gradients"] * bool(call.dropout or call.needs_gradients)
-
-    def run_with_lse(self, call: Call, tile: Tile | None, overflow: Tensor | None) -> tuple[Tensor, Tensor]:
-        """What `run` returns, and each row's log-sum-exp: float32 B, H, N, in natural units, -inf without a key."""
-        raise NotImplementedError
 
     def tolerance(self, call: Call) -> Tolerance:
         """How far its output for this call, which it has just made, may be from exact attention."""

@@ -12,14 +12,10 @@ from torch import Tensor
 DTYPE_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32", torch.float64: "fp64"}
 
 
-class LseSlot(dict[str, Tensor]):
-    """As a call's `extras`, asks for each row's log-sum-exp. Every launch of the call leaves its own under "lse"."""
-
-
 class Call(NamedTuple):
     """B, H, N, D views of one dtype and batch size. K and V may have fewer heads; a mask has four dimensions.
 
-    Read it by name. People's own backends may unpack it, so its fields and their order are fixed.
+    Read it by name: a release may add fields.
     """
 
     query: Tensor
@@ -29,8 +25,13 @@ class Call(NamedTuple):
     causal: bool = False
     scale: float | None = None
     host: Any = None  # the caller's own attention, as a Backend to fall back to
-    extras: Mapping[str, Any] | None = None  # for the host's function, or an LseSlot
+    extras: Mapping[str, Any] | None = None  # for the host's function
     dropout: float = 0.0
+    lse: Tensor | None = None  # for the backend to fill with each row's log-sum-exp: contiguous float32 B, H, N
+
+    def with_lse(self) -> Call:
+        """The same call, with a tensor of its own for the log-sum-exp."""
+        return self._replace(lse=self.query.new_empty(self.query.shape[:3], dtype=torch.float32))
 
     @property
     def tensors(self) -> tuple[Tensor, Tensor, Tensor]:
@@ -62,7 +63,7 @@ class Call(NamedTuple):
 
     @property
     def wants_lse(self) -> bool:
-        return type(self.extras) is LseSlot
+        return self.lse is not None
 
     @property
     def masking(self) -> str:

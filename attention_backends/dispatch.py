@@ -10,7 +10,7 @@ from torch import Tensor, float32, is_grad_enabled
 from torch.cuda import is_current_stream_capturing
 
 from .auto import choice
-from .call import Call, LseSlot
+from .call import Call
 from .guard import checked_call, device_state
 from .guard.device_state import DeviceState
 from .guard.reference import Reference
@@ -75,7 +75,7 @@ def signature_of(request: Request, call: Call) -> tuple[Any, ...]:
         mask is not None and (mask.shape, mask.dtype, mask.device),
         call.causal,
         call.host,
-        type(call.extras) is LseSlot,
+        call.lse is not None,
         call.dropout,
         is_grad_enabled() and call.needs_gradients,
     )

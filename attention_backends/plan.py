@@ -13,8 +13,8 @@ from ..kernels.launcher.watchdog import flops_per_launch
 from ..system.errors import UserError
 from ..system.gpu import detect
 from .backend import Backend
-from .call import Call, LseSlot
-from .calls.pieces import run_in_pieces, run_in_pieces_with_lse
+from .call import Call
+from .calls.pieces import run_in_pieces
 
 
 class Request(NamedTuple):
@@ -64,17 +64,11 @@ class Plan:
     odd_streak: int = 0  # how many calls in a row it has got wrong, though it gets plain ones right
 
     def launch(self, call: Call, overflow: Tensor | None = None) -> Tensor:
-        if type(call.extras) is LseSlot:
-            out, call.extras["lse"] = run_in_pieces_with_lse(
-                lambda piece: self.backend.run_with_lse(piece, self.tile, overflow),
-                call,
-                self.max_pairs or call.pairs,
-            )
-            return out
         if self.max_pairs is None:
             return self.backend.run(call, self.tile, overflow)
+        takes_masks = self.backend.limits.masks and not call.wants_lse  # Some give no log-sum-exp with a mask.
         return run_in_pieces(
-            lambda piece: self.backend.run(piece, self.tile, overflow), call, self.max_pairs, self.backend.limits.masks
+            lambda piece: self.backend.run(piece, self.tile, overflow), call, self.max_pairs, takes_masks
         )
 
 

@@ -14,7 +14,7 @@ import torch
 from raylight.distributed_modules import inner_attention
 from torch import Tensor
 
-from ..attention_backends.call import Call, LseSlot
+from ..attention_backends.call import Call
 from ..attention_backends.dispatch import attend
 from ..attention_backends.notices import log_once
 from ..attention_backends.outside import describe_error
@@ -67,15 +67,15 @@ class Processor:
     ) -> tuple[Tensor, Tensor]:
         """Tensors are B, N, H, D, and the log-sum-exp B, H, N. A ring of one merges nothing, and gets zeros for it."""
         query, key, value = (tensor.to(value.dtype).transpose(1, 2) for tensor in (query, key, value))
-        slot = LseSlot() if wants_lse else None
-        call, out = Call(query, key, value, None, causal, softmax_scale, extras=slot), None
+        lse = query.new_zeros(query.shape[:3], dtype=torch.float32)
+        call, out = Call(query, key, value, None, causal, softmax_scale, lse=lse if wants_lse else None), None
         try:
             out = self.serve(call)
         except Exception as error:  # If this worker stopped, the others would wait for it.
             log_once(f"A Raylight worker runs calls on sdpa, after {describe_error(error)}.")
         if out is None:
             out = attend(Request("sdpa"), call)
-        return out.transpose(1, 2), slot["lse"] if slot else query.new_zeros(query.shape[:3], dtype=torch.float32)
+        return out.transpose(1, 2), lse
 
 
 def patched(model: Any, serve: Serve) -> tuple[Any, Processor]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from ...system.gpu import detect
-from .bases.later_flash import LaterFlash
+from .bases.flash import LaterFlash
 
 
 class FlashAttn3(LaterFlash):
@@ -13,7 +13,6 @@ class FlashAttn3(LaterFlash):
     description = "The installed FlashAttention 3, on Hopper"
     distribution = "flash_attn_3"
     package = "flash_attn_interface"
-    lse_keyword = "return_attn_probs"
 
     def why_not_on(self, device: torch.device) -> str | None:
         # A build may leave out Ampere, and its launcher ends the process where it finds no kernel.

@@ -7,7 +7,7 @@ import torch
 from ...system.gpu import BLACKWELL_FAMILIES, detect
 from ..backend import Limits
 from ..call import Call
-from .bases.later_flash import LaterFlash
+from .bases.flash import LaterFlash
 
 BLACKWELL_LIMITS = Limits(max_head_size=128)
 

@@ -49,12 +49,12 @@ class BuiltKernels(Backend):
         return [reason for reason, holds in broken.items() if holds]
 
     def run(self, call: Call, tile: Tile | None, overflow: Tensor | None) -> Tensor:
-        return self.run_with_lse(call, tile, overflow)[0]
-
-    def run_with_lse(self, call: Call, tile: Tile | None, overflow: Tensor | None) -> tuple[Tensor, Tensor]:
         kernels = self._found[call.query.device].by_variant[_variant(call)]
         with on_device_of(call.query):
-            return forward.forward(kernels, *call.tensors, call.softmax_scale)
+            out, lse = forward.forward(kernels, *call.tensors, call.softmax_scale)
+        if call.lse is not None:
+            call.lse.copy_(lse)
+        return out
 
     def build(self) -> str:
         built = sorted(code_objects.store().entries().items())
@@ -102,9 +102,6 @@ class FlashCk(FlashAttn):
 
     def run(self, call: Call, tile: Tile | None, overflow: Tensor | None) -> Tensor:
         return (super().run if self._has_wheel else self._kernels.run)(call, tile, overflow)
-
-    def run_with_lse(self, call: Call, tile: Tile | None, overflow: Tensor | None) -> tuple[Tensor, Tensor]:
-        return (super().run_with_lse if self._has_wheel else self._kernels.run_with_lse)(call, tile, overflow)
 
     def competes(self, device: torch.device) -> bool:
         # With a wheel, flash_attn is the same code.

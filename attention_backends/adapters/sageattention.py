@@ -48,7 +48,7 @@ class SageAttention(Outside):
 
     def run(self, call: Call, tile: Tile | None, overflow: Tensor | None) -> Tensor:
         query, key, value = (_addressable(aligned(tensor)) for tensor in call.tensors)
-        options = {}
+        options = {"return_lse": True} if call.wants_lse else {}
         if self.is_version_1:  # It would subtract the mean from the caller's K, in place.
             key, options = key - key.mean(2, keepdim=True), {"smooth_k": False}
         with on_device_of(query):
@@ -61,18 +61,13 @@ class SageAttention(Outside):
                 sm_scale=call.scale,
                 **options,
             )
+        if call.lse is not None:
+            out, lse = out
+            call.lse.copy_(lse)
         return out.transpose(1, 2)
 
     def lse_refusals(self, call: Call) -> list[str]:
         return ["version 1 gives no log-sum-exp"] if self.is_version_1 else super().lse_refusals(call)
-
-    def run_with_lse(self, call: Call, tile: Tile | None, overflow: Tensor | None) -> tuple[Tensor, Tensor]:
-        query, key, value = (_addressable(aligned(tensor)).transpose(1, 2) for tensor in call.tensors)
-        with on_device_of(query):
-            out, lse = self.module.sageattn(
-                query, key, value, tensor_layout="NHD", is_causal=call.causal, sm_scale=call.scale, return_lse=True
-            )
-        return out.transpose(1, 2), lse.float()
 
 
 def _addressable(tensor: Tensor) -> Tensor:

@@ -20,6 +20,8 @@ class Sdpa(Backend):
     gives_lse = True
 
     def run(self, call: Call, tile: Tile | None, overflow: Tensor | None) -> Tensor:
+        if call.lse is not None:
+            return _kernel_with_lse(call).run(call, tile, overflow)
         call = torch_sdpa.prepared(call)
         if call.grouped and torch_sdpa.needs_too_many_scores(call):
             call = torch_sdpa.ungrouped(call)  # The fused kernel that takes masks takes no groups.
@@ -30,15 +32,16 @@ class Sdpa(Backend):
     def lse_refusals(self, call: Call) -> list[str]:
         return []
 
-    def run_with_lse(self, call: Call, tile: Tile | None, overflow: Tensor | None) -> tuple[Tensor, Tensor]:
-        """SDPA keeps it to itself, so its kernels are asked in its usual order."""
-        for kernel in (sdpa_flash.BACKEND, sdpa_efficient.BACKEND):
-            if not (kernel.why_unavailable(call.query.device) or kernel.lse_refusals(call) or kernel.refusals(call)):
-                return kernel.run_with_lse(call, tile, overflow)
-        return sdpa_math.BACKEND.run_with_lse(call, tile, overflow)
-
     def competes(self, device: torch.device) -> bool:
         return True
+
+
+def _kernel_with_lse(call: Call) -> Backend:
+    """SDPA keeps the log-sum-exp to itself, so its kernels are asked in its usual order."""
+    for kernel in (sdpa_flash.BACKEND, sdpa_efficient.BACKEND):
+        if not (kernel.why_unavailable(call.query.device) or kernel.lse_refusals(call) or kernel.refusals(call)):
+            return kernel
+    return sdpa_math.BACKEND
 
 
 BACKEND = Sdpa()

@@ -21,13 +21,13 @@ class SdpaMath(Backend):
     gives_lse = True
 
     def run(self, call: Call, tile: Tile | None, overflow: Tensor | None) -> Tensor:
+        if call.lse is not None:
+            call.lse.copy_(exact_lse(call))
+            call = call._replace(lse=None)
         return run_in_pieces(_run_whole, call, torch_sdpa.MAX_SCORES, takes_masks=True)
 
     def lse_refusals(self, call: Call) -> list[str]:
         return []
-
-    def run_with_lse(self, call: Call, tile: Tile | None, overflow: Tensor | None) -> tuple[Tensor, Tensor]:
-        return self.run(call, tile, overflow), exact_lse(call)
 
     def competes(self, device: torch.device) -> bool:
         return False  # Where it is the fastest that PyTorch has, `sdpa` is the same thing.

@@ -62,17 +62,14 @@ class Xformers(OutsideModule):
         query, key, value = (aligned(tensor).transpose(1, 2) for tensor in call.tensors)  # It takes B, N, H, D.
         bias = self.module.LowerTriangularMask() if call.causal else None
         with on_device_of(query):
-            out = self.module.memory_efficient_attention(query, key, value, attn_bias=bias, scale=call.scale)
+            if call.lse is None:
+                out = self.module.memory_efficient_attention(query, key, value, attn_bias=bias, scale=call.scale)
+            else:
+                out, lse = self.module.memory_efficient_attention_forward_requires_grad(
+                    query, key, value, attn_bias=bias, scale=call.scale
+                )
+                call.lse.copy_(lse[:, :, : query.shape[1]])  # One of its kernels pads the rows.
         return out.transpose(1, 2)
-
-    def run_with_lse(self, call: Call, tile: Tile | None, overflow: Tensor | None) -> tuple[Tensor, Tensor]:
-        query, key, value = (aligned(tensor).transpose(1, 2) for tensor in call.tensors)
-        bias = self.module.LowerTriangularMask() if call.causal else None
-        with on_device_of(query):
-            out, lse = self.module.memory_efficient_attention_forward_requires_grad(
-                query, key, value, attn_bias=bias, scale=call.scale
-            )
-        return out.transpose(1, 2), lse[:, :, : query.shape[1]]  # One of its kernels pads the rows.
 
 
 BACKEND = Xformers()

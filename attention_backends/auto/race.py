@@ -107,7 +107,7 @@ def slice_of(call: Call) -> Call:
     tokens = max(int(limit**0.5), place[2].stop)
     query, key, value = (tensor[:, :, :tokens] for tensor in head.tensors)
     mask = None if head.mask is None else head.mask[:, :, :tokens, :tokens]
-    return head._replace(query=query, key=key, value=value, mask=mask)
+    return pieces.with_tensors(head, query, key, value, mask)
 
 
 def _qualify(backend: Backend, sample: Call) -> Plan | None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
-import torch
 from torch import Tensor
 
 from ..call import Call
@@ -21,21 +20,11 @@ def run_in_pieces(run: Callable[[Call], Tensor], call: Call, max_pairs: int, tak
     out = call.query.new_empty(batches, queries, heads, call.value.shape[3]).transpose(1, 2)
     # Later rows of a causal call need a mask to say where they are.
     for place in places(call, max_pairs, cut_rows=takes_masks or not call.causal):
-        out[place] = run(piece(call, place))
+        part = piece(call, place)
+        out[place] = run(part)
+        if call.lse is not None and part.lse is not None:
+            call.lse[place] = part.lse
     return out
-
-
-def run_in_pieces_with_lse(
-    run: Callable[[Call], tuple[Tensor, Tensor]], call: Call, max_pairs: int
-) -> tuple[Tensor, Tensor]:
-    if call.pairs <= max_pairs:
-        return run(call)
-    batches, heads, queries, _ = call.query.shape
-    out = call.query.new_empty(batches, queries, heads, call.value.shape[3]).transpose(1, 2)
-    lse = call.query.new_empty(batches, heads, queries, dtype=torch.float32)
-    for place in places(call, max_pairs, cut_rows=not call.causal):
-        out[place], lse[place] = run(piece(call, place))
-    return out, lse
 
 
 def places(call: Call, max_pairs: int, cut_rows: bool = True) -> Iterator[Slices]:
@@ -59,7 +48,7 @@ def piece(call: Call, place: Slices) -> Call:
     mask = call.mask
     if mask is not None:
         mask = mask[tuple(part if size > 1 else slice(None) for part, size in zip(place, mask.shape, strict=False))]
-    cut = call._replace(query=call.query[place], key=call.key[shared], value=call.value[shared], mask=mask)
+    cut = with_tensors(call, call.query[place], call.key[shared], call.value[shared], mask)
     return with_causal_mask(cut, rows.start) if call.causal and cut.query.shape[2] < call.query.shape[2] else cut
 
 
@@ -68,9 +57,12 @@ def corner(call: Call, batches: int, heads: int, queries: int, keys: int) -> Cal
     group = call.query.shape[1] // call.key.shape[1]
     shared = max(1, heads // group)
     heads = min(heads, shared * group)
-    return call._replace(
-        query=call.query[:batches, :heads, :queries],
-        key=call.key[:batches, :shared, :keys],
-        value=call.value[:batches, :shared, :keys],
-        mask=None if call.mask is None else call.mask[:batches, :heads, :queries, :keys],
-    )
+    mask = None if call.mask is None else call.mask[:batches, :heads, :queries, :keys]
+    key, value = call.key[:batches, :shared, :keys], call.value[:batches, :shared, :keys]
+    return with_tensors(call, call.query[:batches, :heads, :queries], key, value, mask)
+
+
+def with_tensors(call: Call, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Call:
+    """The same kind of call on tensors of another size. It never writes into the first one's log-sum-exp."""
+    other = call._replace(query=query, key=key, value=value, mask=mask)
+    return other.with_lse() if call.wants_lse else other

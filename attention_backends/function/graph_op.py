@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..call import Call, LseSlot
+from ..call import Call
 
 # A graph holds only constants, so it names its receiver. `name` and `flags` mean what that receiver takes them to.
 RECEIVERS: dict[str, Callable[[Call, str, list[bool]], Tensor]] = {}
@@ -64,9 +64,9 @@ def _attend_with_lse(
     name: str,
     flags: list[bool],
 ) -> tuple[Tensor, Tensor]:
-    slot = LseSlot()
-    out = RECEIVERS[receiver](Call(query, key, value, mask, causal, scale, extras=slot), name, flags)
-    return out.transpose(1, 2).contiguous(), slot["lse"].contiguous()
+    lse = query.new_empty(query.shape[:3], dtype=torch.float32)
+    out = RECEIVERS[receiver](Call(query, key, value, mask, causal, scale, lse=lse), name, flags)
+    return out.transpose(1, 2).contiguous(), lse
 
 
 def _outputs_like(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Tensor, Tensor]:

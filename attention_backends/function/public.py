@@ -12,7 +12,7 @@ from torch.compiler import is_compiling
 from torch.nn.functional import scaled_dot_product_attention
 
 from ...system.errors import UserError
-from ..call import Call, LseSlot
+from ..call import Call
 from ..calls.input_errors import check_call
 from ..dispatch import attend
 from ..names import AUTO_NAMES, BACKEND_NAMES, SPARSE_NAME, check_name, check_sparsity
@@ -98,12 +98,9 @@ def attention_by(
         arguments = query, key, value, mask, call.causal, scale, "api", name, [strict, request.waits]
         out, lse = _attend_in_graph_with_lse(*arguments) if return_lse else (_attend_in_graph(*arguments), None)
         out = out.transpose(1, 2)
-    elif return_lse:
-        slot = LseSlot()
-        out = serve(request, call._replace(extras=slot))
-        lse = slot["lse"]
     else:
-        out, lse = serve(request, call), None
+        call = call.with_lse() if return_lse else call
+        out, lse = serve(request, call), call.lse
     if len(leading) != 2:
         out = out.reshape(*leading, *out.shape[2:])
     return out if lse is None else (out, lse.reshape(out.shape[:-1]))

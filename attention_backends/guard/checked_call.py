@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..adapters.bases import torch_sdpa
-from ..call import Call, LseSlot
+from ..call import Call
 from ..calls.input_errors import check_call
 from ..calls.lse import exact_lse
 from ..notices import log_once
@@ -40,8 +40,8 @@ def attend(
     """Check `plan` again, or find one that passes. None: a plan that needs no check is now in the cache."""
     check_call(call)
     if not all(tensor.numel() for tensor in call.tensors):
-        if isinstance(call.extras, LseSlot):
-            call.extras["lse"] = exact_lse(call)
+        if call.lse is not None:
+            call.lse.copy_(exact_lse(call))
         return torch_sdpa.run_empty(call)
     if call.query.is_cuda and torch.cuda.is_current_stream_capturing():  # A graph cannot wait for a check.
         plan = plan or chooser.choose(request, call, may_race=False)

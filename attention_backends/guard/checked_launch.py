@@ -88,6 +88,8 @@ def marked(plan: Plan, call: Call) -> Iterator[None]:
 
 
 def _launch(plan: Plan, call: Call, turn: int) -> tuple[Tensor, Verdict]:
+    if call.lse is not None:  # What an earlier backend left there must not pass for this one's.
+        call.lse.detach().fill_(torch.nan)
     with marked(plan, call):
         out = plan.launch(call)
     return out, judge(call, out, plan.backend.tolerance(call) if plan.compared else None, turn)

@@ -43,18 +43,15 @@ def judge(call: Call, out: object, tolerance: Tolerance | None, turn: int = 0) -
     errors = reference.errors(out)
     error, mean_error = errors.amax().item(), errors.mean().item()
     if reference.allows(error, tolerance):
-        if call.wants_lse and not _has_right_lse(call, tolerance):
+        if call.lse is not None and not _is_right_lse(call.lse, call, tolerance):
             return Verdict(WRONG, "returned a wrong log-sum-exp", error, mean_error)
         return Verdict("", "", error, mean_error)
     how = f"wrong values, off by {error:.0%}" if error < 10 else "wrong values, far too large"
     return Verdict(WRONG, f"returned {how if largest else 'zeros'}", error, mean_error)
 
 
-def _has_right_lse(call: Call, tolerance: Tolerance) -> bool:
+def _is_right_lse(lse: Tensor, call: Call, tolerance: Tolerance) -> bool:
     """By a few rows of the last head. Some kernels give it in bits, or for keys less their mean."""
-    lse = (call.extras or {}).get("lse")
-    if not isinstance(lse, Tensor) or lse.shape != call.query.shape[:3] or lse.dtype != torch.float32:
-        return False
     batches, heads, queries = lse.shape
     place = slice(batches - 1, batches), slice(heads - 1, heads), slice(max(queries - ROWS, 0), queries)
     with torch.no_grad():

@@ -7,7 +7,6 @@ import torch
 
 from attention_pack import attention
 from attention_pack.attention_backends import dispatch
-from attention_pack.attention_backends.call import LseSlot
 from attention_pack.attention_backends.plan import Request
 from attention_pack.attention_backends.registry import BACKENDS
 from support.calls import normal_call, right_output
@@ -80,12 +79,28 @@ def test_a_backend_without_it_says_so(monkeypatch):
         ask(call, "sdpa_flash")
 
 
-def test_one_in_bits_is_caught_and_costs_only_such_calls(monkeypatch, logged):
-    def in_bits(*arguments, run=BACKENDS["sdpa_flash"].run_with_lse):
-        out, lse = run(*arguments)
-        return out, lse / math.log(2)
+def in_bits(call, *rest, run=BACKENDS["sdpa_flash"].run):
+    out = run(call, *rest)
+    if call.wants_lse:
+        call.lse.div_(math.log(2))
+    return out
 
-    monkeypatch.setitem(vars(BACKENDS["sdpa_flash"]), "run_with_lse", in_bits)
+
+def never_filled(call, *rest, run=BACKENDS["sdpa_flash"].run):
+    return run(call._replace(lse=None), *rest)
+
+
+def test_what_another_backend_left_does_not_pass_for_a_log_sum_exp(monkeypatch):
+    call = normal_call().with_lse()
+    dispatch.attend(Request("sdpa_math"), call)
+    monkeypatch.setitem(vars(BACKENDS["sdpa_flash"]), "run", never_filled)
+    with pytest.raises(ValueError, match="wrong log-sum-exp"):
+        dispatch.attend(Request("sdpa_flash", strict=True), call)
+
+
+@pytest.mark.parametrize("run", [in_bits, never_filled])
+def test_a_wrong_one_is_caught_and_costs_only_such_calls(monkeypatch, logged, run):
+    monkeypatch.setitem(vars(BACKENDS["sdpa_flash"]), "run", run)
     call = normal_call()
     assert_right(call, *ask(call, "sdpa_flash", strict=False))
     assert any("sdpa_flash returned a wrong log-sum-exp" in line for line in logged())
@@ -93,11 +108,11 @@ def test_one_in_bits_is_caught_and_costs_only_such_calls(monkeypatch, logged):
 
 
 def test_a_call_in_pieces_gives_the_same():
-    call = normal_call(shape=(2, 2, 48, 64), extras=LseSlot())
+    call = normal_call(shape=(2, 2, 48, 64)).with_lse()
     dispatch.attend(Request("sdpa_flash"), call)
     dispatch.planned(Request("sdpa_flash"), call).max_pairs = 16 * 48
-    call = normal_call(shape=(2, 2, 48, 64), extras=LseSlot(), seed=1)
-    assert_right(call, dispatch.attend(Request("sdpa_flash"), call), call.extras["lse"])
+    call = normal_call(shape=(2, 2, 48, 64), seed=1).with_lse()
+    assert_right(call, dispatch.attend(Request("sdpa_flash"), call), call.lse)
 
 
 def test_other_ranks_no_keys_and_gradients():

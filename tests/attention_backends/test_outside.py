@@ -22,11 +22,11 @@ class Mine(Outside):
         return None
 
     def run(self, call, tile, overflow):
-        query, key, value, mask, causal, scale, _host, _extras, dropout = call
-        return self.module.scaled_dot_product_attention(query, key, value, mask, dropout, causal, scale=scale)
+        attention = self.module.scaled_dot_product_attention
+        return attention(call.query, call.key, call.value, call.mask, call.dropout, call.causal, scale=call.scale)
 
 
-def test_a_subclass_that_unpacks_the_call_runs(monkeypatch):
+def test_a_subclass_written_as_the_docs_say_runs(monkeypatch):
     monkeypatch.setitem(BACKENDS, Mine.name, Mine())
     call = normal_call(scale=0.2, causal=True)
     for _ in range(2):

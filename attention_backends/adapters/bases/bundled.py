@@ -112,13 +112,9 @@ class Bundled(Backend):
     def run(self, call: Call, tile: Tile | None, overflow: Tensor | None) -> Tensor:
         query, gpu = call.query, _gpu(call.query.device)
         scale = query.shape[3] ** -0.5 if call.scale is None else call.scale
-        forward = _load().forward
-        return forward(self.kernel, query, call.key, call.value, call.mask, call.causal, scale, tile, gpu, overflow)
-
-    def run_with_lse(self, call: Call, tile: Tile | None, overflow: Tensor | None) -> tuple[Tensor, Tensor]:
-        lse = call.query.new_empty(call.query.shape[:3], dtype=torch.float32)
-        arguments = (*call.tensors, call.mask, call.causal, call.softmax_scale, tile, _gpu(lse.device), overflow)
-        return _load().forward(self.kernel, *arguments, lse=lse), lse
+        return _load().forward(
+            self.kernel, query, call.key, call.value, call.mask, call.causal, scale, tile, gpu, overflow, lse=call.lse
+        )
 
     def competes(self, device: torch.device) -> bool:
         return super().competes(device) and not interpreting()

@@ -115,6 +115,11 @@ class FusedSdpa(Backend):
         return [f"PyTorch has no such kernel for {call.kind} on this GPU{hint}"]
 
     def run(self, call: Call, tile: Tile | None, overflow: Tensor | None) -> Tensor:
+        if call.lse is not None:
+            query, key, value = map(aligned, ungrouped(call).tensors)
+            out, lse, *_ = self.run_operator(query, key, value, call)
+            call.lse.copy_(lse.flatten(2)[:, :, : call.query.shape[2]])  # One kernel adds a dimension, and one pads.
+            return out
         query, key = call.query, call.key
         _, heads, _, size = query.shape
         plain = call.mask is None and not call.dropout and not size % ALIGNMENT and heads == key.shape[1]
@@ -126,11 +131,6 @@ class FusedSdpa(Backend):
         is_plain = call.mask is None and not call.query.shape[3] % ALIGNMENT
         words = f"its log-sum-exp needs a call with no mask, and a head size that is a multiple of {ALIGNMENT}"
         return super().lse_refusals(call) + [words] * (not is_plain)
-
-    def run_with_lse(self, call: Call, tile: Tile | None, overflow: Tensor | None) -> tuple[Tensor, Tensor]:
-        query, key, value = map(aligned, ungrouped(call).tensors)
-        out, lse, *_ = self.run_operator(query, key, value, call)
-        return out, lse.flatten(2)[:, :, : query.shape[2]].float()  # One kernel adds a dimension, and one pads.
 
     def _prepared(self, call: Call) -> Call:
         return prepared(call if self.takes_groups and call.query.is_cuda else ungrouped(call))
