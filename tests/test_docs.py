@@ -4,11 +4,13 @@ import re
 
 import pytest
 
+from attention_pack.attention_backends.names import BACKEND_NAMES
 from support.plugin import ROOT
 
-USERS_PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("web/docs/*.md"))]
+USERS_PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("web/docs/*.md"))]
 PAGES = [*USERS_PAGES, *sorted(ROOT.glob("docs/development/*.md"))]
 SOURCE_PATH = re.compile(r"`((?:attention_backends|cli|docs|kernels|nodes|scripts|system|tests|tools|web)/[\w./-]*)`")
+JARGON = re.compile(r"\b(?:ladders?|evaluations?|in the field|nats|anchor|stretch|teams|Sol|Spark|(?<!MiniMax )H3)\b")
 
 
 def name(page):
@@ -36,4 +38,9 @@ def test_links_and_paths_exist(page):
 
 @pytest.mark.parametrize("page", USERS_PAGES, ids=name)
 def test_users_pages_avoid_the_codes_own_words(page):
-    assert re.findall(r"\b(?:ladders?|evaluations?|in the field)\b", page.read_text(encoding="utf-8")) == []
+    assert JARGON.findall(page.read_text(encoding="utf-8")) == []
+
+
+def test_the_manual_lists_every_backend():
+    text = (ROOT / "docs/backends.md").read_text(encoding="utf-8")
+    assert [backend for backend in BACKEND_NAMES if f"`{backend}`" not in text] == []
