@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .attention_backends import attention
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["WEB_DIRECTORY", "attention", "comfy_entrypoint"]
 
 WEB_DIRECTORY = "web"
