@@ -36,7 +36,7 @@ def candidates(
     """The untried tiles, most promising first. `times` holds the correct ones so far. Empty once the search is over."""
     first, *others = _settings(ladder, gpu)
     proposals = _resized(first)
-    ranked = sorted((tile for tile in times if not tile.teams), key=times.__getitem__)  # Teams have one size.
+    ranked = sorted((tile for tile in times if not tile.teams), key=times.__getitem__)  # Hopper's has one size.
     for tile in ranked[:RIVALS]:
         if times[tile] <= RIVAL_MARGIN * times[ranked[0]]:
             proposals += neighbours(tile, gpu)

@@ -27,7 +27,7 @@ INTERPRETER_FAMILY = "ada"
 # Up to so many keys, quantising Q costs more than it saves. Hopper's is measured, and the Radeons' are from
 # instruction counts: without a matrix unit, INT8 always pays.
 FEW_KEYS, FEW_KEYS_BY_FAMILY = 128, {"hopper": 6144, "rdna2": 0}
-NARROW_HEAD = 64  # Up to this size the softmax bounds Hopper's teams, and INT8 only adds to it.
+NARROW_HEAD = 64  # Up to this size the softmax bounds Hopper's kernel, and INT8 only adds to it.
 BIASED_KEYS = 4096  # A call with biases takes the tiles for so many keys. Those for video have no registers to spare.
 MANY_QUERIES = 16_384  # over all heads. A smaller call costs little either way, and runs as it was asked to.
 
@@ -141,7 +141,7 @@ def _why_faster_unquantised(call: Call, gpu: Gpu) -> str | None:
         return None
     if call.query.shape[3] <= NARROW_HEAD:
         return "such narrow heads"
-    # The teams' products in floats start from the biases, which those in INT8 cannot.
+    # Hopper's products in floats start from the biases, which those in INT8 cannot.
     return "a bias per key" if call.mask is not None and call.mask.is_floating_point() else None
 
 

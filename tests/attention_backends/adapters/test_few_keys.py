@@ -83,7 +83,7 @@ def test_on_hopper_only_long_calls_with_wide_heads_are_quantised(long_call_on_ho
     assert choose(Request("sage_triton"), call).backend.name == served_by
 
 
-def test_calls_that_the_teams_do_not_take_start_at_the_next_tile(long_call_on_hopper):
+def test_calls_that_hoppers_kernel_does_not_take_start_at_the_next_tile(long_call_on_hopper):
     call = long_call_on_hopper
     pairs = call.query.new_zeros(1, 1, 20_000, 1).expand(-1, -1, -1, 20_000)
     others = (call._replace(causal=True), call._replace(mask=pairs))

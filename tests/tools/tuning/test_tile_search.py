@@ -60,7 +60,7 @@ def test_it_ends_whatever_the_times_and_keeps_to_the_vendors_settings(seed):
     assert not any(tile.descriptors or tile.waves_per_eu for tile in nvidia)
 
 
-def test_the_search_goes_on_among_portable_tiles_when_the_teams_lead():
+def test_the_search_goes_on_among_portable_tiles_when_hoppers_kernel_leads():
     teams, portable = Tile(64, 128, 4, 2, descriptors=True, teams=True), Tile(64, 64, 4, 3, descriptors=True)
     tiles = candidates([teams, portable], {teams: 1.0, portable: 1.2}, [teams, portable], named("sm90"), 128)
     assert Tile(64, 64, 4, 4, descriptors=True) in tiles
