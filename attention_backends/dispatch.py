@@ -22,7 +22,6 @@ LOOK_EVERY, CALLS_IN_DOUBT = 4, 16
 # A GPU is done with a smaller output than this before Python has made the next call, so there a look is rarer.
 SMALL, SMALL_LOOK_EVERY = 1 << 20, 20
 CHECK_EVERY = 100  # Outside a pass, one call in so many of a shape is compared with the reference.
-LONG_CALL_PAIRS = 1 << 28  # A millisecond or more on a GeForce or a Radeon, beside which a wait costs little.
 
 
 def attend(request: Request, call: Call, signature: Hashable = None) -> Tensor:
@@ -57,11 +56,6 @@ def attend(request: Request, call: Call, signature: Hashable = None) -> Tensor:
 def planned(request: Request, call: Call) -> Plan | None:
     """What serves this call, once it has been made."""
     return device_state.of(call.query.device).plans.get(signature_of(request, call))
-
-
-def is_worth_a_wait(call: Call) -> bool:
-    """For `Request.waits`, where speed was asked for."""
-    return call.pairs >= LONG_CALL_PAIRS
 
 
 def signature_of(request: Request, call: Call) -> tuple[Any, ...]:

@@ -60,10 +60,10 @@ def triton_for_torch(torch_version: str) -> tuple[int, ...] | None:
     return next((triton for torch, triton in TRITON_FOR_TORCH.items() if torch == release(torch_version)), None)
 
 
-def triton_requirement(torch_version: str, distribution: str = "triton-windows") -> str | None:
+def triton_requirement(torch_version: str) -> str | None:
     """What to install beside this torch, such as "triton-windows>=3.6,<3.7"; None where the match is unknown."""
     wanted = OLDEST_TRITON if release(torch_version) == TORCH_ONE_BEHIND else triton_for_torch(torch_version)
-    return requirement(distribution, wanted) if wanted else None
+    return requirement("triton-windows", wanted) if wanted else None
 
 
 def requirement(distribution: str, wanted: tuple[int, ...]) -> str:

@@ -135,7 +135,7 @@ def test_what_it_cannot_serve_is_named(sage):
 
 
 def test_a_long_calls_nan_never_reaches_the_caller(sage, device, tap, monkeypatch):
-    monkeypatch.setattr(sage_functions.dispatch, "LONG_CALL_PAIRS", 256)
+    monkeypatch.setattr(sage_functions, "LONG_CALL_PAIRS", 256)
     launches, call = tap(dense_name(device)), normal_call(device, (1, 1, 16, 64))
     for launches.fault in (None, None, one_nan):
         assert relative_error(sage.sageattn(*call.tensors), right_output(call)) < INT8

@@ -8,7 +8,7 @@ from typing import Any
 
 from ...system.errors import UserError
 from ..harness.compile_pool import CompilePool, can_compile_for, default_jobs
-from ..harness.lineup import PATCHED_SAGE, asked_for, entrant, for_random_inputs
+from ..harness.lineup import asked_for, entrant, for_random_inputs
 from ..harness.row import Row
 from ..harness.session import NO_GPU_NOTE, POLL_SECONDS, Checkpoint, Contender, Session
 from ..harness.timing import race
@@ -67,7 +67,7 @@ def measure(
             if pool.jobs and can_compile_for(machine.gpu):
                 progress(0, "compiling")
                 if _compile_ahead(pool, session, workloads, present):
-                    notes.append("Triton's kernels were compiled ahead, which their warm-up does not include.")
+                    notes.append("The pack's kernels were compiled ahead, which their warm-up does not include.")
             pool.close()
             for workload in workloads:
                 names = present if workload.capture else for_random_inputs(present)
@@ -85,14 +85,10 @@ def measure(
 def _compile_ahead(pool: CompilePool, session: Session, workloads: Sequence[Workload], backends: Sequence[str]) -> bool:
     """Only to save time: whatever fails here fails again in its own row, where it is reported."""
     variants: dict[tuple[Any, ...], Workload] = {}
-    has_sage_1 = PATCHED_SAGE not in session.machine.unavailable
-    peers = [name for name in ("sageattention", PATCHED_SAGE) if name in backends and has_sage_1]
     for workload in workloads:
         kind = workload.dtype, workload.head_size, workload.masking, workload.capture
         for kernel, tile in session.first_tiles(workload, backends):
             variants[kernel, tile, kind] = workload
-        if workload.masking == "unmasked":
-            variants.update({(peer, None, workload): workload for peer in peers})
     waiting = list(variants.items())
     while waiting or (variants and pool.pending):
         while waiting and pool.has_room:

@@ -57,10 +57,10 @@ def examine_log(path: str | os.PathLike[str], snapshot: Snapshot) -> list[Findin
     return sorted(weighed, key=lambda found: SEVERITIES.index(found.severity))
 
 
-def sightings(blocks: Iterable[str], header: Header = NO_HEADER) -> list[Sighting]:
+def sightings(blocks: Iterable[str]) -> list[Sighting]:
     seen: dict[str, Sighting] = {}  # by title, since the general answer has one for each suspect
     warnings: Counter[str] = Counter()
-    lines_before, before = 0, ""
+    lines_before, before, header = 0, "", NO_HEADER
     for block, following in itertools.pairwise(itertools.chain(map(_plain, blocks), [""])):
         page = _Page("".join([before, block, following[:REACH]]), header)
         start, end = len(before), len(before) + len(block)

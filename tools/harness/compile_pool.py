@@ -59,14 +59,11 @@ class CompilePool:
     def has_room(self) -> bool:
         return self._idle() is not None
 
-    def submit(self, workload: Workload, kernel: str, tile: Tile | None, gpu: Gpu) -> Future[str | None]:
-        """Needs room. The result is why the tile cannot be used, or None.
-
-        `kernel` is a bundled one; or, with no tile, a backend that runs sageattention 1.0.6.
-        """
+    def submit(self, workload: Workload, kernel: str, tile: Tile, gpu: Gpu) -> Future[str | None]:
+        """Needs room. The result is why the tile cannot be used, or None."""
         worker = self._idle()
         assert worker is not None
-        arguments = {"workload": asdict(workload), "kernel": kernel, "tile": tile and asdict(tile)}
+        arguments = {"workload": asdict(workload), "kernel": kernel, "tile": asdict(tile)}
         self._busy[worker] = self._threads.submit(self._call, worker, "compile_tile", {**arguments, "gpu": asdict(gpu)})
         return self._busy[worker]
 
@@ -95,20 +92,16 @@ def load() -> None:
     cross_compile.settle_cache_keys()
 
 
-def compile_tile(workload: dict[str, Any], kernel: str, tile: dict[str, Any] | None, gpu: dict[str, Any]) -> str | None:
+def compile_tile(workload: dict[str, Any], kernel: str, tile: dict[str, Any], gpu: dict[str, Any]) -> str | None:
     load()
     import torch
 
     from ...kernels.forward import forward
     from ...kernels.launcher.compiler import Compiler
     from ...kernels.sparse import forward as sparse
-    from . import patched_sage
     from .inputs import call_for
 
     target, call = Gpu(**gpu), call_for(Workload(**workload), torch.device("meta"))
-    if tile is None:
-        patched_sage.compile_ahead(kernel, call, target)
-        return None
     compiler = Compiler(target)
     if kernel == SPARSE:
         settings = sparse.Settings(max_error=0.1, density=0.1)

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import importlib
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
 
 import torch
 
@@ -32,50 +29,24 @@ def prepare(call: Call, gpu: Gpu) -> Callable[[], torch.Tensor]:
         raise Unsupported("it takes no mask")
     if head_size not in (64, 128) or call.value.shape[3] != head_size:
         raise Unsupported(f"it takes head sizes 64 and 128, not {head_size}")
-    quantizer = importlib.import_module("sageattention.quant_per_block").per_block_int8
-    kernel = importlib.import_module("sageattention.attn_qk_int8_per_block")._attn_fwd
-    tile = pinned_32x16(gpu, head_size)[0]
-    return functools.partial(_run, quantizer, kernel, tile, call)
+    return functools.partial(_run, pinned_32x16(gpu, head_size)[0], call)
 
 
-def compile_ahead(backend: str, call: Call, gpu: Gpu) -> None:
-    """Patched or not, it compiles anew for each number of heads. Takes meta tensors, in a process of its own."""
-    launch = prepare(call, gpu)
-    with _only_compiling(gpu):
-        if backend == PATCHED_SAGE:
-            launch()
-        else:
-            core = importlib.import_module("sageattention.core")
-            q, q_steps, k, k_steps = core.per_block_int8(call.query, call.key)
-            core.attn_false(q, k, call.value.half(), q_steps, k_steps, output_dtype=call.query.dtype)
+def _run(tile: Tile, call: Call) -> torch.Tensor:
+    from sageattention.attn_qk_int8_per_block import _attn_fwd
+    from sageattention.quant_per_block import per_block_int8
 
-
-@contextlib.contextmanager
-def _only_compiling(gpu: Gpu) -> Iterator[None]:
-    from ...kernels.launcher.cross_compile import targeting
-
-    kernel_class = importlib.import_module("triton").JITFunction
-    run = kernel_class.run
-    kernel_class.run = lambda *arguments, **options: run(*arguments, **{**options, "warmup": True})
-    try:
-        with targeting(gpu):
-            yield
-    finally:
-        kernel_class.run = run
-
-
-def _run(quantizer: Callable[..., Any], kernel: Any, tile: Tile, call: Call) -> torch.Tensor:
     query, key, value = call.query, call.key, call.value.half()
     batch, heads, queries, head_size = query.shape
     centred = key - key.mean(2, keepdim=True)  # The package does this in place, which would spoil other rows.
-    q, q_steps, k, k_steps = quantizer(query, centred, tile.block_m, tile.block_n, call.scale)
+    q, q_scales, k, k_scales = per_block_int8(query, centred, tile.block_m, tile.block_n, call.scale)
     out = torch.empty(query.shape, dtype=query.dtype, device=query.device)
     strides = [stride for tensor in (q, k, value, out) for stride in tensor.stride()[:3]]
     options = {"num_warps": tile.warps, "num_stages": tile.stages}
     if tile.waves_per_eu:
         options["waves_per_eu"] = tile.waves_per_eu
-    kernel[-(-queries // tile.block_m), heads, batch](
-        q, k, value, q_steps, k_steps, out, *strides, queries, key.shape[2], heads, heads // key.shape[1],
+    _attn_fwd[-(-queries // tile.block_m), heads, batch](
+        q, k, value, q_scales, k_scales, out, *strides, queries, key.shape[2], heads, heads // key.shape[1],
         HEAD_DIM=head_size, BLOCK_M=tile.block_m, BLOCK_N=tile.block_n, STAGE=1, **options,
     )  # fmt: skip
     return out

@@ -1,4 +1,3 @@
-import json
 from concurrent.futures import wait
 from dataclasses import replace
 
@@ -34,13 +33,6 @@ def test_it_compiles_for_a_radeon_and_turns_down_what_does_not_fit(cache):
         large = submit(pool, NAMED_SHAPES["sdxl"], "fa2", Tile(128, 32, 8, 1), gpu)
         assert not pool.has_room
         assert "of shared memory, and this GPU has 9" in large.result()
-
-
-@pytest.mark.parametrize(("backend", "warps"), [("sageattention", 4), ("sageattention_32x16", 2)])
-def test_it_compiles_sageattention_as_it_is_and_patched(cache, backend, warps):
-    with CompilePool(1) as pool:
-        assert submit(pool, NAMED_SHAPES["sdxl"], backend, None, named("sm89")).result() is None
-    assert [json.loads(path.read_text())["num_warps"] for path in cache.glob("*/_attn_fwd.json")] == [warps]
 
 
 def test_leaving_ends_the_compilers(cache):
