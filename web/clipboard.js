@@ -18,9 +18,9 @@ async function copy(text) {
     // A ComfyUI on another machine is served over plain HTTP, where pages get no clipboard API.
     const holder = element("textarea.ap-offscreen", { value: text });
     holder.addEventListener("copy", (event) => event.stopPropagation()); // ComfyUI would copy the selected nodes.
-    document.body.append(holder);
+    globalThis.document.body.append(holder);
     holder.select();
-    const copied = document.execCommand("copy");
+    const copied = globalThis.document.execCommand("copy");
     holder.remove();
     return copied;
   }

@@ -3,7 +3,7 @@
 /** `spec` is a tag and its classes, as in "div.ap-row". Children that are null, false or "" are left out. */
 export function element(spec, properties = {}, ...children) {
   const [tag, ...classes] = spec.split(".");
-  const result = Object.assign(document.createElement(tag), properties);
+  const result = Object.assign(globalThis.document.createElement(tag), properties);
   result.classList.add(...classes);
   return fill(result, ...children);
 }

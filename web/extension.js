@@ -88,7 +88,7 @@ app.registerExtension({
 
   init() {
     const href = new URL("attention_pack.css", import.meta.url).href;
-    document.head.append(element("link", { rel: "stylesheet", href }));
+    globalThis.document.head.append(element("link", { rel: "stylesheet", href }));
     holdDisplaysWhileLoading();
     followQueue();
   },

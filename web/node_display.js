@@ -45,16 +45,16 @@ export function addDisplay(node, width, ...parts) {
     // Newer Vue nodes take up a new least height only as they are drawn again, so they are measured a frame later.
     const awaitsDrawing = !onCanvas() && height !== content.offsetHeight;
     height = content.offsetHeight;
-    if (awaitsDrawing) requestAnimationFrame(fit);
+    if (awaitsDrawing) globalThis.requestAnimationFrame(fit);
     node.setSize([node.size[0], onCanvas() ? node.computeSize()[1] : awaitsDrawing ? 0 : drawnHeight(frame)]);
     node.setDirtyCanvas(true, true);
   };
-  const observer = new ResizeObserver(() => requestAnimationFrame(fit));
+  const observer = new globalThis.ResizeObserver(() => globalThis.requestAnimationFrame(fit));
 
   frame.addEventListener("wheel", (event) => {
     if (!onCanvas()) return;
     event.preventDefault(); // Zoom goes on working with the pointer over the area.
-    app.canvas.canvas.dispatchEvent(new WheelEvent("wheel", event));
+    app.canvas.canvas.dispatchEvent(new globalThis.WheelEvent("wheel", event));
   });
 
   // Deferred, since a node that is being loaded has neither its values nor its place in the graph yet.
@@ -66,7 +66,7 @@ export function addDisplay(node, width, ...parts) {
         if (children !== undefined) fill(holders[index], children);
       });
       replaceLeftover(node, frame);
-      requestAnimationFrame(fit);
+      globalThis.requestAnimationFrame(fit);
     });
   after(node, "onConfigure", redraw);
   after(node, "onConnectionsChange", redraw);
@@ -105,7 +105,8 @@ function storeOneHeight(node) {
 /** Undo makes every node anew, while Nodes 2.0 may go on showing the element of the one before. */
 function replaceLeftover(node, frame) {
   if (node.graph !== app.canvas.graph) return;
-  const shown = document.querySelector(`.lg-node[data-node-id="${CSS.escape(node.id)}"] .ap-frame`);
+  const id = globalThis.CSS.escape(node.id);
+  const shown = globalThis.document.querySelector(`.lg-node[data-node-id="${id}"] .ap-frame`);
   if (shown && shown !== frame) shown.replaceWith(frame);
 }
 
