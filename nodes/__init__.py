@@ -9,7 +9,7 @@ from .output import events
 
 class AttentionPackExtension(ComfyExtension):
     async def on_load(self) -> None:
-        from .settings import setting
+        from .settings import always_on_setting
 
         if server := events.prompt_server():
             from .runs.following import follow_workflows
@@ -18,7 +18,7 @@ class AttentionPackExtension(ComfyExtension):
             add_routes(server)
             follow_workflows()
         else:
-            setting.apply_for_good()
+            always_on_setting.apply_for_good()
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
         from . import raylight

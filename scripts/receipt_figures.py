@@ -40,10 +40,10 @@ def main() -> None:
 
 def measure(built: Any, cfg: float, args: argparse.Namespace) -> Iterator[str]:
     from attention_pack.attention_backends.calls.timer import synchronize
-    from attention_pack.nodes.patching.forward_pass import baseline, clock
     from attention_pack.nodes.patching.forward_pass.selection import Selection
     from attention_pack.nodes.patching.forward_pass.swaps import swapped
     from attention_pack.nodes.patching.models.patch import patch_model
+    from attention_pack.nodes.patching.timing import baseline, clock
     from sandbox.random_models import sample
 
     reports: list[dict[str, Any]] = []

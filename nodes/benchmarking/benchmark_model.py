@@ -37,7 +37,7 @@ from ..patching.forward_pass.selection import Selection
 from ..patching.forward_pass.sparse.sparsity import dense_steps_of
 from ..patching.models import always_on
 from ..patching.models.patch import observe, patch_model
-from .clock import StepClock
+from .step_clock import StepClock
 
 WARM_UP_STEPS = 2  # The first compiles, and the second shows attention's share.
 DECODED_FRAMES = 3  # of a video's latent

@@ -20,7 +20,7 @@ from ..output import events
 from ..patching.forward_pass.selection import Selection
 from ..patching.forward_pass.swaps import Swap, swapped
 from ..patching.models import always_on
-from ..settings import sage_setting, setting
+from ..settings import always_on_setting, sage_setting
 from . import metadata
 from .record import Result, Run
 
@@ -46,7 +46,7 @@ def follow_workflows() -> None:
 def _following(prompt: dict[str, Any], prompt_id: str) -> Iterator[None]:
     global last_under_setting
     sage_setting.begin_workflow()
-    backend, last_under_setting = setting.begin_workflow(), None
+    backend, last_under_setting = always_on_setting.begin_workflow(), None
     if not backend and not any(_is_ours(node.get("class_type")) for node in prompt.values()):
         yield
         return

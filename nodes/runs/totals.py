@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from ..patching.models import receipt
+from ..patching.timing import receipt
 
 Report = dict[str, Any]
 

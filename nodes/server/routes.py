@@ -19,7 +19,7 @@ from ...system.fingerprint import fingerprint
 from ...tools.tuning import job as tuning_job
 from ...tools.tuning.journal import Journal
 from ..runs import following, record
-from ..settings import sage_setting, setting
+from ..settings import always_on_setting, sage_setting
 from . import input_checks
 
 PREFIX = "/attention_pack"
@@ -59,7 +59,7 @@ def add_routes(server: Any) -> None:
     async def get_always_on(_: web.Request) -> web.Response:
         run = following.last_under_setting
         last = {"last_run": run and run.for_panel(), "running": bool(run and not run.ended)}
-        return web.json_response(setting.describe() | last)
+        return web.json_response(always_on_setting.describe() | last)
 
     @server.routes.get(f"{PREFIX}/sage")
     async def get_sage(_: web.Request) -> web.Response:

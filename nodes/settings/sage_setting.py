@@ -7,7 +7,7 @@ from typing import Any
 from comfy.cli_args import args
 
 from ...integrations import sageattention as stand_in
-from .setting import only_by_variable, settings_file
+from .always_on_setting import only_by_variable, settings_file
 
 _offered_at_start = stand_in.is_offered()  # Many packs look for the package only then.
 

@@ -134,7 +134,7 @@ def test_warm_up_is_kept_apart(monkeypatch):
         now[0] += 1e-6
         return now[0]
 
-    monkeypatch.setattr("attention_pack.nodes.benchmarking.clock.perf_counter", clock)
+    monkeypatch.setattr("attention_pack.nodes.benchmarking.step_clock.perf_counter", clock)
     built = tiny("flux")
     _, _, rows = benchmark(built, model=misbehaving(built.model, "sdpa", slow_at_first), backends="sdpa", steps=3)
     assert rows["sdpa"]["seconds"] == pytest.approx(CALLS_PER_EVALUATION["flux"], abs=0.01)

@@ -12,7 +12,6 @@ from attention_pack.attention_backends import status
 from attention_pack.attention_backends.guard import incidents
 from attention_pack.attention_backends.guard.incident import WRONG, Incident
 from attention_pack.attention_backends.state import stored
-from attention_pack.nodes.patching.models import always_on
 from attention_pack.nodes.server import routes
 from attention_pack.system import gpu
 from attention_pack.tools.doctor import probes, trials
@@ -23,7 +22,7 @@ from sandbox.random_models import build
 from sandbox.tiny_models import CALLS_PER_EVALUATION, RECIPES, sample, tiny
 from support import calls
 from support.hard_inputs import relative_error
-from support.selecting import Selected, unpatched
+from support.selecting import Selected, under_always_on, unpatched
 
 import comfy.model_management
 import comfy.multigpu
@@ -58,7 +57,7 @@ def test_cfg_split_runs_both_halves_on_the_backend(split, way, monkeypatch):
     threads, built, reports = set(), tiny("flux"), []
     calls.Tap(monkeypatch, "sdpa_math", lambda out, tile: threads.add(threading.get_ident()) or out)
     if way == "always on":
-        with always_on.applied("sdpa_math", reports.append):
+        with under_always_on("sdpa_math", reports):
             latent = sample(built, split(built.model))
     else:
         selected = Selected(split(built.model) if way == "split first" else built.model, "sdpa_math")

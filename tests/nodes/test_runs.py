@@ -6,7 +6,7 @@ import random
 import pytest
 from PIL import Image
 
-from attention_pack.nodes.settings import setting
+from attention_pack.nodes.settings import always_on_setting
 from sandbox.comfy_server import TINY_CHECKPOINT, PromptError, start_server
 from sandbox.prompts import own_sampler_prompt, sampling_prompt, whole_prompt
 
@@ -16,8 +16,8 @@ OWN_SAMPLER = own_sampler_prompt()
 
 @pytest.fixture
 def turn(comfy_server):
-    yield lambda backend: comfy_server.post(f"/settings/{setting.SETTING_ID}", backend)
-    comfy_server.post(f"/settings/{setting.SETTING_ID}", "off")
+    yield lambda backend: comfy_server.post(f"/settings/{always_on_setting.SETTING_ID}", backend)
+    comfy_server.post(f"/settings/{always_on_setting.SETTING_ID}", "off")
 
 
 def saved_text(server, prompt, **extra_data):

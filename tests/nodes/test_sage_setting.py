@@ -3,7 +3,7 @@
 import pytest
 
 from attention_pack.integrations.sageattention import SETTING_ID
-from attention_pack.nodes.settings import setting
+from attention_pack.nodes.settings import always_on_setting
 from sandbox.comfy_server import PromptError, start_server
 from sandbox.prompts import own_sampler_prompt
 
@@ -24,12 +24,12 @@ def test_it_holds_from_the_next_workflow_and_always_on_counts_its_calls_under_th
         with pytest.raises(PromptError, match="No module named 'sageattention'"):
             server.run(prompt)
 
-        server.post("/settings", {SETTING_ID: True, setting.SETTING_ID: "sdpa_math"})
+        server.post("/settings", {SETTING_ID: True, always_on_setting.SETTING_ID: "sdpa_math"})
         assert server.get("/attention_pack/sage") == off | {"on": True, "awaits_restart": True}
         server.run(prompt)
         [part] = server.get("/attention_pack/always_on")["last_run"]["parts"].values()
         assert part["calls"] == {"sdpa_math": 4, "sage_triton": 1}
 
-        server.post("/settings", {SETTING_ID: False, setting.SETTING_ID: "off"})
+        server.post("/settings", {SETTING_ID: False, always_on_setting.SETTING_ID: "off"})
         with pytest.raises(PromptError, match="No module named 'sageattention'"):
             server.run(prompt)

@@ -12,11 +12,11 @@ from attention_pack.nodes import AttentionPackExtension
 from attention_pack.nodes.patching.forward_pass.calls import HOOK
 from attention_pack.nodes.patching.forward_pass.evaluation import OTHER_NODE
 from attention_pack.nodes.patching.models import always_on
-from attention_pack.nodes.settings import setting
+from attention_pack.nodes.settings import always_on_setting
 from sandbox.faults import misbehaving
 from sandbox.prompts import latent_of, relative_error, whole_prompt
 from sandbox.tiny_models import sample, tiny
-from support.selecting import Selected, unpatched
+from support.selecting import Selected, under_always_on, unpatched
 
 import comfy.model_management
 import comfy.sampler_helpers
@@ -30,7 +30,7 @@ RAN = "attention_pack.always_on"
 
 def sampled_under(backend, model=None, **options):
     reports = []
-    with always_on.applied(backend, reports.append):
+    with under_always_on(backend, reports):
         latent = sample(tiny("flux"), model, **options)
     return latent, [report["calls"] for report in reports]
 
@@ -83,7 +83,7 @@ def test_the_benchmark_and_training_are_left_alone(monkeypatch):
     [
         ("", None, None, None),
         ("", b'{"AttentionPack.AlwaysOn": "sdpa"}', "sdpa", None),
-        ("", json.dumps({setting.SETTING_ID: "sdpa"}, indent=1).encode("utf-16"), "sdpa", None),
+        ("", json.dumps({always_on_setting.SETTING_ID: "sdpa"}, indent=1).encode("utf-16"), "sdpa", None),
         ("", b'{"AttentionPack.AlwaysOn": ["sdpa"]}', None, "names no backend"),
         ("", b'{"AttentionPack.Al', None, "cannot be read"),
         ("", b"[]", None, None),
@@ -93,12 +93,12 @@ def test_the_benchmark_and_training_are_left_alone(monkeypatch):
     ],
 )
 def test_the_variable_comes_before_the_stored_setting(variable, stored, backend, problem, tmp_path, monkeypatch):
-    monkeypatch.setenv(setting.VARIABLE, variable)
+    monkeypatch.setenv(always_on_setting.VARIABLE, variable)
     monkeypatch.setattr(folder_paths, "user_directory", str(tmp_path))
     if stored:
         (tmp_path / "default").mkdir()
         (tmp_path / "default" / "comfy.settings.json").write_bytes(stored)
-    found = setting.read()
+    found = always_on_setting.read()
     assert (found.backend, bool(found.locked)) == (backend, bool(variable))
     assert problem in found.problem if problem else found.problem is None
 
@@ -106,17 +106,17 @@ def test_the_variable_comes_before_the_stored_setting(variable, stored, backend,
 @pytest.mark.parametrize("function", ["attention_pytorch", "attention_sage"])
 def test_it_warns_where_auto_would_replace_the_int8_of_a_launch_flag(function, monkeypatch, caplog):
     monkeypatch.setattr(attention, "optimized_attention", getattr(attention, function))
-    monkeypatch.setenv(setting.VARIABLE, "auto")
+    monkeypatch.setenv(always_on_setting.VARIABLE, "auto")
     quantized = function == "attention_sage"
-    assert setting.describe()["quantized_by"] == (function if quantized else None)
-    assert setting.begin_workflow() == "auto"
+    assert always_on_setting.describe()["quantized_by"] == (function if quantized else None)
+    assert always_on_setting.begin_workflow() == "auto"
     assert ("Choose auto_quantized" in caplog.text) == quantized
 
 
 def test_where_comfyui_is_a_library_the_variable_applies_on_loading(monkeypatch, caplog):
-    monkeypatch.setenv(setting.VARIABLE, "sdpa_math")
+    monkeypatch.setenv(always_on_setting.VARIABLE, "sdpa_math")
     with contextlib.ExitStack() as hooks, caplog.at_level("INFO"):
-        monkeypatch.setattr(setting, "_hooks", hooks)
+        monkeypatch.setattr(always_on_setting, "_hooks", hooks)
         with ThreadPoolExecutor(1) as pool:  # Playwright may keep an event loop running in this thread.
             pool.submit(asyncio.run, AttentionPackExtension().on_load()).result()
         sample(tiny("flux"))
@@ -125,7 +125,7 @@ def test_where_comfyui_is_a_library_the_variable_applies_on_loading(monkeypatch,
 
 def test_on_a_server_each_change_samples_again_with_the_models_kept_and_the_prompt_untouched(comfy_server):
     def run_with(backend, **options):
-        comfy_server.post(f"/settings/{setting.SETTING_ID}", backend)
+        comfy_server.post(f"/settings/{always_on_setting.SETTING_ID}", backend)
         return comfy_server.run(whole_prompt(**options))
 
     def calls_of(result):

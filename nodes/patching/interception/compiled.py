@@ -16,9 +16,9 @@ import comfy.ldm.modules.attention as comfy_attention
 
 from ....attention_backends.call import Call
 from ....attention_backends.function import graph_op
-from ..forward_pass.ambient import evaluation_in_force
 from ..forward_pass.calls import HOOK
 from ..forward_pass.evaluation import Evaluation, needs_full_precision
+from .ambient import evaluation_in_force
 
 RECEIVER = "comfyui"
 PYTORCH = "scaled_dot_product_attention"  # in place of the name of one of ComfyUI's functions

@@ -10,8 +10,8 @@ import dis
 import functools
 from types import CodeType, FunctionType
 
-from ..forward_pass.clock import TimedEvaluation
 from ..forward_pass.selection import Choice
+from ..timing.clock import TimedEvaluation
 from .override import Override, layer, make_override
 
 

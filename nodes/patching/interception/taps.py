@@ -25,11 +25,11 @@ from ....attention_backends.call import Call
 from ....attention_backends.names import HOST
 from ....attention_backends.plan import Request
 from ..forward_pass import allocation_graph
-from ..forward_pass.ambient import NodeEvaluation, evaluation_in_force
 from ..forward_pass.calls import AttentionFunction
 from ..forward_pass.evaluation import Evaluation
 from ..forward_pass.swaps import SharedSwaps, Swap, swapped
 from . import compiled, imported_names
+from .ambient import NodeEvaluation, evaluation_in_force
 from .override import LAYERED, UNTAPPED
 from .serving import serve, serve_containers, serve_sdpa, serve_vae_block
 

@@ -15,11 +15,13 @@ import comfy.sampler_helpers
 from comfy_execution.caching import CacheKeySetInputSignature
 from comfy_execution.graph_utils import is_link
 
-from ..forward_pass import allocation_graph, ambient
+from ..forward_pass import allocation_graph
 from ..forward_pass.selection import Choice, Selection
 from ..forward_pass.swaps import swapped
+from ..interception import ambient
 from ..interception.taps import TAPS
-from . import encoders, receipt
+from ..timing import receipt
+from . import encoders
 from .patch import add_default
 from .report import Tally
 
@@ -30,10 +32,10 @@ _suspended = contextvars.ContextVar("suspended", default=False)
 
 
 @contextlib.contextmanager
-def applied(backend: str, on_report: Callable[[dict[str, Any]], None] | None = None) -> Iterator[None]:
+def applied(backend: str) -> Iterator[None]:
     """Afterwards nothing of it is left in ComfyUI."""
-    for_models = Choice(Selection(backend), on_report=on_report, by_setting=True)
-    for_encoders = Choice(Selection(_exact(backend)), on_report=on_report, by_setting=True)
+    for_models = Choice(Selection(backend), by_setting=True)
+    for_encoders = Choice(Selection(_exact(backend)), by_setting=True)
     helpers, keys = comfy.sampler_helpers, CacheKeySetInputSignature
     swaps = [
         (helpers, "prepare_model_patcher", _adding_default(helpers.prepare_model_patcher, for_models)),
@@ -45,10 +47,10 @@ def applied(backend: str, on_report: Callable[[dict[str, Any]], None] | None = N
 
 
 @contextlib.contextmanager
-def around_node(name: str, backend: str, on_report: Callable[[dict[str, Any]], None] | None = None) -> Iterator[None]:
+def around_node(name: str, backend: str) -> Iterator[None]:
     """Takes the attention that a node runs outside ComfyUI's samplers, VAEs and text encoders."""
     evaluation = ambient.NodeEvaluation(backend, _exact(backend))
-    tally = Tally(Choice(Selection(backend), on_report=on_report, by_setting=True))
+    tally = Tally(Choice(Selection(backend), by_setting=True))
     try:
         with TAPS, ambient.standing(evaluation):
             yield

@@ -18,7 +18,7 @@ from ...output.capture_files import keep_caught_call
 from ..forward_pass.evaluation import MODEL, TEXT_ENCODER, VAE, Evaluation
 from ..forward_pass.selection import Choice
 from ..forward_pass.sparse.sparsity import SparseRun
-from .receipt import Receipt
+from ..timing.receipt import Receipt
 
 # How the guard words a NaN that is not attention's doing.
 WORDING = {

@@ -15,18 +15,19 @@ from torch.compiler import is_compiling
 from comfy.patcher_extension import WrappersMP, add_wrapper_with_key
 
 from ....system.errors import UserError
-from ..forward_pass import allocation_graph, ambient, redo
+from ..forward_pass import allocation_graph, redo
 from ..forward_pass.calls import HOOK, Observer
-from ..forward_pass.clock import Clock, TimedEvaluation
 from ..forward_pass.evaluation import CONDITIONING, CONTROLNET, MODEL, Evaluation, current
 from ..forward_pass.selection import Choice
 from ..forward_pass.sparse.sparsity import SparseRun
 from ..forward_pass.swaps import Swap, swapped
-from ..interception import preferred
+from ..interception import ambient, preferred
 from ..interception.coverage import Coverage
 from ..interception.hook import Hook
 from ..interception.taps import SOFTMAX_TAPS, TAPS
-from . import memory_estimate, receipt, report, restart
+from ..timing import receipt
+from ..timing.clock import Clock, TimedEvaluation
+from . import memory_estimate, report, restart
 from .encoders import ENCODER_HOOKS
 from .report import Tally
 

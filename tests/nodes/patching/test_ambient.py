@@ -7,13 +7,13 @@ import torch.utils.checkpoint
 
 from attention_pack.attention_backends.adapters.sparse_triton import dense_name
 from attention_pack.attention_backends.registry import BACKENDS
-from attention_pack.nodes.patching.forward_pass import ambient
+from attention_pack.nodes.patching.interception import ambient
 from attention_pack.nodes.patching.models import always_on
 from sandbox import own_sampler
 from sandbox.faults import FAULTS
 from sandbox.prompts import relative_error
 from sandbox.tiny_models import sample, tiny
-from support.selecting import Selected, unpatched
+from support.selecting import Selected, under_always_on, unpatched
 
 import comfy.model_management
 from comfy.ldm.modules.attention import optimized_attention
@@ -31,8 +31,8 @@ def in_a_node(backend, work):
     reports = []
     with (
         torch.inference_mode(),
-        always_on.applied(backend, reports.append),
-        always_on.around_node("Wrapper", backend, reports.append),
+        under_always_on(backend, reports),
+        always_on.around_node("Wrapper", backend),
     ):
         result = work()
     return result, {report["part"]: report["calls"] for report in reports}

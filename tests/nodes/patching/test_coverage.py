@@ -7,11 +7,10 @@ import pytest
 import torch
 
 from attention_pack.nodes.patching.forward_pass.evaluation import OTHER_NODE
-from attention_pack.nodes.patching.models import always_on
 from attention_pack.system.errors import UserError
 from sandbox.random_models import build, sample
 from support.families import FAMILIES
-from support.selecting import Selected
+from support.selecting import Selected, under_always_on
 
 BLOCKS = 3
 
@@ -50,7 +49,7 @@ def test_a_kernel_in_every_block_is_named_and_stops_a_strict_run(h3, part, elsew
         Selected(model, "sdpa_math", strict=True).sample(h3)
 
     reports = []
-    with always_on.applied("sdpa_math", reports.append):
+    with under_always_on("sdpa_math", reports):
         sample(h3, model, cfg=1.0)
     assert (reports[0]["notes"], "receipt" in reports[0]) == ([note], False)
 

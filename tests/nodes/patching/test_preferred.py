@@ -9,7 +9,7 @@ from attention_pack.nodes.patching.forward_pass.calls import HOOK
 from attention_pack.nodes.patching.interception.preferred import CHECKPOINT
 from attention_pack.nodes.patching.models import always_on
 from sandbox.tiny_models import sample, tiny
-from support.selecting import Selected
+from support.selecting import Selected, under_always_on
 
 from comfy.ldm.modules import attention
 
@@ -58,7 +58,7 @@ def preference(monkeypatch):
 def test_always_on_leaves_it_unless_it_races_at_that_precision(preference, function, backend, stays):
     preference.function, reports = function, []
     expected = sample(tiny("wan"))
-    with always_on.applied(backend, reports.append):
+    with under_always_on(backend, reports):
         latent = sample(tiny("wan"))
     calls = reports[0]["calls"]
     assert (calls.get(CHECKPOINT, 0), sum(calls.values())) == (2 * stays, 4)

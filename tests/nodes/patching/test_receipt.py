@@ -7,10 +7,10 @@ import torch
 
 from attention_pack.attention_backends.calls import timer
 from attention_pack.attention_backends.registry import BACKENDS
-from attention_pack.nodes.patching.forward_pass import baseline, clock
-from attention_pack.nodes.patching.models import always_on, receipt
+from attention_pack.nodes.patching.timing import baseline, clock, receipt
 from attention_pack.system import activity
 from sandbox.tiny_models import sample, tiny
+from support.selecting import under_always_on
 
 from comfy.ldm.modules import attention
 
@@ -46,7 +46,7 @@ def now(monkeypatch):
 
 def receipt_of_a_run():
     reports = []
-    with always_on.applied("sdpa_math", reports.append):
+    with under_always_on("sdpa_math", reports):
         sample(tiny("flux"), steps=STEPS)
     return reports[0]["receipt"]
 

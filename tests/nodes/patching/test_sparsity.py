@@ -19,7 +19,7 @@ from sandbox.random_models import build, sample
 from sandbox.tiny_models import RECIPES, tiny
 from support.families import FAMILIES
 from support.hard_inputs import relative_error
-from support.selecting import Selected, unpatched
+from support.selecting import Selected, under_always_on, unpatched
 from support.sparse_inputs import clustered
 from support.true_errors import TrueErrors, in_tiles, in_windows
 
@@ -193,7 +193,7 @@ def test_a_run_of_dense_steps_alone_says_so(launches, options, sampling, why):
 @pytest.mark.parametrize(("frames", "is_sparse"), [(1, False), (2, True)])
 def test_always_on_makes_only_video_sparse(launches, frames, is_sparse):
     built, reports = one_head_wan(latent=(1, 16, frames, 8, 8)), []
-    with always_on.applied("sparse_triton", reports.append):
+    with under_always_on("sparse_triton", reports):
         sample(built, steps=2, cfg=1.0)
         assert bool(launches) == is_sparse
         assert (reports[-1]["sparse"]["text"] == sparsity.STILL_IMAGE) != is_sparse

@@ -14,9 +14,9 @@ from torch import Tensor
 from ....attention_backends.call import Call
 from ....attention_backends.calls import timer
 from ....system import activity
+from ..forward_pass.calls import AttentionFunction
+from ..forward_pass.evaluation import Evaluation
 from .baseline import Sketch, sketch_of
-from .calls import AttentionFunction
-from .evaluation import Evaluation
 
 LARGE_QUERY = 1 << 24  # elements. Such a call takes a hundred times as long as timing it does.
 STRIDE = 61  # Of smaller calls, one in so many is timed. A prime, so that it meets every layer.

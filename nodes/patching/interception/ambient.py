@@ -17,10 +17,10 @@ from ....attention_backends.adapters.sparse_triton import dense_name
 from ....attention_backends.call import Call
 from ....attention_backends.names import AUTO, AUTO_NAMES, HOST, SPARSE_NAME
 from ....attention_backends.plan import Request, pairs_per_launch
-from .calls import AttentionFunction, run_on
-from .clock import Clock, TimedEvaluation
-from .evaluation import Evaluation, current, needs_full_precision
-from .selection import Selection
+from ..forward_pass.calls import AttentionFunction, run_on
+from ..forward_pass.evaluation import Evaluation, current, needs_full_precision
+from ..forward_pass.selection import Selection
+from ..timing.clock import Clock, TimedEvaluation
 
 LEAST_QUANTIZED_QUERIES = 2048  # Text encoders have fewer.
 # The guard waits for each call. That costs more than any backend gains on one below this part of the longest launch,

@@ -16,8 +16,8 @@ from ....attention_backends.call import Call
 from ....attention_backends.calls import pieces, timer
 from ....attention_backends.notices import logger
 from ....attention_backends.registry import BACKENDS
-from .calls import AttentionFunction, host_for
-from .evaluation import HOLDING_ALL_SCORES
+from ..forward_pass.calls import AttentionFunction, host_for
+from ..forward_pass.evaluation import HOLDING_ALL_SCORES
 
 TIME_SHARE = 0.005  # of all runs so far, that the timing may take
 REPEATS = 2  # calls in a sample. The timer makes one more.

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ....attention_backends.names import HOST
-from ..forward_pass.baseline import BASELINE
-from ..forward_pass.clock import CallGroup, Clock
+from .baseline import BASELINE
+from .clock import CallGroup, Clock
 
 SAMPLING, NODE_WORK = "sampling", "this node's work"
 MOST_UNCOMPARED = 0.2  # of attention's time. That much counts as no gain; with more there is no comparison.
