@@ -61,7 +61,8 @@ def measure(built: Any, cfg: float, args: argparse.Namespace) -> Iterator[str]:
         seconds()
     yield reports[-1]["receipt"]["text"]
     for sketch, each in baseline.BASELINE.known.items():
-        yield f"ComfyUI's own on {[list(shape) for shape in sketch.shapes[:2]]}: {1e6 * (each or 0):.0f} µs a call."
+        who = sketch.backend.name if sketch.backend else "ComfyUI's own"
+        yield f"{who} on {[list(shape) for shape in sketch.shapes[:2]]}: {1e6 * (each or 0):.0f} µs a call."
     seconds(first_step=args.steps - 1)
     seconds(first_step=args.steps - 1)
     yield f"With all steps but one on ComfyUI's attention: {reports[-1]['receipt']['attention_seconds']:.3f} s."

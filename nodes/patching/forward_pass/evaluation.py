@@ -20,7 +20,7 @@ from ....attention_backends.adapters.sparse_triton import dense_name
 from ....attention_backends.call import Call
 from ....attention_backends.dispatch import attend, planned
 from ....attention_backends.names import HOST, SPARSE_NAME
-from ....attention_backends.plan import Request
+from ....attention_backends.plan import Plan, Request
 from ....attention_backends.state import sparse_memory
 from ....system.errors import UserError
 from . import allocation_graph, head_groups
@@ -152,6 +152,18 @@ class Evaluation:
         is_cross = self.has_cross_attention and call.query.shape[2] != call.key.shape[2]
         return self.requests[is_cross][not self.is_sampling or needs_full_precision(call.extras or {})], call
 
+    def plan_of(self, call: Call, function: AttentionFunction | None) -> Plan | None:
+        """What has just served this call, where that was a backend and took it whole."""
+        if self.requests is None:
+            return None
+        request, call = self.routed(call, function)
+        return planned(self._dense_if_due(request, call), call)
+
+    def _dense_if_due(self, request: Request, call: Call) -> Request:
+        if self.sparse and request.backend == SPARSE_NAME and self.sparse.is_dense:
+            return request._replace(backend=dense_name(call.query.device))
+        return request
+
     def _dispatch(self, call: Call, function: AttentionFunction | None, spare_query: bool) -> Tensor:
         if self.requests is None:
             if function is None:
@@ -161,7 +173,7 @@ class Evaluation:
         request, call = self.routed(call, function)
         if self.sparse and request.backend == SPARSE_NAME and self.sparse.is_dense:
             self.sparse.take_hints(call)
-            request = request._replace(backend=dense_name(call.query.device))
+            request = self._dense_if_due(request, call)
         spare_query = spare_query and call.value.shape[3] == call.query.shape[3]
         recording = allocation_graph.recording() and not (call.query.is_cuda and _is_capturing())
         if not spare_query and not recording:

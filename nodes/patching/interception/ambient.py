@@ -16,7 +16,7 @@ from ....attention_backends.adapters.bases import torch_sdpa
 from ....attention_backends.adapters.sparse_triton import dense_name
 from ....attention_backends.call import Call
 from ....attention_backends.names import AUTO, AUTO_NAMES, HOST, SPARSE_NAME
-from ....attention_backends.plan import Request, pairs_per_launch
+from ....attention_backends.plan import Plan, Request, pairs_per_launch
 from ..forward_pass.calls import AttentionFunction, run_on
 from ..forward_pass.evaluation import Evaluation, current, needs_full_precision
 from ..forward_pass.selection import Selection
@@ -60,6 +60,9 @@ class NodeEvaluation(TimedEvaluation):
             return super().attend(call, None)
         finally:
             self._asked = None
+
+    def plan_of(self, call: Call, function: AttentionFunction | None) -> Plan | None:
+        return dispatch.planned(self._asked or self._request_for(call), call)
 
     def _is_too_small(self, call: Call) -> bool:
         chosen_for_speed = self._request_for(call).backend in AUTO_NAMES

@@ -1,4 +1,4 @@
-"""About how long ComfyUI's own attention would have taken: timed after a run, on a random slice of each shape."""
+"""Times ComfyUI's own attention after a run, and the backend that replaced it, on a random slice of each shape."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from ....attention_backends.call import Call
 from ....attention_backends.calls import pieces, timer
 from ....attention_backends.notices import logger
 from ....attention_backends.registry import BACKENDS
+from ....kernels.configs.tile import Tile
 from ..forward_pass.calls import AttentionFunction, host_for
 from ..forward_pass.evaluation import HOLDING_ALL_SCORES
 
@@ -36,6 +37,8 @@ class Sketch(NamedTuple):
     mask: tuple[torch.Size, torch.dtype] | None
     causal: bool
     share: float  # of the call's scores
+    backend: Backend | None = None  # to time in place of `function`
+    hand_set: Tile | None = None
 
 
 def sketch_of(call: Call, function: AttentionFunction | None) -> Sketch | None:
@@ -60,7 +63,7 @@ class Baseline:
         self._allowance += TIME_SHARE * run_seconds
 
     def seconds_per_call(self, sketch: Sketch, our_seconds: float) -> float | None:
-        """None while there is no time for it or the machine is too busy, or where ComfyUI's attention fails."""
+        """None while there is no time for it or the machine is too busy, or where the attention fails."""
         least_cost = LEAST_SAMPLES * (REPEATS + 1) * our_seconds * sketch.share
         if sketch not in self.known and least_cost <= self._allowance:
             if len(self.known) >= MOST_SHAPES:
@@ -71,12 +74,12 @@ class Baseline:
     def _learn(self, sketch: Sketch) -> None:
         try:
             call = _random_call(sketch)
-            plan = plan_for(_own_backend(sketch.function, call), call)
+            plan = plan_for(sketch.backend or _own_backend(sketch.function, call), call, sketch.hand_set)
             if seconds := _steady_seconds(lambda: plan.launch(call), sketch.device):
                 self.known[sketch] = seconds / sketch.share
         except Exception:  # The user has an image, and does not lose it over a comparison.
             self.known[sketch] = None
-            logger.debug("Attention Pack: ComfyUI's own attention could not be timed", exc_info=True)
+            logger.debug("Attention Pack: attention could not be timed for the receipt", exc_info=True)
 
 
 def _steady_seconds(run: Callable[[], object], device: torch.device) -> float | None:

@@ -13,9 +13,11 @@ from torch import Tensor
 
 from ....attention_backends.call import Call
 from ....attention_backends.calls import timer
+from ....attention_backends.names import HOST
+from ....attention_backends.plan import Plan
 from ....system import activity
 from ..forward_pass.calls import AttentionFunction
-from ..forward_pass.evaluation import Evaluation
+from ..forward_pass.evaluation import OTHER_NODE, Evaluation
 from .baseline import Sketch, sketch_of
 
 LARGE_QUERY = 1 << 24  # elements. Such a call takes a hundred times as long as timing it does.
@@ -30,6 +32,7 @@ class CallGroup:
     stride: int
     taker: str | None = None  # None for the pack's backends
     sketch: Sketch | None = None
+    plan: Plan | None = None  # of the last call that was timed
     calls: int = 0
     next_timed: int = 2  # The guard checks the first.
     spans: list[tuple[Any, Any]] = field(default_factory=list)
@@ -77,15 +80,19 @@ class TimedEvaluation(Evaluation):
 
     def attend(self, call: Call, function: AttentionFunction | None, spare_query: bool = False) -> Tensor:
         if (clock := self.clock) is not None and not self.busy:
-            key = _key_of(call)
-            group = clock.groups.get(key) or clock.add(key, call.query, None, sketch_of(call, function))
+            key = self._key_of(call)
+            if not (group := clock.groups.get(key)):
+                taker = None if self.requests else OTHER_NODE if self.replacement else HOST
+                group = clock.add(key, call.query, taker, None if taker else sketch_of(call, function))
             group.calls += 1
             if group.calls >= group.next_timed:
-                return group.timed(Evaluation.attend, self, call, function, spare_query)
+                out = group.timed(Evaluation.attend, self, call, function, spare_query)
+                group.plan = self.plan_of(call, function)
+                return out
         return Evaluation.attend(self, call, function, spare_query)
 
     def counter_of(self, call: Call) -> CallGroup | None:
-        return self.clock.groups.get(_key_of(call)) if self.clock else None
+        return self.clock.groups.get(self._key_of(call)) if self.clock else None
 
     def pass_on(self, taker: str, function: Callable[..., Tensor], /, *args: Any, **options: Any) -> Tensor:
         if self.clock is not None and not self.busy and (group := _group_of(self.clock, taker, args)):
@@ -94,9 +101,8 @@ class TimedEvaluation(Evaluation):
                 return group.timed(Evaluation.pass_on, self, taker, function, *args, **options)
         return Evaluation.pass_on(self, taker, function, *args, **options)
 
-
-def _key_of(call: Call) -> Hashable:
-    return call.query.shape, call.key.shape, call.query.get_device(), call.mask is None
+    def _key_of(self, call: Call) -> Hashable:
+        return call.query.shape, call.key.shape, call.query.get_device(), call.mask is None, id(self.selection)
 
 
 def _group_of(clock: Clock, taker: str, args: tuple[Any, ...]) -> CallGroup | None:

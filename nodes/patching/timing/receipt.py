@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ....attention_backends.names import HOST
+from ....attention_backends.names import HOST, SPARSE_NAME
 from .baseline import BASELINE
 from .clock import CallGroup, Clock
 
 SAMPLING, NODE_WORK = "sampling", "this node's work"
 MOST_UNCOMPARED = 0.2  # of attention's time. That much counts as no gain; with more there is no comparison.
+TIE = 1.1  # Two short timings cannot tell a smaller loss from none.
 LEAST_OFFLOADED, MINOR_SHARE = 0.05, 0.25
 
 
@@ -77,10 +78,25 @@ def offloaded_share(model: Any) -> float:
 
 
 def _on_comfyui(group: CallGroup, seconds: float) -> float | None:
-    if group.taker == HOST or not seconds:
+    """In a run, a short call's time includes the GPU's wait for Python. Timed after the run, it does not.
+
+    So our backend is timed after the run as well. What it took longer in the run, ComfyUI's would have waited too.
+    """
+    plan, sketch = group.plan, group.sketch
+    if group.taker == HOST or not seconds or (plan and plan.backend.name == HOST):
         return seconds
-    each = BASELINE.seconds_per_call(group.sketch, seconds / group.calls) if group.sketch else None
-    return None if each is None else each * group.calls
+    in_run = ours = seconds / group.calls
+    if not sketch or (theirs := BASELINE.seconds_per_call(sketch, in_run)) is None:
+        return None
+    # A call that has to be sliced is too long for the wait to matter, and random numbers have no sparsity.
+    if plan and sketch.share == 1 and plan.backend.name != SPARSE_NAME:
+        on_backend = sketch._replace(backend=plan.backend, hand_set=plan.tile if plan.hand_set else None)
+        if (after_run := BASELINE.seconds_per_call(on_backend, in_run)) is None:
+            return None
+        ours = min(after_run, in_run)
+    if theirs <= ours <= TIE * theirs:
+        return seconds
+    return seconds + group.calls * (theirs - ours)
 
 
 def _time(seconds: float) -> str:

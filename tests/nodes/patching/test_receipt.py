@@ -4,14 +4,18 @@ import types
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from attention_pack.attention_backends.calls import timer
 from attention_pack.attention_backends.registry import BACKENDS
+from attention_pack.nodes.patching.forward_pass import evaluation
+from attention_pack.nodes.patching.models import always_on
 from attention_pack.nodes.patching.timing import baseline, clock, receipt
 from attention_pack.system import activity
 from sandbox.tiny_models import sample, tiny
 from support.selecting import under_always_on
 
+from comfy.ldm.flux import math as flux_math
 from comfy.ldm.modules import attention
 
 STEPS = 40
@@ -32,6 +36,7 @@ def now(monkeypatch):
 
         return slow
 
+    time.taking = taking
     for module in (clock, timer, activity):
         monkeypatch.setattr(module, "perf_counter", lambda: time.seconds)
     monkeypatch.setattr(BACKENDS["sdpa_math"], "run", taking(1, BACKENDS["sdpa_math"].run))
@@ -58,10 +63,35 @@ def test_it_gives_attentions_time_and_share_and_compares_once_the_runs_have_paid
     assert (first["comfyui_seconds"], now.comfyui_calls) == (None, 0)
     assert "Attention Pack: Attention took 80.0 s, 25% of sampling" in caplog.text
 
-    *_, fourth, fifth = (receipt_of_a_run() for _ in range(4))
-    assert fourth["comfyui_seconds"] == fifth["comfyui_seconds"] == 3 * CALLS
-    assert "ComfyUI's own would have taken about 240 s." in fourth["text"]
-    assert 3 * now.comfyui_calls < 0.01 * now.seconds
+    now.seconds += 4000
+    receipt.BASELINE.earn(4000)  # as other runs would
+    second, third = receipt_of_a_run(), receipt_of_a_run()
+    assert second["comfyui_seconds"] == third["comfyui_seconds"] == 3 * CALLS
+    assert "ComfyUI's own would have taken about 240 s." in second["text"]
+    assert 0 < now.seconds - 4000 - 3 * 8 * STEPS < baseline.TIME_SHARE * now.seconds
+
+
+@pytest.mark.parametrize(("extra", "expected"), [(0, 7), (1.125, 7), (2.125, 7.125), (4, 7)])
+def test_a_wait_for_python_counts_on_both_sides_so_only_a_slower_backend_is_called_slower(
+    now, monkeypatch, extra, expected
+):
+    """Each call of the run waits 4 s, and the backend takes `extra` longer. Within a tenth of ComfyUI's is a tie."""
+    monkeypatch.setattr(evaluation, "attend", now.taking(4, evaluation.attend))
+    monkeypatch.setattr(BACKENDS["sdpa_math"], "run", now.taking(extra, BACKENDS["sdpa_math"].run))
+    receipt.BASELINE.earn(1e9)
+    found = receipt_of_a_run()
+    assert (found["attention_seconds"], found["comfyui_seconds"]) == ((5 + extra) * CALLS, expected * CALLS)
+
+
+def test_always_on_does_not_take_the_calls_that_time_comfyuis_attention(now, monkeypatch):
+    pytorch = now.taking(3, F.scaled_dot_product_attention)
+    monkeypatch.setattr(F, "scaled_dot_product_attention", pytorch)
+    monkeypatch.setattr(flux_math, "optimized_attention", attention.attention_pytorch)
+    receipt.BASELINE.earn(1e9)
+    reports = []
+    with under_always_on("sdpa_math", reports), torch.inference_mode(), always_on.around_node("KSampler", "sdpa_math"):
+        sample(tiny("flux"), steps=2)
+    assert [(report["part"], report["receipt"]["comfyui_seconds"]) for report in reports] == [("model", 3 * 4)]
 
 
 @pytest.mark.parametrize(("pauses", "expected"), [([50, 0, 0, 9], 3 * CALLS), ([3**n for n in range(12)], None)])
