@@ -29,7 +29,7 @@ const SET_UPS = new Map([
 ]);
 
 // The exceptions whose message is written for the user.
-const OUR_ERRORS = /\.(system\.errors|attention_backends\.[\w.]+|nodes\.benchmark_model)\.(UserError|Refused|NoAttention)$/;
+const OUR_ERRORS = /\.(system|attention_backends|nodes)\.[\w.]+\.(UserError|Refused|Mishandled|NoAttention)$/;
 
 const LISTENERS = {
   "attention_pack.always_on": showAlwaysOnRun,
