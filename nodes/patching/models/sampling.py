@@ -91,8 +91,10 @@ class Sampling:
         finally:
             self.ended = True
         bypass = self.coverage.finding()
-        with ambient.standing(None):  # Always on would take the calls that time ComfyUI's own attention.
-            cost = self.clock and receipt.receipt_of(self.clock, receipt.SAMPLING, receipt.offloaded_share(model))
+        cost = None
+        if self.clock:
+            with ambient.standing(None):  # Always on would take the calls that time ComfyUI's own attention.
+                cost = receipt.receipt_of(self.clock, receipt.SAMPLING, receipt.offloaded_share(model))
         for choice, tally in self.tallies.items():
             had_steps = choice in self.winners.values()
             remarks = [bypass] if bypass and had_steps else report.remarks(choice, self.winners)
