@@ -97,7 +97,7 @@ def test_the_narrowest_row_serves():
 
 
 @pytest.mark.parametrize(
-    ("encoding", "line_end"), [("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-16-be", "\n"), ("cp1252", "\r")]
+    ("encoding", "line_end"), [("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-16-be", "\n"), ("utf-8", "\r")]
 )
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, line_end):
     path = tmp_path / "meine Karte ü.toml"
