@@ -121,9 +121,11 @@ def test_the_tuner_takes_each_kind_of_card_in_turn(cards, monkeypatch):
     assert seen == [("cuda:0", "running"), ("cuda:2", "running")]
 
 
-def test_the_doctor_tries_the_backends_on_each_kind_of_card():
+def test_the_doctor_tries_the_backends_on_each_kind_of_card(tmp_path):
     class Answers(trials.Runner):
         def call(self, worker, step, function, index=0, **_):
+            if function.endswith(":marker_prefix"):
+                return str(tmp_path / "worker")
             answers = {"backends": ["sdpa"], "backends set aside": {}}
             return answers.get(step, {"status": "failed" if index else "works"})
 
