@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from .errors import UserError
-from .text import decode
 
 logger = logging.getLogger(__name__)
 
@@ -201,7 +200,7 @@ class Store(Generic[Entry]):
             data = file.read(MAX_FILE_BYTES + 1)
         if len(data) > MAX_FILE_BYTES:
             raise ValueError(f"it is larger than {MAX_FILE_BYTES >> 20} MiB")
-        document = json.loads(decode(data), parse_constant=_finite, parse_float=_finite)
+        document = json.loads(data, parse_constant=_finite, parse_float=_finite)
         if document["version"] > FORMAT_VERSION:
             self._hands_off = "it was written by a newer version of the pack"
             self._warn(f"{self.path} was written by a newer version of the pack, and is left alone. Update the pack.")

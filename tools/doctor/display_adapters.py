@@ -36,7 +36,7 @@ def find_adapters(windows: bool, sysfs: Path = Path("/sys")) -> list[Adapter]:
     """NVIDIA's cards first: beside one, a Radeon is nearly always the processor's own."""
     if windows:
         listed = from_windows_query(
-            ask(["powershell", "-NoProfile", "-NonInteractive", "-Command", WINDOWS_QUERY]).text
+            ask(["powershell", "-NoProfile", "-NonInteractive", "-Command", WINDOWS_QUERY], encoding="utf-8-sig").text
         )
     else:
         listed = _from_sysfs(sysfs)

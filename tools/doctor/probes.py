@@ -11,7 +11,6 @@ from dataclasses import asdict
 from typing import Any
 
 from ...system import gpu, rocm
-from ...system.text import decode
 
 
 def import_torch() -> bool:
@@ -71,14 +70,14 @@ def load_flash_extension() -> None:
 def output_in_errors() -> Iterator[None]:
     """Triton's error says only that the compiler failed. Why, the compiler printed."""
     saved = {stream: os.dup(stream) for stream in (1, 2)}
-    with tempfile.TemporaryFile() as output:
+    with tempfile.TemporaryFile("w+", errors="replace") as output:
         try:
             for stream in saved:
                 os.dup2(output.fileno(), stream)
             yield
         except Exception as error:
             output.seek(0)
-            raise RuntimeError(f"{decode(output.read())}\n{type(error).__name__}: {error}".strip()) from error
+            raise RuntimeError(f"{output.read()}\n{type(error).__name__}: {error}".strip()) from error
         finally:
             for stream, original in saved.items():
                 os.dup2(original, stream)

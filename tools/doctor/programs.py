@@ -7,8 +7,6 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from ...system.text import decode
-
 
 @dataclass(frozen=True)
 class Answer:
@@ -21,10 +19,11 @@ def ask(
     timeout: float = 20,
     environment: Mapping[str, str] | None = None,
     folder: str | None = None,
+    encoding: str | None = None,  # what it writes in, if not the locale's
 ) -> Answer:
     """Never raises: a program that is missing or hangs gives an answer that says so."""
     # A file and not a pipe, which a grandchild could hold open past the time limit.
-    with tempfile.TemporaryFile() as output:
+    with tempfile.TemporaryFile("w+", encoding=encoding, errors="replace") as output:
         try:
             code = subprocess.call(
                 command,
@@ -40,4 +39,4 @@ def ask(
         except OSError as error:
             return Answer(False, str(error))
         output.seek(0)
-        return Answer(code == 0, decode(output.read()).strip())
+        return Answer(code == 0, output.read().strip())

@@ -54,7 +54,7 @@ def find_windows_tools(environment: Mapping[str, str], python_folders: Iterable[
 def developer_environment(msvc: Msvc) -> dict[str, str]:
     """The variables of Visual Studio's x64 prompt."""
     # /u makes `set` write UTF-16, which holds any path; /s takes the rest as it is, quotes included.
-    answer = ask(f'cmd /d /u /s /c ""{msvc.vcvars}" >nul 2>&1 && set"', timeout=120)
+    answer = ask(f'cmd /d /u /s /c ""{msvc.vcvars}" >nul 2>&1 && set"', timeout=120, encoding="utf-16-le")
     variables = parse_variables(answer.text)
     if not answer.ok or "INCLUDE" not in variables:
         raise UserError(f"{msvc.vcvars} failed. Run it in cmd to see why, or repair Visual Studio's C++ tools.")
@@ -76,7 +76,8 @@ def _visual_c_folders(environment: Mapping[str, str]) -> Iterator[Path]:
         yield from studio.glob("*/*/VC")
         # Only vswhere knows of an installation on another drive.
         vswhere = studio / "Installer/vswhere.exe"
-        answer = ask([str(vswhere), "-prerelease", "-products", "*", "-utf8", "-property", "installationPath"])
+        query = [str(vswhere), "-prerelease", "-products", "*", "-utf8", "-property", "installationPath"]
+        answer = ask(query, encoding="utf-8")
         yield from (Path(line, "VC") for line in answer.text.splitlines() if answer.ok)
 
 

@@ -4,9 +4,8 @@ from attention_pack.tools.doctor.programs import Answer, ask
 
 
 def test_an_answer_in_utf16():
-    assert ask([sys.executable, "-c", "import os; os.write(1, 'Größe=1'.encode('utf-16-le'))"]) == Answer(
-        True, "Größe=1"
-    )
+    command = [sys.executable, "-c", "import os; os.write(1, 'Größe=1'.encode('utf-16-le'))"]
+    assert ask(command, encoding="utf-16-le") == Answer(True, "Größe=1")
 
 
 def test_a_program_that_fails_hangs_or_is_missing():
