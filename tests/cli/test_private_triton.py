@@ -98,7 +98,9 @@ def test_a_run_that_is_ended_late_leaves_no_download_for_good(name, tmp_path):
     lay_out(tritons.private_folder(), {"triton/__init__.py": "__version__ = '3.7.0'"})
     number = getattr(signal, name)
     variables = {"PYTHONPATH": str(tmp_path), "SIGNAL": str(int(number)), "TMPDIR": str(tmp_path / "temporary")}
-    code = subprocess.run([sys.executable, ROOT, "private-triton"], env={**os.environ, **variables}).returncode
+    heed = (lambda: signal.signal(number, signal.SIG_DFL)) if name == "SIGHUP" else None  # also under nohup
+    command = [sys.executable, ROOT, "private-triton"]
+    code = subprocess.run(command, env={**os.environ, **variables}, preexec_fn=heed).returncode
     assert tritons.private().version == "3.7.0"
     if os.name == "posix":
         assert os.listdir(tmp_path / "temporary") == ["other"]
