@@ -1,4 +1,4 @@
-"""Makes the figures of docs/sparse.md, on a GPU. Run it with ComfyUI's Python and COMFYUI_PATH.
+"""Makes the figures of docs/performance.md, on a GPU. Run it with ComfyUI's Python and COMFYUI_PATH.
 
 The test bed's weights come from test_bed/train.py. Comfy Kitchen's Sol and Spark are measured where they run.
 """
@@ -58,7 +58,7 @@ DENSE = (
     "sage_triton_fp8",
     "comfy_kitchen",
     "sageattention",
-)  # for docs/performance.md
+)
 SHAPES = {"480p": (test_bed.WAN_480P, 12), "720p": ((21, 90, 160), 40)}  # the latent, and Wan's heads
 STEPS, DENSE_STEPS, SEEDS, CAPTURED_STEPS = 20, 4, (0, 1), (4, 10, 17)
 LONG_CLIP, WIDE_CLIP = (41, 60, 104), (21, 60, 208)  # Their windows and tiles are of 480p's size.
