@@ -17,6 +17,23 @@ TARGET = os.environ["AS_GEFORCE"]
 GEFORCE_POOL, HOPPER_POOL, RESERVED = 100 * 1024, 228 * 1024, 1024  # shared memory per multiprocessor, and per program
 
 
+def for_hopper(ptx: str) -> str:
+    """An RTX 50's instructions on two or three floats at once become two each, which give the same numbers."""
+
+    def unpaired(found: re.Match[str]) -> str:
+        target, *sources = found[2].split(", ")
+        lines = [".reg .f32 low<4>, high<4>;"]
+        lines += [f"mov.b64 {{low{place}, high{place}}}, {source};" for place, source in enumerate(sources, 1)]
+        for half in ("low", "high"):
+            lines.append(f"{found[1]}.f32 {', '.join(f'{half}{place}' for place in range(len(sources) + 1))};")
+        return f"{{ {' '.join(lines)} mov.b64 {target}, {{low0, high0}}; }}"
+
+    ptx = re.sub(r"\b((?:add|sub|mul|fma)[.\w]*)\.f32x2\s+([^;]+);", unpaired, ptx)
+    of_three = r"\b((?:max|min)[.\w]*\.f32)\s+([^,;]+), ([^,;]+), ([^,;]+), ([^,;]+);"
+    ptx = re.sub(of_three, r"{ .reg .f32 of_two; \1 of_two, \3, \4; \1 \2, of_two, \5; }", ptx)
+    return re.sub(r"\.target sm_120\w?", ".target sm_90a", ptx)
+
+
 def assembled(ptx: str) -> bytes:
     """For Hopper, by the ptxas that Triton would use for the GeForce."""
     from triton import knobs
@@ -27,7 +44,7 @@ def assembled(ptx: str) -> bytes:
     if not cubin.exists():
         ptxas = knobs.nvidia.ptxas_blackwell if TARGET == "sm120" else knobs.nvidia.ptxas
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            Path(scratch, "k.ptx").write_text(re.sub(r"\.target sm_120\w?", ".target sm_90a", ptx), encoding="utf-8")
+            Path(scratch, "k.ptx").write_text(for_hopper(ptx), encoding="utf-8")
             subprocess.run([ptxas.path, "-arch=sm_90a", "k.ptx", "-o", "k.cubin"], cwd=scratch, check=True)
             Path(scratch, "k.cubin").replace(cubin)
     return cubin.read_bytes()

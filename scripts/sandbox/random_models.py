@@ -76,7 +76,8 @@ def fill_randomly(module: Any, device: torch.device | str, seed: int = 0) -> Any
     for name, weight in module.named_parameters():
         gain = QUERY_KEY_GAIN if any(part in name for part in QUERY_KEY_WEIGHTS) else 1.0
         if weight.ndim > 1:
-            weight.data.normal_(0, gain * weight[0].numel() ** -0.5, generator=generator)
+            drawn = torch.empty_like(weight, device=device)  # Some models keep a layer on the CPU.
+            weight.data.copy_(drawn.normal_(0, gain * weight[0].numel() ** -0.5, generator=generator))
         else:
             weight.data.fill_(0 if name.endswith("bias") else gain)
     for buffer in module.buffers():

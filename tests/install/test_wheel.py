@@ -41,7 +41,7 @@ def test_the_wheel_holds_every_source_and_data_file_and_no_tests(wheel):
         held = {name.removeprefix("attention_pack/") for name in archive.namelist() if ".dist-info/" not in name}
     expected = {name for name in project_files() if name.startswith(SOURCE_FOLDERS)}
     assert "kernels/configs/rdna3.toml" in expected
-    assert held == expected | {"__init__.py", "__main__.py", "install.py"}
+    assert held == expected | {"__init__.py", "__main__.py", "install.py", "prestartup_script.py"}
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])

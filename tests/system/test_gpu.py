@@ -202,6 +202,7 @@ def test_a_triton_that_is_too_old_or_has_dropped_the_card(arch, triton, refused)
 
 
 @pytest.mark.gpu
+@pytest.mark.skipif("AS_GEFORCE" in os.environ, reason="the GPU is passed off as another")
 def test_the_real_gpu_is_what_triton_compiles_for(device):
     from triton.runtime import driver
 

@@ -137,6 +137,7 @@ def test_a_senseless_duration_is_refused(seconds):
 def test_on_the_gpu_memory_is_measured_and_oversize_refused():
     shape = NAMED_SHAPES["sdxl"]
     with Session() as session:
-        assert 1 <= session.examine(shape, Contender("fa2_triton"), 120)["peak_bytes"] / shape.query_bytes <= 1.05
+        peak = session.examine(shape, Contender("fa2_triton"), 120)["peak_bytes"] / shape.query_bytes
+        assert 0 <= peak - (2 if session.machine.gpu.halves_fp32_sums else 1) <= 0.05  # A GeForce copies V.
         with pytest.raises(UserError, match="cannot fit: Q, K, V"):
             session.fitted(parse_shapes(["60000x1000x100x100x128"]))
