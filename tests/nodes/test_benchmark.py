@@ -74,6 +74,7 @@ def test_a_model_is_sampled_once_per_backend(kind, output):
     saved_json, saved_markdown = (output / file["subfolder"] / file["filename"] for file in report.pop("files"))
     ahead = rows["comfyui"]["seconds"] <= rows[winner]["seconds"]
     assert ("No selector beats the model as it is connected." in report.pop("remarks")) == ahead
+    assert report.pop("captures") is None
     assert json.loads(saved_json.read_text("utf-8")) == report
     assert saved_markdown.read_text("utf-8") == markdown
     assert f"- torch: {torch.__version__}" in markdown
