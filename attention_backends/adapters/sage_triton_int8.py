@@ -17,9 +17,8 @@ class SageTritonInt8(Quantised):
 
     def hands_over(self, call: Call) -> tuple[str, str] | None:
         device = call.query.device
-        is_biased = call.mask is not None and call.mask.is_floating_point()
-        if is_biased and detect(device).family == "rdna4" and not self.why_unavailable(device):
-            return SAGE_NAME, "runs calls with an additive mask with a 16-bit V"  # which has a hot loop for biases
+        if call.mask is not None and detect(device).family == "rdna4" and not self.why_unavailable(device):
+            return SAGE_NAME, "keeps V in 16 bits for masked calls"  # With a mask, this kernel spills registers there.
         return super().hands_over(call)
 
     def competes(self, device: torch.device) -> bool:

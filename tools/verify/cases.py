@@ -40,7 +40,7 @@ class Case:
 
     def must_not_spill(self, gpu: Gpu) -> bool:
         has_room = self.head_size <= SPILL_FREE_HEAD_SIZE or self.is_wide
-        is_handed_over = self.kernel == "sage_int8" and self.mask in ("additive", "bias")
+        is_handed_over = self.kernel == "sage_int8" and self.mask != "none"
         return self.first_choice and gpu.family in RADEON_FAMILIES and has_room and not is_handed_over
 
     def __str__(self) -> str:

@@ -108,7 +108,7 @@ def test_dense_steps_take_the_fastest_int8_kernel_of_the_card(monkeypatch, arch,
 
 
 @pytest.mark.parametrize(("arch", "served_by"), [("gfx1201", "sage_triton"), ("sm89", "sage_triton_int8")])
-def test_rdna4_keeps_v_in_16_bits_under_an_additive_mask(monkeypatch, device, arch, served_by):
+def test_rdna4_keeps_v_in_16_bits_under_a_mask(monkeypatch, device, arch, served_by):
     monkeypatch.setattr(sage_triton_int8, "detect", lambda _: named(arch))
     tokens = torch.empty(1, 1, 64, 64, dtype=torch.float16, device=device)
     call = Call(tokens, tokens, tokens, tokens[:, :, :1])
