@@ -25,8 +25,8 @@ from ...system.gpu import detect
 from .snapshot import FAILED, UNAVAILABLE, WORKS
 
 HEADS, HEAD_SIZE = 2, 128  # The head size of Flux and Wan, and the one at which tiles stop fitting.
-# Queries that end in a ragged tile, and keys in whole tiles of 64, without which sageattention 1 is refused.
 EVERY_BLOCK = 1.0  # Sparse attention can be held to an answer on random inputs only if it skips nothing.
+# Queries that end in a ragged tile, and keys in whole tiles of 64, without which sageattention 1 is refused.
 LENGTHS = {"cuda": (1000, 1024), "cpu": (150, 192)}
 
 

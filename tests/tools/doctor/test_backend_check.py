@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -5,6 +7,8 @@ from attention_pack.attention_backends import backend
 from attention_pack.attention_backends.adapters.bases import turned_off
 from attention_pack.attention_backends.guard import incidents
 from attention_pack.attention_backends.registry import BACKENDS
+from attention_pack.kernels import composable
+from attention_pack.kernels.composable.code_objects import variant_name
 from attention_pack.system import tritons
 from attention_pack.system.gpu import named
 from attention_pack.tools.doctor import backend_check
@@ -14,6 +18,8 @@ from attention_pack.tools.doctor import backend_check
 def test_no_backend_refuses_the_doctors_call(kind, monkeypatch):
     monkeypatch.setitem(backend_check.LENGTHS, "cpu", backend_check.LENGTHS[kind])
     call = backend_check.trial_call(torch.device("cpu"))
+    built = {variant_name(dtype, size): [] for dtype in composable.DTYPES for size in composable.HEAD_SIZES}
+    monkeypatch.setitem(BACKENDS["flash_ck"]._kernels._found, call.query.device, SimpleNamespace(by_variant=built))
     asked = {name: backend for name, backend in BACKENDS.items() if name != "xformers"}  # It asks its own package.
     assert {name: reasons for name, backend in asked.items() if (reasons := backend.refusals(call))} == {}
 
