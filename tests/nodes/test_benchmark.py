@@ -168,6 +168,18 @@ def test_the_workflow_that_images_embed_gets_this_runs_chart(execution_id, monke
     assert charts == [report if execution_id == place else "old" for place in ("7", "3:7")]
 
 
+def test_a_package_that_fails_on_import_names_nobody_in_the_files_or_the_embedded_workflow(output, monkeypatch):
+    (output / "flash_attn.py").write_text(r"raise ImportError(r'DLL load failed: C:\Users\Qzxvjkwq\venv\flash.pyd')")
+    monkeypatch.syspath_prepend(output)
+    workflow = {"nodes": [{"id": 7, "properties": {}}]}
+    hidden = types.SimpleNamespace(unique_id="7", extra_pnginfo={"workflow": workflow})
+    monkeypatch.setattr(AttentionPackBenchmark, "hidden", hidden)
+    _, report, _ = benchmark(tiny("flux"), backends="sdpa flash_attn")
+    saved = [(output / file["subfolder"] / file["filename"]).read_text("utf-8") for file in report["files"]]
+    texts = [*saved, json.dumps(workflow)]
+    assert [("flash.pyd" in text, "Qzxvjkwq" in text) for text in texts] == [(True, False)] * 3
+
+
 def test_a_wrong_vae_and_an_unwritable_folder_cost_no_results(output):
     class OtherVae:
         def decode(self, latent):
