@@ -81,6 +81,13 @@ def test_the_unknown_config_fits_the_least_that_nvidia_gives(worker, kernel):
     assert outcome.kernels[-1].shared_memory <= least.shared_memory
 
 
+@pytest.mark.parametrize("arch", ["sm89", "sm120"])
+def test_a_geforces_first_tile_for_the_largest_head_has_room_for_a_mask(worker, arch):
+    gpu = named(arch)
+    case = Case("fa2", 256, 4096, tile_choice.ladder(gpu.family, "fa2", 256)[0], True, mask="additive")
+    assert verify.check_case(worker, gpu, case).faults == []
+
+
 def test_spills_are_a_fault_only_in_a_first_choice(worker):
     case = Case("fa2", 128, 4096, Tile(32, 16, 1, 1), first_choice=True, dtype="bf16")
     outcome = verify.check_case(worker, named("gfx1100"), case)
