@@ -1,10 +1,23 @@
 import dataclasses
+import re
 
+import pytest
 import torch
 from playwright.sync_api import expect
 
 from attention_pack.attention_backends.names import BACKEND_NAMES
 from attention_pack.system import gpu
+
+# Whole, since the server keeps what an earlier test has tuned.
+TUNED = {
+    "source": "tuner",
+    "tuned_shapes": 3,
+    "tuned_tiles": 1,
+    "raced_shapes": 0,
+    "kept_trials": 40,
+    "unfinished": False,
+    "when": "2026-03-14T12:00:00+00:00",
+}
 
 
 def test_it_shows_the_machine_and_starts_stops_and_resumes_the_tuner(frontend, server):
@@ -16,11 +29,12 @@ def test_it_shows_the_machine_and_starts_stops_and_resumes_the_tuner(frontend, s
     expect(panel.locator("[data-backend]")).to_have_count(len(BACKEND_NAMES))
 
     panel.get_by_role("button", name="Tune").click()
-    expect(panel).to_contain_text("tried")
+    expect(panel).to_contain_text(re.compile("[1-9][0-9]* candidates? tried"))
     assert server.get("/attention_pack/tune")["state"] == "running"
     panel.get_by_role("button", name="Stop").click()
     expect(frontend.toasts).to_contain_text("Tuning was stopped")
     assert server.get("/attention_pack/tune")["state"] == "cancelled"
+    expect(panel).to_contain_text("Partly tuned")
 
     panel.get_by_role("button", name="Resume tuning").click()
     expect(panel).to_contain_text("tried")
@@ -29,17 +43,13 @@ def test_it_shows_the_machine_and_starts_stops_and_resumes_the_tuner(frontend, s
     expect(frontend.toasts).to_contain_text("Tuning was stopped")
 
 
-def test_it_names_the_card_and_says_when_it_was_tuned(frontend):
+def test_it_names_the_card_and_says_when_it_was_tuned(frontend, server):
     def on_a_tuned_radeon(status):
         status["gpu"] = dataclasses.asdict(gpu.named("gfx1100")) | {"name": "AMD Radeon RX 7900 XTX"}
-        status["tuning"] |= {
-            "source": "tuner",
-            "tuned_shapes": 3,
-            "tuned_tiles": 1,
-            "when": "2026-03-14T12:00:00+00:00",
-        }
+        status["tuning"] = TUNED
         next(each for each in status["backends"] if each["name"] == "sage_triton")["only_by_name"] = "it may freeze"
 
+    assert server.get("/attention_pack/status")["tuning"].keys() == TUNED.keys()
     frontend.alter_status(on_a_tuned_radeon)
     panel = frontend.open_panel()
     for words in ("RX 7900 XTX", "gfx1100 (rdna3 config)", "Tuned on Mar 1", "3 shapes timed, 1 tile chosen."):
@@ -47,16 +57,10 @@ def test_it_names_the_card_and_says_when_it_was_tuned(frontend):
     expect(panel.locator("[data-backend=sage_triton]")).to_contain_text("Runs only if you name it: it may freeze.")
 
 
-def test_kept_trials_are_not_called_tuned(frontend):
-    stopped_in_the_finals = {"source": "tuner", "tuned_shapes": 0, "tuned_tiles": 1, "kept_trials": 40}
-    frontend.alter_status(lambda status: status["tuning"].update(stopped_in_the_finals))
+@pytest.mark.parametrize("state", [{"tuned_shapes": 0}, {"unfinished": True}], ids=["no finals", "out of time"])
+def test_tuning_that_was_left_unfinished_is_not_called_tuned(frontend, state):
+    frontend.alter_status(lambda status: status.update(tuning=TUNED | state))
     expect(frontend.open_panel()).to_contain_text("Partly tuned40 trials kept, 1 tile chosen.")
-
-
-def test_tuning_that_was_left_unfinished_is_not_called_tuned(frontend):
-    out_of_time = {"source": "tuner", "tuned_shapes": 3, "tuned_tiles": 1, "kept_trials": 40, "unfinished": True}
-    frontend.alter_status(lambda status: status["tuning"].update(out_of_time))
-    expect(frontend.open_panel()).to_contain_text("Partly tuned")
 
 
 def test_the_sage_switch_shows_what_the_server_holds(frontend, server):
