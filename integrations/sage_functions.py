@@ -36,7 +36,6 @@ FP8_NAME, FASTEST = "sage_triton_fp8", "fastest"
 # Of other attention functions. The real package drops these in silence, and so computes something else.
 UNSERVED = {"dropout_p": 0, "softcap": 0, "window_size": (-1, -1), "alibi_slopes": None}
 
-LONG_CALL_PAIRS = 1 << 28  # A millisecond or more on a GeForce or a Radeon, beside which a wait costs little.
 serve: Callable[[Request, Call], Tensor] = dispatch.attend  # ComfyUI's side swaps it, to count a run's calls.
 
 
@@ -174,8 +173,7 @@ def _attend(
             raise UserError(f"SageAttention has no {name}. Choose another attention in the node that asks for it.")
     if layout == "NHD":
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-    pairs = q.shape[0] * q.shape[1] * q.shape[2] * k.shape[2]
-    request = Request(_backend(q.device, wanted), waits=bool(pairs >= LONG_CALL_PAIRS))
+    request = Request(_backend(q.device, wanted), waits=True)
     scale = scale if sm_scale is None else sm_scale
     with torch.autocast("cuda" if q.is_cuda else "cpu", enabled=False):  # The result has Q's dtype.
         result = attention_by(request, q, k, v, attn_mask, 0.0, causal, scale, True, return_lse, serve)

@@ -134,8 +134,7 @@ def test_what_it_cannot_serve_is_named(sage):
     assert getattr(sage.core, "_qattn_sm80", None) is None  # as KJNodes asks when it loads
 
 
-def test_a_long_calls_nan_never_reaches_the_caller(sage, device, tap, monkeypatch):
-    monkeypatch.setattr(sage_functions, "LONG_CALL_PAIRS", 256)
+def test_nan_never_reaches_the_caller(sage, device, tap):
     launches, call = tap(dense_name(device)), normal_call(device, (1, 1, 16, 64))
     for launches.fault in (None, None, one_nan):
         assert relative_error(sage.sageattn(*call.tensors), right_output(call)) < INT8
