@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
@@ -156,8 +156,13 @@ def standing_at(place: CallSite) -> Iterator[None]:
 
 
 def place_of(call: Call) -> CallSite:
-    """The guard's own inputs, and a few heads of a call that ran out of memory, must not use the call's patterns."""
+    """The guard's own inputs keep nothing. A few heads of a call that ran out of memory have patterns of their own."""
     place = _current.place
     if place is None or place.call.query.shape[2] != call.query.shape[2]:
         return CallSite(call)
-    return place if place.call.query is call.query else CallSite(call, place.exact)
+    whole, query = place.call.query, call.query
+    if query is whole:
+        return place
+    if query.untyped_storage().data_ptr() != whole.untyped_storage().data_ptr():
+        return CallSite(call, place.exact)
+    return replace(place, call=call, key=(place.key, query.storage_offset() - whole.storage_offset(), query.shape))

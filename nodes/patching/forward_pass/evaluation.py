@@ -19,7 +19,7 @@ from ....attention_backends.adapters.bases import torch_sdpa
 from ....attention_backends.adapters.sparse_triton import dense_name
 from ....attention_backends.call import Call
 from ....attention_backends.dispatch import attend, planned
-from ....attention_backends.names import HOST, SPARSE_NAME
+from ....attention_backends.names import AUTO_QUANTIZED, HOST, SPARSE_NAME
 from ....attention_backends.plan import Plan, Request
 from ....attention_backends.state import sparse_memory
 from ....system.errors import UserError
@@ -161,7 +161,8 @@ class Evaluation:
 
     def _dense_if_due(self, request: Request, call: Call) -> Request:
         if self.sparse and request.backend == SPARSE_NAME and self.sparse.is_dense:
-            return request._replace(backend=dense_name(call.query.device))
+            # Always on takes the place of a checkpoint's or a flag's INT8, so it has to win the race against that.
+            return request._replace(backend=AUTO_QUANTIZED if self.yields_to_packs else dense_name(call.query.device))
         return request
 
     def _dispatch(self, call: Call, function: AttentionFunction | None, spare_query: bool) -> Tensor:

@@ -20,7 +20,7 @@ from ..forward_pass.swaps import Swap
 from .override import LAYERED
 
 CHECKPOINT = "checkpoint"  # stands in the counts for such calls
-# auto_quantized times Kitchen's INT8 against the others, and sparse attention does a part of its work.
+# auto_quantized times Kitchen's INT8 against the others. Sparse attention does less work, or else runs auto_quantized.
 OUTDOING_INT8 = (AUTO_QUANTIZED, SPARSE_NAME)
 
 

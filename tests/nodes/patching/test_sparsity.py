@@ -9,6 +9,7 @@ import sandbox.comfyui  # noqa: F401
 from attention_pack.attention_backends.adapters import sparse_triton
 from attention_pack.attention_backends.adapters.sparse_triton import dense_name
 from attention_pack.kernels.sparse import forward as kernels
+from attention_pack.nodes.patching.forward_pass import evaluation
 from attention_pack.nodes.patching.forward_pass.evaluation import current
 from attention_pack.nodes.patching.forward_pass.sparse import sparsity
 from attention_pack.nodes.patching.forward_pass.sparse.sparsity import dense_steps_of
@@ -187,6 +188,41 @@ def test_a_run_of_dense_steps_alone_says_so(launches, options, sampling, why):
     selected.sample(built, steps=1, cfg=1.0, **sampling)
     assert not launches
     assert f"Every step ran dense, since {why}" in selected.reports[-1]["sparse"]["text"]
+
+
+@pytest.mark.slow
+def test_a_call_that_is_cut_for_lack_of_memory_is_reported_and_keeps_its_patterns(launches, monkeypatch):
+    def one_head_at_most(query, *arguments):
+        if query.shape[1] > 1:
+            raise torch.OutOfMemoryError
+        return forward(query, *arguments)
+
+    def report():
+        selected = Selected(built.model, "sparse_triton", density=0.5, dense_steps=0)
+        selected.sample(built, steps=2, cfg=1.0, denoise=0.3)
+        return {name: selected.reports[-1]["sparse"][name] for name in ("density", "mean_error", "worst_error")}
+
+    built, forward = build(replace(RECIPES["wan"], latent=(1, 16, 2, 16, 32)), torch.float16), kernels.forward
+    whole = report()
+    assert whole["worst_error"] > 0
+    monkeypatch.setattr(kernels, "forward", one_head_at_most)
+    report()
+    launches.clear()
+    assert report() == pytest.approx(whole, rel=0.2)
+    first, second, *later = launches
+    assert [given is None for _, given, _ in launches] == [True, True, False, False]
+    for (_, _, made), (_, given, _) in zip((first, second), later, strict=True):
+        assert all(map(torch.equal, made, given))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("frames", [1, 2])
+def test_always_on_races_for_the_dense_passes_since_it_replaces_other_int8(launches, frames, monkeypatch):
+    asked, attend = set(), evaluation.attend
+    monkeypatch.setattr(evaluation, "attend", lambda request, call: asked.add(request.backend) or attend(request, call))
+    with always_on.applied("sparse_triton"):
+        sample(one_head_wan(latent=(1, 16, frames, 8, 8)), steps=1, cfg=1.0)
+    assert asked == {"auto_quantized"}
 
 
 @pytest.mark.slow
