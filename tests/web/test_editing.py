@@ -154,7 +154,7 @@ def test_a_node_is_as_large_as_it_is_drawn_and_lists_a_new_capture(tab, server):
     tab.settle()
     if tab.vue:
         tab.page.locator(".lg-node").get_by_text("none", exact=True).click()
-        expect(tab.page.get_by_role("option", name=f"{name}/", exact=True)).to_have_count(1, timeout=10_000)
+        expect(tab.page.get_by_role("option", name=f"{name}/", exact=True)).to_have_count(1)
     else:
         assert f"{name}/" in tab.on_node(BENCHMARK, "return node.widgets[3].options.values")
 
