@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -81,5 +82,7 @@ def test_a_run_that_passes_the_hook_by_is_reported(run, caplog):
 def test_the_node_is_there_only_with_raylight(folder, shown, tmp_path, monkeypatch):
     (tmp_path / folder / "src" / "raylight").mkdir(parents=True)
     monkeypatch.setitem(folder_paths.folder_names_and_paths, "custom_nodes", ([str(tmp_path)], set()))
-    assert (AttentionPackRaylightSelector in asyncio.run(AttentionPackExtension().get_node_list())) == shown
+    with ThreadPoolExecutor(1) as pool:  # Playwright may hold this thread's event loop.
+        listed = pool.submit(asyncio.run, AttentionPackExtension().get_node_list()).result()
+    assert (AttentionPackRaylightSelector in listed) == shown
     assert AttentionPackRaylightSelector.RETURN_TYPES == ["RAY_ACTORS"]
