@@ -13,13 +13,13 @@ import urllib.error
 import urllib.request
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import aiohttp
 
+from .coroutines import run_in_thread
 from .locations import ROOT, comfyui_path
 
 PACK_FOLDER = "comfyui-attention-pack"
@@ -59,14 +59,7 @@ class Server:
         return self._request(path, json.dumps(body).encode())
 
     def run(self, prompt: dict, extra_data: dict | None = None) -> Result:
-        # In a thread, since Playwright keeps an event loop running in this one.
-        pool = ThreadPoolExecutor(1)
-        try:
-            return pool.submit(
-                asyncio.run, asyncio.wait_for(self._run(prompt, extra_data or {}), PROMPT_SECONDS)
-            ).result()
-        finally:
-            pool.shutdown(wait=False)
+        return run_in_thread(asyncio.wait_for(self._run(prompt, extra_data or {}), PROMPT_SECONDS))
 
     def _request(self, path: str, body: bytes | None) -> Any:
         request = urllib.request.Request(self.url + path, body, {"Content-Type": "application/json"})

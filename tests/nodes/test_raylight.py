@@ -1,9 +1,7 @@
 """The Raylight node on ComfyUI's real Wan, with stand-ins for Raylight, Ray and xDiT."""
 
-import asyncio
 import functools
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -11,6 +9,7 @@ import torch
 from attention_pack.attention_backends import dispatch
 from attention_pack.nodes import AttentionPackExtension
 from attention_pack.nodes.raylight import AttentionPackRaylightSelector
+from sandbox.coroutines import run_in_thread
 from sandbox.tiny_models import sample, tiny
 from support import calls, raylight
 from support.hard_inputs import relative_error
@@ -82,7 +81,5 @@ def test_a_run_that_passes_the_hook_by_is_reported(run, caplog):
 def test_the_node_is_there_only_with_raylight(folder, shown, tmp_path, monkeypatch):
     (tmp_path / folder / "src" / "raylight").mkdir(parents=True)
     monkeypatch.setitem(folder_paths.folder_names_and_paths, "custom_nodes", ([str(tmp_path)], set()))
-    with ThreadPoolExecutor(1) as pool:  # Playwright may hold this thread's event loop.
-        listed = pool.submit(asyncio.run, AttentionPackExtension().get_node_list()).result()
-    assert (AttentionPackRaylightSelector in listed) == shown
+    assert (AttentionPackRaylightSelector in run_in_thread(AttentionPackExtension().get_node_list())) == shown
     assert AttentionPackRaylightSelector.RETURN_TYPES == ["RAY_ACTORS"]

@@ -1,9 +1,7 @@
 """The always-on setting: in this process, and on a real server."""
 
-import asyncio
 import contextlib
 import json
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -13,6 +11,7 @@ from attention_pack.nodes.patching.forward_pass.calls import HOOK
 from attention_pack.nodes.patching.forward_pass.evaluation import OTHER_NODE
 from attention_pack.nodes.patching.models import always_on
 from attention_pack.nodes.settings import always_on_setting
+from sandbox.coroutines import run_in_thread
 from sandbox.faults import misbehaving
 from sandbox.prompts import latent_of, relative_error, whole_prompt
 from sandbox.tiny_models import sample, tiny
@@ -117,8 +116,7 @@ def test_where_comfyui_is_a_library_the_variable_applies_on_loading(monkeypatch,
     monkeypatch.setenv(always_on_setting.VARIABLE, "sdpa_math")
     with contextlib.ExitStack() as hooks, caplog.at_level("INFO"):
         monkeypatch.setattr(always_on_setting, "_hooks", hooks)
-        with ThreadPoolExecutor(1) as pool:  # Playwright may keep an event loop running in this thread.
-            pool.submit(asyncio.run, AttentionPackExtension().on_load()).result()
+        run_in_thread(AttentionPackExtension().on_load())
         sample(tiny("flux"))
     assert "Attention Pack: 4 calls on sdpa_math" in caplog.text
 
