@@ -73,35 +73,48 @@ def start_bits(queries: Queries, BITS: tl.constexpr, SPEC: tl.constexpr) -> tl.t
 
 
 @triton.jit
+def raw_products(queries: Queries, k: tl.tuple, SPEC: tl.constexpr) -> tl.tuple:
+    """Q·K in float32, and the origin that it is counted from."""
+    if SPEC.int8_scores:
+        start = start_bits(queries, 0 if SPEC.sums_from_zero else ORIGIN_BITS, SPEC)
+        raw = multiply_parts(queries.parts, k, start, SPEC).to(tl.float32, bitcast=not SPEC.sums_from_zero)
+    else:
+        raw = multiply_parts(queries.parts, k, start_bits(queries, 0, SPEC).to(tl.float32, bitcast=True), SPEC)
+    return raw, tl.full([], ORIGIN if SPEC.int8_scores and not SPEC.sums_from_zero else 0.0, tl.float32)
+
+
+@triton.jit
+def with_own_scales(
+    raw: tl.tensor, origin: tl.tensor, scales: KeyScales, tile: tl.tensor, k_scale: tl.tensor, SPEC: tl.constexpr
+) -> tl.tuple:
+    """Keys of very different sizes were each given their own scale. Returns `raw`, `origin` and `k_scale` after it."""
+    # Without a matrix unit, a thread has so few scores that a scale per key costs it less than the choice.
+    ALWAYS_OWN: tl.constexpr = SPEC.threadwise_products or len(scales) == 1
+    if ALWAYS_OWN or k_scale < 0:
+        if ALWAYS_OWN:
+            per_key_scales = tl.load(scales.per_key + tile * SPEC.block_n + tl.arange(0, SPEC.block_n))
+        else:
+            per_key_scales = load_per_key_scales(scales, k_scale, SPEC.block_n)
+        if SPEC.threadwise_products:  # This rounds by under one unit of the integer product, and saves an addition.
+            raw = tl.fma(raw, per_key_scales[None, :], -origin * per_key_scales[None, :])
+        else:
+            raw = (raw - origin) * per_key_scales[None, :]
+        origin = tl.zeros([], tl.float32)
+        k_scale = tl.full([], 1.0, tl.float32)
+    return raw, origin, k_scale
+
+
+@triton.jit
 def tile_products(
     queries: Queries, k: tl.tuple, scales: KeyScales, tile: tl.tensor, k_scale: tl.tensor, SPEC: tl.constexpr
 ) -> tl.tuple:
     """Q·K as (raw, origin, factor). The scores, in bits, are (raw - origin) · factor, which one FMA can apply."""
+    raw, origin = raw_products(queries, k, SPEC)
+    factor = queries.scale
     if SPEC.int8_scores:
-        start = start_bits(queries, 0 if SPEC.sums_from_zero else ORIGIN_BITS, SPEC)
-        sums = multiply_parts(queries.parts, k, start, SPEC)
-        raw = sums.to(tl.float32, bitcast=not SPEC.sums_from_zero)
-        origin = tl.full([], 0.0 if SPEC.sums_from_zero else ORIGIN, tl.float32)
-        # Keys of very different sizes were each given their own scale. Without a matrix unit, a thread has so few
-        # scores that a scale per key costs it less than the choice.
-        ALWAYS_OWN: tl.constexpr = SPEC.threadwise_products or len(scales) == 1
-        if ALWAYS_OWN or k_scale < 0:
-            if ALWAYS_OWN:
-                per_key_scales = tl.load(scales.per_key + tile * SPEC.block_n + tl.arange(0, SPEC.block_n))
-            else:
-                per_key_scales = load_per_key_scales(scales, k_scale, SPEC.block_n)
-            if SPEC.threadwise_products:  # This rounds by under one unit of the integer product, and saves an addition.
-                raw = tl.fma(raw, per_key_scales[None, :], -origin * per_key_scales[None, :])
-            else:
-                raw = (raw - origin) * per_key_scales[None, :]
-            origin = tl.zeros([], tl.float32)
-            k_scale = tl.full([], 1.0, tl.float32)
-        raw = laid_out_like(raw, sums)
-        factor = queries.scale * k_scale
-    else:
-        raw = multiply_parts(queries.parts, k, start_bits(queries, 0, SPEC).to(tl.float32, bitcast=True), SPEC)
-        origin = tl.zeros([], tl.float32)
-        factor = queries.scale
+        scaled, origin, k_scale = with_own_scales(raw, origin, scales, tile, k_scale, SPEC)
+        raw = laid_out_like(scaled, raw.to(tl.int32, bitcast=True))
+        factor *= k_scale
     return raw, origin, factor
 
 

@@ -22,11 +22,12 @@ from .softmax import (
     laid_out_like,
     not_finite,
     over_rows,
+    raw_products,
     reduce_row_sum,
     rounded_weights,
     tile_product,
-    tile_products,
     tile_scale,
+    with_own_scales,
 )
 
 DEEPEST_DROP = tl.constexpr(60.0)  # bits. A tile further below a row's heaviest adds nothing, and would overflow it.
@@ -60,18 +61,25 @@ def add_tile(
     """A tile with no bias, for the rows that have `seen`; None is all. Scores too large make the row sum NaN."""
     acc, row_sum, last_anchor, highest = sums
     k_scale, v_scale_bits = scales
-    raw, origin, factor = tile_products(queries, load_clear_keys(keys, tile, SPEC), keys.scales, tile, k_scale, SPEC)
+    raw, origin = raw_products(queries, load_clear_keys(keys, tile, SPEC), SPEC)
     bits = raw.to(tl.int32, bitcast=True)
+    factor = queries.scale * k_scale
     share = tl.exp2(-v_scale_bits) + tl.zeros_like(factor)  # The weights carry V's scales; the row sum must not.
-    if v_scale_bits < 0:
-        own_bits = load_per_key_scales(keys.value_scales, v_scale_bits, SPEC.block_n)[None, :]
-        raw = (raw - origin) * factor[:, None] + own_bits
-        weighted = tl.exp2(raw - tl.max(raw, 1, keep_dims=True))
-        share = tl.sum(weighted * tl.exp2(-own_bits), 1) / tl.sum(weighted, 1)
-        origin, factor, v_scale_bits = tl.zeros_like(origin), tl.full(factor.shape, 1.0, tl.float32), 0.0
+    peak = tl.max(raw, 1)  # Before the rare branch, it runs beside the product.
+    if tl.minimum(k_scale, v_scale_bits) < 0:
+        if SPEC.int8_scores:
+            raw, origin, k_scale = with_own_scales(raw, origin, keys.scales, tile, k_scale, SPEC)
+            factor = queries.scale * k_scale
+        if v_scale_bits < 0:
+            own_bits = load_per_key_scales(keys.value_scales, v_scale_bits, SPEC.block_n)[None, :]
+            raw = (raw - origin) * factor[:, None] + own_bits
+            weighted = tl.exp2(raw - tl.max(raw, 1, keep_dims=True))
+            share = tl.sum(weighted * tl.exp2(-own_bits), 1) / tl.sum(weighted, 1)
+            origin, factor, v_scale_bits = tl.zeros_like(origin), tl.full(factor.shape, 1.0, tl.float32), 0.0
+        peak = tl.max(raw, 1)
     raw = laid_out_like(raw, bits)
 
-    anchor = tl.maximum((tl.max(raw, 1) - origin) * factor + v_scale_bits, highest - DEEPEST_DROP)
+    anchor = tl.maximum((peak - origin) * factor + v_scale_bits, highest - DEEPEST_DROP)
     if seen is not None:
         anchor = tl.where(seen, anchor, last_anchor)
     rescale = tl.exp2(last_anchor - anchor)

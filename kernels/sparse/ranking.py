@@ -36,6 +36,11 @@ def keep_best(ratings: tl.tensor, count: tl.tensor, key_blocks: tl.tensor) -> tl
     return least_of_the_best(ratings, count, key_blocks), count
 
 
+def index_mask_for(width: int) -> int:
+    """The lowest bits of the ratings in a row of this width."""
+    return (1 << (width - 1).bit_length()) - 1
+
+
 def lanes_for(key_blocks: int) -> tuple[dict[str, int], dict[str, int]]:
     """The constants and options of a kernel that holds one row of a table."""
     lanes = max(1 << (key_blocks - 1).bit_length(), 512)

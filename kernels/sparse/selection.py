@@ -6,6 +6,7 @@ the centre of the row's own block. So the estimate is right to first order.
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -17,10 +18,10 @@ from ..forward import describe_tiles
 from ..launcher.dialect import tl, triton
 from ..launcher.launch import entry_point
 from ..operands.addressing import Head, load_parts
-from .grouping import BLOCK
-from .odd_keys import CAPACITY, find_odd_keys, mark_needed_blocks
+from .grouping import BLOCK, TINY
+from .odd_keys import mark_needed_blocks
 from .packing import DEAD, PackedKeys, PackedQueries
-from .ranking import ALWAYS, keep_best, lanes_for, rating_of
+from .ranking import ALWAYS, index_mask_for, keep_best, lanes_for, rating_of
 from .tiles import Launcher, add_mass, columns_of, load_queries, locate_keys, locate_means, scores_of, table_width
 
 COLUMNS = tl.constexpr(16)  # key blocks that one program weighs
@@ -106,19 +107,15 @@ def rate_blocks(
     query_scales: tl.tensor,
     summaries: tl.tensor,
     summary_scales: tl.tensor,
-    key_rows: tl.tensor,
-    key_scales: tl.tensor,
-    odd_places: tl.tensor,
-    odd_counts: tl.tensor,
     kept: tl.tensor,
     excess: tl.tensor,
     worth: tl.tensor,
     row_peaks: tl.tensor,
+    bars: tl.tensor,
     group: tl.int32,
     query_blocks: tl.int32,
     key_blocks: tl.int32,
     exact_blocks: tl.int32,
-    chunks: tl.int32,
     index_mask: tl.int32,
     first_program: tl.int32,
     SPEC: tl.constexpr,
@@ -164,13 +161,7 @@ def rate_blocks(
             tl.store(worth + columns, tl.where(columns < key_blocks, (bits | index_mask) - columns, -1))
 
         bar = peak + tl.log2(tl.sum(row_sums, 0, keep_dims=True)) - NEEDED_BITS
-        k_head, _, scales = locate_keys(key_rows, key_scales, key_rows, plane // group, key_blocks, SPEC)
-        lists = (plane // group).to(tl.int64) * chunks
-        tl.debug_barrier()  # Other threads wrote the worths that are about to be raised.
-        mark_needed_blocks(
-            odd_places + lists * CAPACITY, odd_counts + lists, chunks,
-            queries, bar, k_head, scales.per_key, worth, index_mask, SPEC,
-        )  # fmt: skip
+        tl.store(bars + first + tl.arange(0, BLOCK)[None, :], bar / tl.maximum(queries.scale, TINY))
 
 
 @triton.jit
@@ -228,20 +219,20 @@ def rate(queries: PackedQueries, keys: PackedKeys, kept: torch.Tensor, exact_blo
     excess, worth = (like.new_empty((heads, query_blocks, width)) for like in (queries.scales, kept))
     described = uses_descriptors(run.tile, run.gpu)
     descriptors = describe_tiles(keys.rows[None], keys.values[None], run.spec) if described else (None, None)
-    summaries, peaks = (keys.summaries, keys.summary_scales), torch.empty_like(queries.scales)
-    run(
+    summaries = keys.summaries, keys.summary_scales
+    peaks, bars = torch.empty_like(queries.scales), torch.empty_like(queries.scales)
+    # With no V in shared memory, a GPU that loads ahead has room for a stage more.
+    deeper = run._replace(tile=replace(run.tile, stages=3)) if run.tile.stages == 2 else run
+    deeper(
         weigh_blocks,
         heads * queries.centres.shape[1] // BLOCK.value * width // COLUMNS.value,
         COLUMNS.value * BLOCK.value,
         (queries.centres, queries.centre_scales, keys.rows, keys.scales, descriptors[0], keys.biases, *summaries,
          kept, excess, *sizes),
     )  # fmt: skip
-    odd = find_odd_keys(keys, exact_blocks, run.launch)
-    arguments = (
-        queries.rows, queries.scales, *summaries, keys.rows, keys.scales, *odd, kept, excess, worth, peaks,
-        *sizes, exact_blocks, odd.counts.shape[1], triton.next_power_of_2(width) - 1,
-    )  # fmt: skip
-    run(rate_blocks, heads * query_blocks, 2 * width + odd.counts.shape[1] * CAPACITY.value, arguments)
+    tensors = (queries.rows, queries.scales, *summaries, kept, excess, worth, peaks, bars)
+    run(rate_blocks, heads * query_blocks, 2 * width, (*tensors, *sizes, exact_blocks, index_mask_for(width)))
+    mark_needed_blocks(queries, keys, bars, kept, worth, exact_blocks, deeper)
     return Rated(queries, keys, descriptors, run, excess, worth, peaks, *sizes, exact_blocks)
 
 

@@ -29,6 +29,13 @@ class Shares(NamedTuple):
     masses: torch.Tensor  # in bits
 
 
+@triton.jit
+def look_up(keys: Keys, tile: tl.tensor, clear: tl.tensor, worth_rows: tl.tensor, SPEC: tl.constexpr) -> tl.tuple:
+    """Whether a tile is clear, its worth to each row, and its scales where tiles are summed apart."""
+    block = tile // (BLOCK // SPEC.block_n)
+    return tl.load(clear + block), tl.load(worth_rows + block), scales_of(keys, tile) if SPEC.tile_sums else ()
+
+
 @entry_point
 def attend_share(
     query_rows: tl.tensor,
@@ -93,13 +100,15 @@ def attend_share(
             end = tl.minimum((share + 1) * length, key_blocks * TILES)
             unclear, failed = 0, False
             clear_sums = empty_tile_sums(SPEC) if SPEC.tile_sums else sums
+            # All but K and V is loaded a tile early, or Triton would stage it in shared memory.
+            ahead = look_up(keys, tl.minimum(share * length, end - 1), clear, worth + table + table_rows, SPEC)
             for index in tl.range(share * length, end, disable_licm=SPEC.scarce_registers):
                 tile = tl.cast(index, tl.int32)
-                is_clear = tl.load(clear + tile // TILES)
-                is_kept = tl.load(worth + table + tile // TILES + table_rows) >= cutoff
-                seen = (is_kept == (exact_where_kept != 0)) & (is_clear != 0)
+                is_clear, worths, tile_scales = ahead
+                ahead = look_up(keys, tl.minimum(tile + 1, end - 1), clear, worth + table + table_rows, SPEC)
+                seen = ((worths >= cutoff) == (exact_where_kept != 0)) & (is_clear != 0)
                 if SPEC.tile_sums:
-                    clear_sums = add_tile(clear_sums, queries, keys, tile, scales_of(keys, tile), seen, SPEC)
+                    clear_sums = add_tile(clear_sums, queries, keys, tile, tile_scales, seen, SPEC)
                 else:
                     clear_sums = add_clear_tile(clear_sums, queries, keys, tile, seen, True, SPEC)
                 unclear += 1 - is_clear

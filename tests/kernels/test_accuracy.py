@@ -6,7 +6,7 @@ from attention_pack.kernels.configs.tile import Tile
 from attention_pack.kernels.launcher.launch import on_device
 from attention_pack.kernels.operands.narrow import narrow
 from support.hard_inputs import HARD_INPUTS, hard_input, reference, relative_error
-from support.kernel_calls import KERNELS, TOLERANCE, normal, run
+from support.kernel_calls import KERNELS, TOLERANCE, ladder_here, normal, run
 
 pytestmark = pytest.mark.slow
 
@@ -71,6 +71,8 @@ def test_fp8_has_no_bias_on_flat_scores(device):
 
 
 def test_fp8_rounding_averages_out_over_many_keys(device):
+    if device.type == "cuda":
+        ladder_here(device, "sage_fp8", 16)  # skips on a GPU without FP8
     keys = 65_536
     v = normal(device, 1, keys, 16, heads=1, dtype=torch.bfloat16)[2]
     v = v if device.type == "cuda" else v.float()

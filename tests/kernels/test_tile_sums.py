@@ -51,9 +51,9 @@ def test_tiles_of_uneven_keys_anywhere_are_each_added_once(device, kernel):
     generator = torch.Generator().manual_seed(0)
     for _ in range(2):
         q, k, v = normal(device, 16, 2800, 32, heads=1)
-        faint_keys, loud_values = torch.randint(2800, (2, 2), generator=generator)
-        k[:, :, faint_keys] *= 0.01
-        v[:, :, loud_values] *= 500
+        faint_key, both, loud_value = torch.randint(2800, (3,), generator=generator).tolist()
+        k[:, :, [faint_key, both]] *= 0.01
+        v[:, :, [loud_value, both]] *= 500
         lse = torch.empty(1, 1, 16, device=device)
         assert relative_error(run(kernel, q, k, v, lse=lse), reference(q, k, v)) < TOLERANCE[kernel]
         assert (lse - (q.double() @ k.double().mT * 32**-0.5).logsumexp(3)).abs().max() < 0.01
