@@ -160,9 +160,10 @@ def mainloop(
     """The mainloop."""
     TILES: tl.constexpr = BLOCK // SPEC.block_n
     # Tiles are looked up a turn early. Triton would otherwise spend one of its stages on that.
+    # With tensor memory, Triton 3.9's pipeliner aborts on such a loop.
     next_tile = listed_tile(schedule, tl.zeros([], tl.int32), TILES)
     for index in range(count):
-        tile = next_tile
+        tile = listed_tile(schedule, tl.cast(index, tl.int32), TILES) if SPEC.tensor_memory else next_tile
         next_tile = listed_tile(schedule, tl.minimum(tl.cast(index, tl.int32) + 1, count - 1), TILES)
         sums = add_clear_tile(sums, queries, keys, tile, None, ONLINE, SPEC)
     return sums
