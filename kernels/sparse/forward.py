@@ -170,7 +170,7 @@ def _turns(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> Itera
     table_row = members * whole_blocks(cdiv(key_count, BLOCK)) * BYTES_PER_CELL
     chunks = min(cdiv(query_blocks * table_row, MOST_TABLE_BYTES), query_blocks)
     blocks = cdiv(query_blocks, chunks)
-    per_block = table_row + members * (BLOCK * (size + 8) + SHARES.value * value_size * 4)
+    per_block = table_row + members * (BLOCK * (size + 12) + SHARES.value * value_size * 4)
     per_group = blocks * per_block + key_count * (size + 2 * value_size + 8)
     scratch = max(int(SCRATCH_SHARE * query.nbytes), LEAST_SCRATCH_BYTES)
     most = min(scratch // per_group, MOST_TABLE_BYTES // (blocks * table_row))

@@ -123,6 +123,7 @@ def rate_blocks(
     """A key block is worth the sum over the rows of its squared mass, relative to each row's heaviest block.
 
     So one row that needs it outweighs many that do not, and one row that a key of it decides outweighs all the rest.
+    `bars` gets what `mark_needed_blocks` takes.
     """
     program = first_program + tl.program_id(0)
     plane = program // query_blocks
