@@ -237,6 +237,8 @@ def group(
     shape = {"SIZE": size, "WIDTH": max(triton.next_power_of_2(size), 16)}
     ranks = order.new_empty(order.shape, dtype=torch.int16)
     directions = order.new_empty((heads << levels) * shape["WIDTH"], dtype=torch.float32)
+    if live is not None:  # Behind a load of bytes, Triton stages the rows twice, which a GeForce has no room for.
+        live = live.to(torch.int16)
     strides = (*rows.stride()[:2], 0 if live is None else live.stride(0))
     # The matrix unit's operands take 68 KiB of shared memory, and more registers than a Radeon has.
     roomy = gpu.vendor == "nvidia" and gpu.shared_memory >= 96 * KIB

@@ -88,6 +88,13 @@ def test_a_geforces_first_tile_for_the_largest_head_has_room_for_a_mask(worker, 
     assert verify.check_case(worker, gpu, case).faults == []
 
 
+def test_every_kernel_of_a_masked_sparse_call_fits_a_geforce(worker):
+    case = Case("sparse", 128, 4096, tile_choice.ladder("ada", "sparse", 128)[0], True, mask="padding")
+    outcome = verify.check_case(worker, named("sm89"), case)
+    assert {"find_directions", "try_odd_keys", "attend_sparse"} < {kernel.name for kernel in outcome.kernels}
+    assert outcome.faults == []
+
+
 def test_spills_are_a_fault_only_in_a_first_choice(worker):
     case = Case("fa2", 128, 4096, Tile(32, 16, 1, 1), first_choice=True, dtype="bf16")
     outcome = verify.check_case(worker, named("gfx1100"), case)
